@@ -1,0 +1,1 @@
+"""The Python side of llmhip. Its public interface is the `llmhip` command."""
