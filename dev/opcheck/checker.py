@@ -117,11 +117,11 @@ def check(server: Server, case: Case) -> list[Result]:
     expected = {name: value.detach() for name, value in problem.reference(torch.float64).items()}
     pytorch = expected if dtype == torch.float32 else problem.reference(dtype)
     results = []
-    for name in expected:
+    for name, value in expected.items():
         tensor = tensors[name]
-        limit = limit_for(tensor, pytorch[name], expected[name])
+        limit = limit_for(tensor, pytorch[name], value)
         actual = torch.frombuffer(bytearray(first[tensor]), dtype=tensor.dtype).view(tensor.shape)
-        largest, fault = judge(actual, expected[name], limit)
+        largest, fault = judge(actual, value, limit)
         if not fault and first[tensor] != second[tensor]:
             fault = "a second call gave other bits"
         results.append(Result(case.name, name, largest, limit, zlib.crc32(first[tensor]), fault))

@@ -33,7 +33,7 @@ def pack(operation: str, arguments: Mapping[str, float]) -> bytes:
     """The operation's struct, given every one of its fields. Pointers are given as addresses."""
     ffi = _ffi()
     struct = operations()[operation]
-    fields = dict(ffi.typeof(struct).fields)
+    fields = dict(ffi.typeof(struct).fields or [])
     if difference := fields.keys() ^ arguments.keys():
         raise TypeError(f"{operation}: the call and {HEADER.name} differ in {sorted(difference)}")
     values = {

@@ -188,7 +188,7 @@ def linear_backward_weight(
 
 
 def attend(qkv: Tensor, NH: int) -> Tensor:
-    q, k, v = qkv.unflatten(2, (3, NH, -1)).permute(2, 0, 3, 1, 4)
+    q, k, v = torch.unflatten(qkv, 2, (3, NH, -1)).permute(2, 0, 3, 1, 4)
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
 

@@ -1,0 +1,13 @@
+// The kernels, compiled once for each instruction set. Each function fills in a back end's operations.
+#pragma once
+
+#include "ops.h"
+
+void use_portable_kernels(Backend *backend);
+void use_avx2_kernels(Backend *backend);
+void use_avx512_kernels(Backend *backend);
+void use_neon_kernels(Backend *backend);
+
+// A sum over rows is cut into at most this many parts, whatever the number of threads, and the parts are
+// added in order. Each has 2 * C floats of shared scratch, and at least one double.
+enum { MAX_PARTS = 256 };

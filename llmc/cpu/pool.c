@@ -1,0 +1,137 @@
+// Threads claim ranges from one counter, and a loop ends when its items are done, not when every thread has
+// reported. So a thread that the system has put aside holds up nothing but the range that it has claimed.
+#include "pool.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+
+#include "cores.h"
+#include "fail.h"
+
+// Long enough to bridge the gap between two loops, and short next to a time slice.
+enum { SPIN_NANOSECONDS = 200 * 1000 };
+
+// A count that threads can wait on, alone in its cache line.
+typedef struct {
+    _Alignas(128) atomic_int value;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+} Counter;
+
+static Counter unclaimed = {0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+static Counter unfinished = {0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+// A thread may read this only while it holds a range, which keeps the loop from ending.
+static struct {
+    Task *task;
+    const void *context;
+    int count;
+} loop;
+
+static int thread_count;
+static bool oversubscribed; // then a spinning thread would take the core from one with work to do
+static char *scratch;
+static _Thread_local int thread_index;
+
+// Gradients decay into denormal numbers, on which arithmetic can be a hundred times slower.
+#if defined(__x86_64__)
+static const uint64_t FLUSH_DENORMALS = 0x8040;
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+static void relax(void) { __builtin_ia32_pause(); }
+#elif defined(__aarch64__)
+static const uint64_t FLUSH_DENORMALS = 1 << 24;
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+static void relax(void) { __asm__ volatile("yield"); }
+#else
+static const uint64_t FLUSH_DENORMALS = 0;
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t mode) { (void)mode; }
+static void relax(void) {}
+#endif
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void wait_until(Counter *counter, bool zero) {
+    for (int64_t start = nanoseconds(); !oversubscribed && nanoseconds() - start < SPIN_NANOSECONDS; relax())
+        if ((counter->value == 0) == zero) return;
+    pthread_mutex_lock(&counter->mutex);
+    while ((counter->value == 0) != zero) pthread_cond_wait(&counter->changed, &counter->mutex);
+    pthread_mutex_unlock(&counter->mutex);
+}
+
+static void wake(Counter *counter) {
+    pthread_mutex_lock(&counter->mutex);
+    pthread_cond_broadcast(&counter->changed);
+    pthread_mutex_unlock(&counter->mutex);
+}
+
+// Each range is a fair share of what is left: long ones first for locality, short ones last for balance.
+static void work(void) {
+    for (int left = unclaimed.value; left > 0; left = unclaimed.value) {
+        int share = (left + thread_count - 1) / thread_count;
+        if (!atomic_compare_exchange_weak(&unclaimed.value, &left, left - share)) continue;
+        loop.task(loop.context, loop.count - left, loop.count - left + share);
+        if (atomic_fetch_sub(&unfinished.value, share) == share) wake(&unfinished);
+    }
+}
+
+static void *worker(void *index) {
+    thread_index = (int)(intptr_t)index;
+    set_float_mode(float_mode() | FLUSH_DENORMALS);
+    for (;;) {
+        wait_until(&unclaimed, false);
+        work();
+    }
+    return NULL;
+}
+
+void parallel_for(int count, Task *task, const void *context) {
+    uint64_t mode = float_mode();
+    set_float_mode(mode | FLUSH_DENORMALS);
+    if (count == 1) {
+        task(context, 0, 1);
+    } else {
+        loop.task = task, loop.context = context, loop.count = count;
+        unfinished.value = count;
+        unclaimed.value = count;
+        wake(&unclaimed);
+        work();
+        wait_until(&unfinished, true);
+    }
+    set_float_mode(mode);
+}
+
+void pool_start(int threads) {
+    if (thread_count) return;
+    int cores = usable_cores();
+    thread_count = threads > 0 ? threads : cores;
+    oversubscribed = thread_count > cores;
+    for (intptr_t index = 1; index < thread_count; index++) {
+        pthread_t thread;
+        int error = pthread_create(&thread, NULL, worker, (void *)index);
+        if (error)
+            fail(EXIT_DEVICE, "CPU: cannot start %d threads: %s. Lower --threads.", thread_count,
+                 strerror(error));
+        pthread_detach(thread);
+    }
+}
+
+int pool_threads(void) { return thread_count; }
+
+void pool_use_workspace(void *workspace) { scratch = workspace; }
+void *thread_scratch(void) { return scratch + (size_t)thread_index * THREAD_SCRATCH_BYTES; }
+void *shared_scratch(void) { return scratch + (size_t)thread_count * THREAD_SCRATCH_BYTES; }

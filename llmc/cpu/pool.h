@@ -1,0 +1,22 @@
+// The threads that share out a loop, and their scratch memory.
+#pragma once
+
+#include <stddef.h>
+
+enum { THREAD_SCRATCH_BYTES = 1 << 20 };
+
+// Does items [begin, end) of a loop. How a loop is cut into ranges varies from run to run, so an item's
+// result must not depend on it.
+typedef void Task(const void *context, int begin, int end);
+
+// `threads` counts the caller; 0 means one for each usable core. A process has one pool: the first.
+void pool_start(int threads);
+int pool_threads(void);
+
+// Returns when items [0, count) are done. Tasks run with denormal numbers flushed to zero.
+void parallel_for(int count, Task *task, const void *context);
+
+// The workspace holds THREAD_SCRATCH_BYTES for each thread, and then what they share.
+void pool_use_workspace(void *workspace);
+void *thread_scratch(void);
+void *shared_scratch(void);
