@@ -1,0 +1,124 @@
+# make train_gpt2amd   HIP and CPU. AMDGPU_TARGETS="gfx1100 gfx942" or =all; ROCM_PATH; HIPCC
+# make train_gpt2cu    the same kernels for NVIDIA, and CPU. CUDA_ARCH=90; NVCC
+# make train_gpt2      CPU only
+# make train_gpt2emu   the GPU kernels under the source emulator, as the family in $LLMHIP_EMU_ARCH
+# make test lint bench gpu-check clean
+
+BUILD ?= build
+CFLAGS ?= -O3
+CXXFLAGS ?= -O2
+NVCC ?= nvcc
+PYTHON ?= python3
+WARNINGS := -Wall -Wextra $(if $(CI),-Werror)
+SANITIZERS := $(if $(SANITIZE),-g1 -fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
+
+MAKEFLAGS += --no-builtin-rules $(if $(filter 0,$(MAKELEVEL)),-j$(shell getconf _NPROCESSORS_ONLN))
+.DELETE_ON_ERROR:
+.DEFAULT_GOAL := train_gpt2amd
+.PHONY: test lint bench gpu-check clean FORCE
+GOALS := $(or $(MAKECMDGOALS),$(.DEFAULT_GOAL))
+Q := $(if $(V),,@)
+
+# Runs the compiler in $1 on $<. V=1 shows the command.
+compile = $(Q)mkdir -p $(@D) && echo "  compile $@" && $1 -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+link = $(Q)echo "  link    $@" && $1 $(LDFLAGS) $(SANITIZERS) $(filter %.o,$^) $2 -lm -pthread -o $@
+
+# Objects depend on a file that holds their command, so that a change of variables rebuilds them.
+$(BUILD)/%.command: FORCE
+	@mkdir -p $(@D) && echo '$(COMMAND_$*) $(LDFLAGS)' > $@.new && { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
+.PRECIOUS: $(BUILD)/%.command
+
+# The trainers are built in $(BUILD) and copied here.
+TRAINERS := train_gpt2 train_gpt2amd train_gpt2cu train_gpt2emu
+$(TRAINERS): %: $(BUILD)/% FORCE
+	@cmp -s $< $@ || { cp $< $<.copy && mv $<.copy $@; }
+
+# ---- Host code and the CPU back end
+
+COMMAND_host = $(CC) -std=gnu11 -D_GNU_SOURCE -Illmc -ffp-contract=fast -pthread $(CFLAGS) $(WARNINGS) $(SANITIZERS)
+MACHINE := $(shell $(CC) -dumpmachine)
+ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
+ISA_FLAGS_isa_avx2 := -mavx2 -mfma
+ISA_FLAGS_isa_avx512 := -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma
+
+HOST_SOURCES := $(wildcard llmc/*.c llmc/io/*.c) $(filter-out llmc/cpu/isa_%,$(wildcard llmc/cpu/*.c)) \
+    $(ISAS:%=llmc/cpu/isa_%.c)
+HOST := $(HOST_SOURCES:%.c=$(BUILD)/host/%.o) $(BUILD)/host/builtin_text.o
+TRAINER := $(BUILD)/host/train_gpt2.o $(HOST)
+OP_SERVER := $(BUILD)/host/dev/op_server.o $(HOST)
+NO_GPU := $(BUILD)/host/llmc/gpu/absent.o
+KERNELS := $(wildcard llmc/gpu/*.hip)
+
+$(BUILD)/host/%.o: %.c $(BUILD)/host.command
+	$(call compile,$(COMMAND_host) $(ISA_FLAGS_$(*F)))
+$(BUILD)/host/train_gpt2.o: train_gpt2.hip $(BUILD)/host.command
+	$(call compile,$(COMMAND_host) -x c)
+$(BUILD)/host/builtin_text.o: $(BUILD)/builtin_text.c $(BUILD)/host.command
+	$(call compile,$(COMMAND_host))
+
+# What the trainer learns from when it has no data.
+$(BUILD)/builtin_text.c: $(sort $(wildcard README.md docs/*.md llmc/*.[ch] llmc/*/*.[ch] llmc/gpu/*.hip)) train_gpt2.hip
+	@mkdir -p $(@D) && { echo 'const unsigned char builtin_text[] = {'; \
+	    cat $^ | tr -s ' ' | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g'; \
+	    echo '}; const int builtin_text_length = sizeof builtin_text;'; } > $@
+
+$(BUILD)/train_gpt2: $(TRAINER)
+$(BUILD)/op_server_cpu: $(OP_SERVER)
+$(BUILD)/train_gpt2 $(BUILD)/op_server_cpu: $(NO_GPU)
+	$(call link,$(CC))
+
+# ---- AMD
+
+ALL_TARGETS := gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201
+# The kernels use compiler builtins alone, so they need neither ROCm's device libraries nor its device headers.
+HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
+HIP_INSTALL := sudo apt install clang-19 lld-19 libamdhip64-dev (or install ROCm and set ROCM_PATH)
+
+ifneq ($(filter %amd gpu-check,$(GOALS)),)
+AMD_GPUS := $(shell llmc/gpu/find_hip.sh gpus)
+comma := ,
+TARGETS := $(subst ;, ,$(subst $(comma), ,$(or $(AMDGPU_TARGETS),$(AMD_GPUS),gfx1100)))
+TARGETS := $(sort $(patsubst all,$(ALL_TARGETS),$(TARGETS)))
+HIP := $(shell mkdir -p $(BUILD) && : > $(BUILD)/hip_probe.log && PROBE_LOG=$(BUILD)/hip_probe.log \
+    HIPCC='$(HIPCC)' ROCM_PATH='$(ROCM_PATH)' HIP_LANGUAGE='$(HIP_LANGUAGE)' llmc/gpu/find_hip.sh compiler $(TARGETS))
+ifeq ($(HIP),)
+ifneq ($(AMD_GPUS)$(AMDGPU_TARGETS)$(HIPCC),)
+$(error No HIP compiler can build for $(TARGETS); $(BUILD)/hip_probe.log has what was tried. $(HIP_INSTALL))
+endif
+ifneq ($(filter %amd,$(GOALS)),)
+$(info No AMD GPU and no HIP compiler: building the CPU back end alone. For GPU code: $(HIP_INSTALL))
+endif
+endif
+endif
+
+COMMAND_amd = HIP_PLATFORM=amd $(word 1,$(HIP)) $(HIP_LANGUAGE) -idirafter $(word 2,$(HIP))/include -fPIC \
+    -fno-exceptions $(TARGETS:%=--offload-arch=%) $(WARNINGS) $(HIPFLAGS)
+HIP_LIBRARIES = $(if $(HIP),-L$(word 3,$(HIP)) -Xlinker -rpath=$(word 3,$(HIP)) -lamdhip64)
+
+$(BUILD)/amd/%.o: llmc/gpu/%.hip $(BUILD)/amd.command
+	$(call compile,$(COMMAND_amd))
+$(BUILD)/train_gpt2amd: $(TRAINER)
+$(BUILD)/op_server_amd: $(OP_SERVER)
+$(BUILD)/train_gpt2amd $(BUILD)/op_server_amd: $(BUILD)/amd.command \
+    $(if $(HIP),$(KERNELS:llmc/gpu/%.hip=$(BUILD)/amd/%.o),$(NO_GPU))
+	$(call link,$(CC),$(HIP_LIBRARIES))
+
+# ---- NVIDIA
+
+CUDA_ARCH ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+    sed -n '1s/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p'),80)
+COMMAND_cu = $(NVCC) -x cu -std=c++17 -O3 -arch=sm_$(CUDA_ARCH) $(WARNINGS:%=-Xcompiler=%) \
+    $(if $(CI),-Werror all-warnings) $(NVCCFLAGS)
+
+$(BUILD)/cu/%.o: llmc/gpu/%.hip $(BUILD)/cu.command
+	$(call compile,$(COMMAND_cu))
+$(BUILD)/train_gpt2cu: $(TRAINER)
+$(BUILD)/op_server_cu: $(OP_SERVER)
+$(BUILD)/train_gpt2cu $(BUILD)/op_server_cu: $(KERNELS:llmc/gpu/%.hip=$(BUILD)/cu/%.o)
+	$(Q)echo "  link    $@" && $(NVCC) -arch=sm_$(CUDA_ARCH) $^ -lm -lpthread -o $@
+
+clean:
+	rm -rf $(BUILD) $(TRAINERS)
+
+-include dev/dev.mk
+-include $(shell find $(BUILD)/host $(BUILD)/amd $(BUILD)/cu $(BUILD)/emu -name '*.d' 2>/dev/null)

@@ -1,0 +1,40 @@
+// llm.c's files: 256 little-endian int32 of header, then a payload. Every failure exits, naming the file.
+#pragma once
+
+#include <stdint.h>
+#include <stdio.h>
+
+enum { HEADER_INTS = 256, HEADER_BYTES = 4 * HEADER_INTS };
+
+typedef enum {
+    MAGIC_MODEL = 20240326,
+    MAGIC_DEBUG_STATE = 20240327,
+    MAGIC_TOKENIZER = 20240328,
+    MAGIC_SHARD = 20240520,
+    MAGIC_EVAL = 20240522,
+    MAGIC_OPTIMIZER_STATE = 20240527,
+    MAGIC_LLAMA_SHARD = 20240801,
+} Magic;
+
+typedef struct {
+    const char *path;
+    FILE *stream;
+    int64_t payload_bytes;
+    int32_t header[HEADER_INTS];
+} InputFile;
+
+// `remedy` says how to get a good file of this kind.
+InputFile input_open(const char *path, Magic magic, const char *remedy);
+void input_seek(InputFile *file, int64_t payload_offset);
+void input_read(InputFile *file, void *data, size_t bytes);
+void input_close(InputFile *file);
+
+// Written under a temporary name, so that the real one never holds half a file.
+typedef struct {
+    char *path, *temporary_path;
+    FILE *stream;
+} OutputFile;
+
+OutputFile output_create(const char *path, const int32_t header[HEADER_INTS]);
+void output_write(OutputFile *file, const void *data, size_t bytes);
+void output_finish(OutputFile *file);

@@ -1,0 +1,25 @@
+// Everything a run prints: llm.c's lines or JSON events on standard output, and llm.c's main.log.
+#pragma once
+
+#include <stdbool.h>
+
+#include "../model.h"
+#include "../ops.h"
+
+typedef struct {
+    const Backend *backend;
+    Config config;
+    int B, T, tokens_per_step, steps;
+    size_t memory_bytes;
+} RunSummary;
+
+void report_as_json(bool json);
+void report_log_to(const char *path);
+
+__attribute__((format(printf, 1, 2))) void report_note(const char *format, ...);
+void report_start(const RunSummary *summary);
+void report_step(int step, double loss, double norm, double learning_rate, double seconds); // step counts from 0
+void report_validation(int step, double loss);
+void report_sample(const char *text);
+void report_saved(const char *path);
+void report_end(void);

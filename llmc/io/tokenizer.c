@@ -1,0 +1,83 @@
+#include "tokenizer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "../fail.h"
+#include "file.h"
+
+enum { LONGEST_TOKEN = 255, GPT2_END_OF_TEXT = 50256 };
+
+static const char remedy[] = "llmhip prepare and llmhip convert each write one; --tokenizer names it.";
+
+static void index_table(Tokenizer *tokenizer, const char *path) {
+    tokenizer->entries = (uint8_t **)host_allocate((size_t)tokenizer->count, sizeof *tokenizer->entries);
+    size_t offset = 0;
+    int token = 0;
+    for (; token < tokenizer->count && offset < tokenizer->table_bytes; token++) {
+        tokenizer->entries[token] = tokenizer->table + offset;
+        offset += 1u + tokenizer->table[offset];
+    }
+    if (token != tokenizer->count || offset != tokenizer->table_bytes)
+        fail(EXIT_BAD_INPUT, "%s: does not hold the %d tokens that its header lists. %s", path, tokenizer->count,
+             remedy);
+}
+
+Tokenizer tokenizer_read(const char *path) {
+    InputFile file = input_open(path, MAGIC_TOKENIZER, remedy);
+    int version = file.header[1];
+    if (version != 1 && version != 2)
+        fail(EXIT_BAD_INPUT, "%s: is a tokenizer of version %d; only 1 and 2 can be read. %s", path, version, remedy);
+    Tokenizer tokenizer = {.count = file.header[2],
+                           .end_of_text = version == 1 ? GPT2_END_OF_TEXT : file.header[3],
+                           .table_bytes = (size_t)file.payload_bytes};
+    if (tokenizer.end_of_text < 0 || tokenizer.end_of_text >= tokenizer.count ||
+        file.payload_bytes < tokenizer.count || file.payload_bytes > (LONGEST_TOKEN + 1LL) * tokenizer.count)
+        fail(EXIT_BAD_INPUT, "%s: its header (%d tokens, end of text %d) does not fit its %zu bytes of tokens. %s",
+             path, tokenizer.count, tokenizer.end_of_text, tokenizer.table_bytes, remedy);
+    tokenizer.table = host_allocate(tokenizer.table_bytes, 1);
+    input_read(&file, tokenizer.table, tokenizer.table_bytes);
+    input_close(&file);
+    index_table(&tokenizer, path);
+    return tokenizer;
+}
+
+Tokenizer tokenizer_of_bytes(void) {
+    static const char last_entry[] = "\015<|endoftext|>";
+    const size_t bytes = 256;
+    Tokenizer tokenizer = {.count = 257, .end_of_text = 256, .table_bytes = 2 * bytes + sizeof last_entry - 1};
+    tokenizer.table = host_allocate(tokenizer.table_bytes, 1);
+    for (size_t byte = 0; byte < bytes; byte++) {
+        tokenizer.table[2 * byte] = 1;
+        tokenizer.table[2 * byte + 1] = (uint8_t)byte;
+    }
+    memcpy(tokenizer.table + 2 * bytes, last_entry, sizeof last_entry - 1);
+    index_table(&tokenizer, "the byte tokenizer");
+    return tokenizer;
+}
+
+void tokenizer_write(const Tokenizer *tokenizer, const char *path) {
+    int32_t header[HEADER_INTS] = {MAGIC_TOKENIZER, 2, tokenizer->count, tokenizer->end_of_text};
+    OutputFile file = output_create(path, header);
+    output_write(&file, tokenizer->table, tokenizer->table_bytes);
+    output_finish(&file);
+}
+
+void tokenizer_free(Tokenizer *tokenizer) {
+    free(tokenizer->table);
+    free((void *)tokenizer->entries);
+}
+
+char *tokenizer_decode(const Tokenizer *tokenizer, const int32_t *tokens, int count) {
+    char *text = host_allocate((size_t)count + 1, LONGEST_TOKEN), *end = text;
+    for (int i = 0; i < count; i++) {
+        if (tokens[i] >= tokenizer->count) {
+            end += snprintf(end, LONGEST_TOKEN, "%d ", tokens[i]);
+            continue;
+        }
+        const uint8_t *entry = tokenizer->entries[tokens[i]];
+        for (int j = 1; j <= entry[0]; j++)
+            if (entry[j]) *end++ = (char)entry[j]; // a zero byte would cut the text short
+    }
+    return text;
+}

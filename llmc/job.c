@@ -1,0 +1,113 @@
+#include "job.h"
+
+#include <limits.h>
+
+#include "fail.h"
+#include "io/model_file.h"
+#include "io/report.h"
+
+// The project's own docs and sources. The Makefile generates the file that defines these.
+extern const unsigned char builtin_text[];
+extern const int builtin_text_length;
+
+enum { DEFAULT_T = 1024, MAX_BATCH_TOKENS = 1 << 24 };
+
+static void choose_batch(Job *job, const Options *options) {
+    int max_T = job->config.max_T;
+    job->B = options->B;
+    job->T = options->T != UNSET ? options->T : max_T < DEFAULT_T ? max_T : DEFAULT_T;
+    if (job->T > max_T)
+        fail(EXIT_BAD_INPUT, "-t %d: is above the context length of %s, %d. Lower -t.", job->T, options->model, max_T);
+    if ((int64_t)job->B * job->T > MAX_BATCH_TOKENS)
+        fail(EXIT_USAGE, "-b %d -t %d: a batch can hold at most %d tokens. Lower -b, and accumulate with -d.", job->B,
+             job->T, MAX_BATCH_TOKENS);
+    int batch_tokens = job->B * job->T;
+    int step_tokens = options->tokens_per_step == UNSET ? batch_tokens : options->tokens_per_step;
+    if (step_tokens == 0 || step_tokens % batch_tokens)
+        fail(EXIT_USAGE, "-d %d: counts tokens, and must be a multiple of the %d in a batch (-b %d -t %d).",
+             step_tokens, batch_tokens, job->B, job->T);
+    job->batches_per_step = step_tokens / batch_tokens;
+}
+
+static Loader open_loader(const Job *job, const Options *options, bool validation) {
+    LoaderSettings settings = {job->B, job->T, job->config.V, !validation, (uint32_t)options->seed};
+    if (!options->demo)
+        return validation ? loader_open("-j", options->val_data, settings)
+                          : loader_open("-i", options->train_data, settings);
+    int split = builtin_text_length / 10 * 9;
+    return validation ? loader_of_text(builtin_text + split, builtin_text_length - split, settings)
+                      : loader_of_text(builtin_text, split, settings);
+}
+
+static int batches_in(const Job *job, const Loader *loader) {
+    int64_t batches = loader->tokens / job->B / job->T;
+    return batches < INT_MAX ? (int)batches : INT_MAX;
+}
+
+static void open_data(Job *job, const Options *options) {
+    if (options->steps != 0 || options->dump_state) job->train = open_loader(job, options, options->overfit);
+    job->steps = options->steps != UNSET ? options->steps : batches_in(job, &job->train) / job->batches_per_step;
+    if (job->steps == 0 && options->steps != 0)
+        fail(EXIT_BAD_INPUT, "-d %d: is more than the %lld training tokens. Lower -d, or set the steps with -x.",
+             options->tokens_per_step, (long long)job->train.tokens);
+
+    if (options->val_batches == 0) return;
+    if (!options->val_data && !options->demo) {
+        report_note("No validation shards were given with -j, so there will be no validation loss.");
+        return;
+    }
+    job->val = open_loader(job, options, true);
+    job->val_batches = options->val_batches != UNSET ? options->val_batches : batches_in(job, &job->val);
+}
+
+static void open_tokenizer(Job *job, const Options *options) {
+    if (options->tokenizer)
+        job->tokenizer = tokenizer_read(options->tokenizer);
+    else if (options->demo)
+        job->tokenizer = tokenizer_of_bytes();
+    if (job->tokenizer.count > job->config.V) {
+        report_note("%s has %d tokens, more than the model's %d, so it is not used.", options->tokenizer,
+                    job->tokenizer.count, job->config.V);
+        tokenizer_free(&job->tokenizer);
+        job->tokenizer = (Tokenizer){0};
+    }
+    if (!job->tokenizer.count && options->sample_every)
+        report_note("With no tokenizer, samples show token ids. Name one with --tokenizer.");
+    job->start_token = job->tokenizer.count ? job->tokenizer.end_of_text : job->config.V - 1;
+}
+
+Job job_open(const Options *options) {
+    Job job = {.config = is_model_path(options->model) ? model_file_config(options->model)
+                                                       : config_from_descriptor(options->model)};
+    if (options->demo)
+        report_note("GPT-2 124M and Tiny Shakespeare are not both here, so this trains a small byte-level model on "
+                    "llmhip's own docs and sources.");
+    choose_batch(&job, options);
+    open_data(&job, options);
+    open_tokenizer(&job, options);
+    return job;
+}
+
+void job_close(Job *job) {
+    loader_close(&job->train);
+    loader_close(&job->val);
+    tokenizer_free(&job->tokenizer);
+}
+
+float *job_initial_parameters(const Job *job, const Options *options) {
+    float *parameters = host_allocate(model_parameter_count(&job->config), sizeof *parameters);
+    if (is_model_path(options->model))
+        model_file_read(options->model, parameters);
+    else
+        model_initialize(&job->config, (uint32_t)options->seed, parameters);
+    return parameters;
+}
+
+void job_suggest_gpt2(const char *program) {
+    report_note("\nThat was a small byte-level model on built-in text. To fine-tune GPT-2 124M on Tiny Shakespeare:\n"
+                "  python3 -m venv .venv && . .venv/bin/activate && pip install .\n"
+                "  python dev/data/tinyshakespeare.py\n"
+                "  llmhip convert gpt2 gpt2_124M.bin\n"
+                "  %s -e gpt2_124M.bin -b 4 -t 64 -m 5 -l 1e-4 -x 200 -o run",
+                program);
+}

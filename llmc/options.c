@@ -1,0 +1,208 @@
+#include "options.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "fail.h"
+
+#define DEFAULT_TRAIN_DATA "dev/data/tinyshakespeare/tiny_shakespeare_train.bin"
+#define DEFAULT_VAL_DATA "dev/data/tinyshakespeare/tiny_shakespeare_val.bin"
+#define DEFAULT_MODEL "gpt2_124M_bf16.bin"
+#define DEFAULT_FP32_MODEL "gpt2_124M.bin"
+#define DEFAULT_TOKENIZER "gpt2_tokenizer.bin"
+
+typedef enum { TEXT, INTEGER, NUMBER, CHOICE, DEVICE, SWITCH } ValueKind;
+
+typedef struct {
+    const char *short_name, *long_name;
+    ValueKind kind;
+    size_t field;
+    const char *value; // its name in the help; for a CHOICE, the choices in the order of their enum
+    const char *initial, *help;
+    int least; // for an INTEGER
+} Flag;
+
+#define FIELD(name) offsetof(Options, name)
+// clang-format off
+static const Flag flags[] = {
+    {"-i", "--train-data", TEXT, FIELD(train_data), "GLOB", NULL, "training shards (" DEFAULT_TRAIN_DATA ")", 0},
+    {"-j", "--val-data", TEXT, FIELD(val_data), "GLOB", NULL, "validation shards (" DEFAULT_VAL_DATA ")", 0},
+    {"-e", "--model", TEXT, FIELD(model), "MODEL", NULL, "a .bin file, or a descriptor such as d12 (" DEFAULT_MODEL ")", 0},
+    {"-o", "--output", TEXT, FIELD(output), "DIR", NULL, "folder for the final model and main.log", 0},
+    {"-b", "--batch-size", INTEGER, FIELD(B), "N", "4", "sequences in a batch", 1},
+    {"-t", "--seq-len", INTEGER, FIELD(T), "N", NULL, "tokens in a sequence (1024, or a shorter context)", 1},
+    {"-d", "--tokens-per-step", INTEGER, FIELD(tokens_per_step), "N", "-1", "tokens to accumulate over; -1 is one batch", -1},
+    {"-x", "--steps", INTEGER, FIELD(steps), "N", "-1", "steps; -1 is one pass over the data, 0 only evaluates", -1},
+    {"-k", "--schedule", CHOICE, FIELD(schedule.kind), "cosine|linear|constant|wsd", "cosine", "learning-rate schedule", 0},
+    {"-l", "--learning-rate", NUMBER, FIELD(schedule.peak), "X", "3e-4", "peak learning rate", 0},
+    {"-u", "--warmup", INTEGER, FIELD(schedule.warmup_steps), "N", "0", "warm-up steps", 0},
+    {"-q", "--final-lr-fraction", NUMBER, FIELD(schedule.final_fraction), "X", "1", "final rate as a share of the peak", 0},
+    {"-c", "--weight-decay", NUMBER, FIELD(weight_decay), "X", "0", "weight decay, on matrices", 0},
+    {"-v", "--val-every", INTEGER, FIELD(val_every), "N", "20", "steps between validations; 0 is only at the end", 0},
+    {"-m", "--val-batches", INTEGER, FIELD(val_batches), "N", "20", "batches in a validation; -1 is all, 0 is off", -1},
+    {"-s", "--sample-every", INTEGER, FIELD(sample_every), "N", "20", "steps between samples; 0 is off", 0},
+    {"-g", "--sample-length", INTEGER, FIELD(sample_length), "N", "64", "tokens in a sample, counting its start token", 1},
+    {"-a", "--overfit", CHOICE, FIELD(overfit), "0|1", "0", "1 trains on the start of the -j data at every step", 0},
+    {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2", "1", "to save memory: 1 GELU, 2 layer norms too", 0},
+    {NULL, "--device", DEVICE, FIELD(device), "auto|cpu|gpu|gpu:N", "auto", "where to train", 0},
+    {NULL, "--precision", CHOICE, FIELD(precision), "fp32|bf16", NULL, "(bf16 on a GPU, fp32 on the CPU)", 0},
+    {NULL, "--seed", INTEGER, FIELD(seed), "N", "42", "for initial weights, data order and samples", 0},
+    {NULL, "--threads", INTEGER, FIELD(threads), "N", "0", "CPU threads; 0 is one a core", 0},
+    {NULL, "--tokenizer", TEXT, FIELD(tokenizer), "FILE", NULL, "(tokenizer.bin beside the shards, or " DEFAULT_TOKENIZER ")", 0},
+    {NULL, "--dump-state", TEXT, FIELD(dump_state), "FILE", NULL, "write the first step's logits, loss and gradients", 0},
+    {NULL, "--json", SWITCH, FIELD(json), "", NULL, "print one JSON object a line", 0},
+};
+
+// Defaults that suit the built-in text. The command line still wins.
+static char *demo_arguments[] = {
+    "-e", "layers=3,channels=128,heads=2,vocab=257,context=128", "-b", "4", "-x", "600",
+    "-l", "3e-3", "-u", "40", "-q", "0.1", "-v", "100", "-s", "300", "-g", "300",
+};
+
+// llm.c's flags for what this trainer does not do. Some have a value that asks for nothing; "*" is any.
+static const struct {
+    const char *name, *harmless, *feature;
+} unsupported[] = {
+    {"-n", "0", "periodic checkpoints"}, {"-nk", "0", "periodic checkpoints"}, {"-nm", "0", "periodic checkpoints"},
+    {"-y", "0", "resuming"}, {"-sl", "0", "skipping updates"}, {"-sg", "0", "skipping updates"},
+    {"-h", "0", "HellaSwag"}, {"-w", "1", "training without master weights"}, {"-lg", "-1", "GPU status lines"},
+    {"-f", "*", ""}, {"-ge", "*", ""}, // there is no TF32 to allow, and GELU is always fused
+    {"-z", "0", "several GPUs"}, {"-pn", "1", "several GPUs"}, {"-pr", "0", "several GPUs"},
+    {"-pg", "*", ""}, {"-pi", "mpi", "several GPUs"}, {"-ps", "", "several GPUs"}, {"-pf", "", "several GPUs"},
+};
+// clang-format on
+
+#define COUNT(array) (int)(sizeof(array) / sizeof *(array))
+
+static bool same(const char *a, const char *b) { return a && strcmp(a, b) == 0; }
+
+int parse_integer(const char *flag, const char *text, int least, int most) {
+    char *end;
+    long long value = strtoll(text, &end, 10);
+    if (end == text || *end || value < least || value > most)
+        fail(EXIT_USAGE, "%s %s: expected a whole number from %d to %d.", flag, text, least, most);
+    return (int)value;
+}
+
+static float parse_number(const char *flag, const char *text) {
+    char *end;
+    float value = strtof(text, &end);
+    if (end == text || *end || !isfinite(value) || value < 0)
+        fail(EXIT_USAGE, "%s %s: expected a number that is 0 or more, such as 0.1 or 3e-4.", flag, text);
+    return value;
+}
+
+static int parse_choice(const char *flag, const char *text, const char *choices) {
+    const char *choice = choices;
+    for (int index = 0; *choice; index++) {
+        size_t length = strcspn(choice, "|");
+        if (strlen(text) == length && strncmp(text, choice, length) == 0) return index;
+        choice += length + (choice[length] == '|');
+    }
+    fail(EXIT_USAGE, "%s %s: expected one of %s.", flag, text, choices);
+}
+
+static DeviceChoice parse_device(const char *flag, const char *text, const char *choices) {
+    if (strncmp(text, "gpu:", 4) == 0) return (DeviceChoice){DEVICE_GPU, parse_integer("--device gpu:", text + 4, 0, 1023)};
+    return (DeviceChoice){parse_choice(flag, text, choices), UNSET};
+}
+
+static void set(Options *options, const Flag *flag, const char *name, const char *text) {
+    void *field = (char *)options + flag->field;
+    switch (flag->kind) {
+    case TEXT: *(const char **)field = text; break;
+    case INTEGER: *(int *)field = parse_integer(name, text, flag->least, INT_MAX); break;
+    case NUMBER: *(float *)field = parse_number(name, text); break;
+    case CHOICE: *(int *)field = parse_choice(name, text, flag->value); break;
+    case DEVICE: *(DeviceChoice *)field = parse_device(name, text, flag->value); break;
+    case SWITCH: *(int *)field = 1; break;
+    }
+}
+
+static void print_help(void) {
+    puts("Trains a GPT-2. With no arguments it fine-tunes GPT-2 124M on Tiny Shakespeare if those files are\n"
+         "here, and otherwise trains a small model on built-in text. Defaults are in parentheses.\n");
+    for (const Flag *flag = flags; flag < flags + COUNT(flags); flag++) {
+        int width = printf("  %-3s %s %s", flag->short_name ? flag->short_name : "", flag->long_name, flag->value);
+        printf("%*s%s", width < 33 ? 33 - width : 2, "", flag->help);
+        if (flag->initial) printf(" (%s)", flag->initial);
+        putchar('\n');
+    }
+    puts("\nExit status: 0 done, 1 bad input or a failed run, 2 usage, 3 unusable device or nothing fits.");
+}
+
+static const Flag *find_flag(const char *name) {
+    for (const Flag *flag = flags; flag < flags + COUNT(flags); flag++)
+        if (same(flag->short_name, name) || same(flag->long_name, name)) return flag;
+    return NULL;
+}
+
+static void refuse_unless_harmless(const char *name, const char *text) {
+    for (int i = 0; i < COUNT(unsupported); i++) {
+        if (!same(unsupported[i].name, name)) continue;
+        if (same(unsupported[i].harmless, "*") || same(unsupported[i].harmless, text)) return;
+        fail(EXIT_USAGE, "%s %s: this trainer has no support for %s. Leave the flag out.", name, text,
+             unsupported[i].feature);
+    }
+    fail(EXIT_USAGE, "%s: no such flag. --help lists them.", name);
+}
+
+static void apply(Options *options, int count, char **arguments) {
+    for (int i = 0; i < count; i++) {
+        const char *name = arguments[i], *text = i + 1 < count ? arguments[i + 1] : NULL;
+        if (same(name, "--help") || (same(name, "-h") && (!text || text[0] == '-'))) {
+            print_help();
+            exit(0);
+        }
+        const Flag *flag = find_flag(name);
+        bool takes_value = !flag || flag->kind != SWITCH;
+        if (!flag) refuse_unless_harmless(name, text ? text : "");
+        if (takes_value && !text) fail(EXIT_USAGE, "%s: needs a value. --help lists the flags.", name);
+        if (flag) set(options, flag, name, text);
+        i += takes_value;
+    }
+}
+
+static bool exists(const char *path) { return access(path, F_OK) == 0; }
+
+static void find_default_files(Options *options) {
+    if (!options->model)
+        options->model = !exists(DEFAULT_MODEL) && exists(DEFAULT_FP32_MODEL) ? DEFAULT_FP32_MODEL : DEFAULT_MODEL;
+    if (!options->train_data) options->train_data = DEFAULT_TRAIN_DATA;
+    if (!options->val_data && (options->overfit || exists(DEFAULT_VAL_DATA))) options->val_data = DEFAULT_VAL_DATA;
+}
+
+// A tokenizer beside the shards made them, so it comes before llm.c's default.
+static const char *find_tokenizer(const Options *options) {
+    static char beside[PATH_MAX];
+    const char *shards = options->overfit ? options->val_data : options->train_data;
+    const char *slash = strrchr(shards, '/');
+    snprintf(beside, sizeof beside, "%.*stokenizer.bin", slash ? (int)(slash + 1 - shards) : 0, shards);
+    return exists(beside) ? beside : exists(DEFAULT_TOKENIZER) ? DEFAULT_TOKENIZER : NULL;
+}
+
+Options options_parse(int argc, char **argv) {
+    Options defaults = {.T = UNSET, .precision = UNSET};
+    for (const Flag *flag = flags; flag < flags + COUNT(flags); flag++)
+        if (flag->initial) set(&defaults, flag, flag->long_name, flag->initial);
+
+    Options options = defaults;
+    apply(&options, argc - 1, argv + 1);
+    bool names_files = options.model || options.train_data || options.val_data;
+    find_default_files(&options);
+    if (names_files || (exists(options.model) && exists(options.train_data))) {
+        if (!options.tokenizer) options.tokenizer = find_tokenizer(&options);
+        return options;
+    }
+
+    options = defaults;
+    options.demo = true;
+    apply(&options, COUNT(demo_arguments), demo_arguments);
+    apply(&options, argc - 1, argv + 1);
+    return options;
+}

@@ -1,0 +1,37 @@
+// The command line: llm.c's flags, each with a long name too, and our own.
+#pragma once
+
+#include <stdbool.h>
+
+#include "schedule.h"
+
+enum { UNSET = -1 };
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU } DeviceKind;
+
+typedef struct {
+    int kind;  // a DeviceKind
+    int index; // of the GPU, or UNSET
+} DeviceChoice;
+
+typedef enum { RECOMPUTE_NOTHING, RECOMPUTE_GELU, RECOMPUTE_LAYERNORM } Recompute;
+
+typedef struct {
+    const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
+    int B, T, tokens_per_step, steps;
+    Schedule schedule;
+    float weight_decay;
+    int val_every, val_batches, sample_every, sample_length;
+    int overfit, recompute;
+    DeviceChoice device;
+    int precision; // a Precision, or UNSET
+    int seed, threads;
+    int json;
+    bool demo; // no files were named and llm.c's are absent, so the built-in text is the data
+} Options;
+
+// Exits on a mistake, and after --help.
+Options options_parse(int argc, char **argv);
+
+// Exits, naming `flag`, unless all of `text` is an integer in the range.
+int parse_integer(const char *flag, const char *text, int least, int most);

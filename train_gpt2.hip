@@ -1,0 +1,573 @@
+// GPT-2 training, read top to bottom: memory, forward, backward, the update, sampling, the loop.
+// This file is plain C. It reaches a device only through the table in llmc/ops.h, so the same model runs on
+// HIP kernels (llmc/gpu/) and on vector instructions (llmc/cpu/).
+//
+// B sequences of T tokens make N rows. C channels, NH heads, L layers, V vocabulary, Vp padded vocabulary.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "llmc/arena.h"
+#include "llmc/device.h"
+#include "llmc/fail.h"
+#include "llmc/io/model_file.h"
+#include "llmc/io/report.h"
+#include "llmc/io/run_folder.h"
+#include "llmc/job.h"
+#include "llmc/precision.h"
+#include "llmc/sampler.h"
+
+// ---- Memory ------------------------------------------------------------------------------------------------
+
+typedef struct {
+    void *out;          // (N, C)
+    float *mean, *rstd; // (N)
+} Normed;
+
+// What a block's forward pass keeps for its backward pass.
+typedef struct {
+    void *input; // (N, C) the residual stream
+    Normed ln1;
+    void *qkv;       // (N, 3C)
+    void *attention; // (N, C)
+    float *lse;      // (B, NH, Tp)
+    void *attended;  // (N, C) the residual stream after attention
+    Normed ln2;
+    void *fc, *gelu; // (N, 4C)
+} Block;
+
+typedef struct {
+    const Backend *ops;
+    Config config;
+    int B, T;
+    int head_rows; // the LM head takes this many tokens at a time, so the logits are never whole
+    Recompute recompute;
+    size_t parameter_count;
+    Arena arena;
+
+    void *params;  // (P) in the back end's precision
+    float *master; // (P) in fp32, where it is params itself
+    float *grads, *m, *v;
+
+    int32_t *tokens; // (N + 1) the inputs, and one further on their targets
+    int32_t *order;  // (N) the inputs' positions, sorted by token
+    Block *blocks;   // (L + 1) the last has only an input: the output of the one before
+    Normed lnf;
+    void *logits;   // (head_rows, Vp)
+    float *results; // (N + 1) each token's loss, then the gradient norm: one download fetches both
+
+    // Gradients of activations. Every block uses the same ones.
+    void *dresidual, *dnarrow; // (N, C)
+    void *dwide;               // (N, 4C)
+    float *delta;              // (B, NH, Tp)
+    void *workspace;
+
+    int32_t *host_order, *host_token_counts;
+    float *host_results;
+} GPT2;
+
+static int min(int a, int b) { return a < b ? a : b; }
+
+static size_t bytes_of(const GPT2 *model, size_t count) { return count * precision_bytes(model->ops->precision); }
+
+// Where row `row` of a tensor that is `width` wide begins.
+static void *at_row(const GPT2 *model, void *tensor, int row, int width) {
+    return (char *)tensor + bytes_of(model, (size_t)row * (size_t)width);
+}
+
+static void *take_rows(GPT2 *model, int rows, int width) {
+    return arena_take(&model->arena, bytes_of(model, (size_t)rows * (size_t)width));
+}
+
+static void *take_words(GPT2 *model, size_t count) { return arena_take(&model->arena, 4 * count); }
+
+static Normed take_normed(GPT2 *model, const Normed *shared) {
+    int N = model->B * model->T;
+    Normed normed = {.out = shared ? shared->out : take_rows(model, N, model->config.C)};
+    normed.mean = take_words(model, (size_t)N);
+    normed.rstd = take_words(model, (size_t)N);
+    return normed;
+}
+
+// Gives every tensor its place in the arena. Runs twice: to measure, and then over real memory.
+static void lay_out(GPT2 *model) {
+    int N = model->B * model->T, C = model->config.C, L = model->config.L;
+    size_t P = model->parameter_count;
+    size_t padded_T = (size_t)(model->T + ATTENTION_PADDING - 1) / ATTENTION_PADDING * ATTENTION_PADDING;
+    size_t queries = (size_t)model->B * (size_t)model->config.NH * padded_T;
+
+    model->master = take_words(model, P);
+    bool is_fp32 = model->ops->precision == PRECISION_FP32;
+    model->params = is_fp32 ? model->master : arena_take(&model->arena, bytes_of(model, P));
+    model->grads = take_words(model, P);
+    model->m = take_words(model, P);
+    model->v = take_words(model, P);
+
+    model->tokens = take_words(model, (size_t)N + 1);
+    model->order = take_words(model, (size_t)N);
+    model->lnf = take_normed(model, NULL);
+    const Normed *shared_norm = model->recompute >= RECOMPUTE_LAYERNORM ? &model->lnf : NULL;
+    for (int l = 0; l < L; l++) {
+        Block *block = &model->blocks[l];
+        block->input = take_rows(model, N, C);
+        block->ln1 = take_normed(model, shared_norm);
+        block->qkv = take_rows(model, N, 3 * C);
+        block->attention = take_rows(model, N, C);
+        block->lse = take_words(model, queries);
+        block->attended = take_rows(model, N, C);
+        block->ln2 = take_normed(model, shared_norm);
+        block->fc = take_rows(model, N, 4 * C);
+        bool shares_gelu = l > 0 && model->recompute >= RECOMPUTE_GELU;
+        block->gelu = shares_gelu ? model->blocks[0].gelu : take_rows(model, N, 4 * C);
+    }
+    model->blocks[L].input = take_rows(model, N, C);
+    model->logits = take_rows(model, model->head_rows, model->config.Vp);
+    model->results = take_words(model, (size_t)N + 1);
+
+    model->dresidual = take_rows(model, N, C);
+    model->dnarrow = take_rows(model, N, C);
+    model->dwide = take_rows(model, N, 4 * C);
+    model->delta = take_words(model, queries);
+    model->workspace = arena_take(&model->arena, model->ops->workspace_bytes(C));
+}
+
+static GPT2 gpt2_create(const Backend *ops, const Job *job, Recompute recompute) {
+    int N = job->B * job->T;
+    // Each chunk of the head rewrites wte's whole gradient, which costs 3% of a GPU step at 4,096 tokens.
+    int head_rows = ops->precision == PRECISION_BF16 ? 4096 : 1024;
+    GPT2 model = {
+        .ops = ops,
+        .config = job->config,
+        .B = job->B,
+        .T = job->T,
+        .head_rows = min(N, head_rows),
+        .recompute = recompute,
+        .parameter_count = model_parameter_count(&job->config),
+        .arena = {.backend = ops},
+        .blocks = host_allocate((size_t)job->config.L + 1, sizeof(Block)),
+        .host_order = host_allocate((size_t)N, sizeof(int32_t)),
+        .host_token_counts = host_allocate((size_t)job->config.V + 1, sizeof(int32_t)),
+        .host_results = host_allocate((size_t)N + 1, sizeof(float)),
+    };
+    lay_out(&model);
+    size_t bytes = model.arena.used;
+    model.arena = (Arena){.backend = ops, .memory = ops->allocate(bytes)};
+    if (!model.arena.memory)
+        fail(EXIT_DEVICE,
+             "%s: has no room for the %zu MiB that this run needs. Lower -b (-d %d keeps the tokens in a step), "
+             "add -r 2, or choose a smaller model.",
+             ops->name, bytes >> 20, N * job->batches_per_step);
+    lay_out(&model);
+    ops->use_workspace(model.workspace, ops->workspace_bytes(job->config.C));
+    return model;
+}
+
+// Takes over `parameters`, and frees them before the optimizer's memory is touched.
+static void gpt2_start_from(GPT2 *model, float *parameters) {
+    const Backend *ops = model->ops;
+    size_t P = model->parameter_count;
+    ops->upload(model->master, parameters, P * sizeof(float));
+    if (model->params != model->master) {
+        narrow_from_fp32(ops->precision, parameters, P);
+        ops->upload(model->params, parameters, bytes_of(model, P));
+    }
+    free(parameters);
+    ops->zero(model->grads, P * sizeof(float)); // positions past T never get a gradient
+    ops->zero(model->m, P * sizeof(float));
+    ops->zero(model->v, P * sizeof(float));
+}
+
+static void gpt2_free(GPT2 *model) {
+    model->ops->release(model->arena.memory);
+    free(model->blocks);
+    free(model->host_order);
+    free(model->host_token_counts);
+    free(model->host_results);
+}
+
+// One layer's tensor of one kind.
+typedef struct {
+    void *value;
+    float *grad;
+    int rows, columns;
+} Parameter;
+
+static Parameter parameter(const GPT2 *model, TensorKind kind, int layer) {
+    Tensor tensor = model_tensor(&model->config, kind);
+    size_t offset = tensor.offset + (size_t)layer * tensor_layer_size(tensor);
+    return (Parameter){(char *)model->params + bytes_of(model, offset), model->grads + offset, tensor.rows,
+                       tensor.columns};
+}
+
+// ---- Forward -----------------------------------------------------------------------------------------------
+
+// The rows that a forward pass computes: positions `first` to T - 1 of B sequences. Training does them all.
+// Sampling has one sequence, and finds the keys and values of earlier positions still in each block's qkv.
+typedef struct {
+    int B, T, first;
+} Span;
+
+static int span_rows(Span span) { return span.B * span.T - span.first; }
+static Span whole_batch(const GPT2 *model) { return (Span){model->B, model->T, 0}; }
+
+static void layernorm_forward(const GPT2 *model, Span span, TensorKind kind, int layer, void *inp, Normed normed) {
+    int C = model->config.C;
+    model->ops->layernorm_forward(&(LayerNormForward){
+        .out = at_row(model, normed.out, span.first, C),
+        .mean = normed.mean + span.first,
+        .rstd = normed.rstd + span.first,
+        .inp = at_row(model, inp, span.first, C),
+        .weight = parameter(model, kind, layer).value,
+        .bias = parameter(model, kind + 1, layer).value,
+        .N = span_rows(span),
+        .C = C,
+    });
+}
+
+// out = inp @ weight^T + bias + residual, and gelu = GELU(out). Either of the last two may be NULL.
+static void linear_forward(const GPT2 *model, Span span, TensorKind kind, int layer, void *inp, void *out,
+                           void *residual, void *gelu) {
+    Parameter weight = parameter(model, kind, layer);
+    int C = weight.columns, OC = weight.rows;
+    model->ops->linear_forward(&(LinearForward){
+        .out = at_row(model, out, span.first, OC),
+        .gelu = gelu ? at_row(model, gelu, span.first, OC) : NULL,
+        .inp = at_row(model, inp, span.first, C),
+        .weight = weight.value,
+        .bias = parameter(model, kind + 1, layer).value,
+        .residual = residual ? at_row(model, residual, span.first, OC) : NULL,
+        .N = span_rows(span),
+        .C = C,
+        .OC = OC,
+    });
+}
+
+// From model->tokens to the final layer norm.
+static void forward(const GPT2 *model, Span span) {
+    int C = model->config.C, L = model->config.L;
+    model->ops->embedding_forward(&(EmbeddingForward){
+        .out = at_row(model, model->blocks[0].input, span.first, C),
+        .tokens = model->tokens + span.first,
+        .wte = parameter(model, WTE, 0).value,
+        .wpe = at_row(model, parameter(model, WPE, 0).value, span.first, C),
+        .B = span.B,
+        .T = span.T - span.first,
+        .C = C,
+    });
+    for (int l = 0; l < L; l++) {
+        const Block *b = &model->blocks[l], *next = b + 1;
+        layernorm_forward(model, span, LN1_W, l, b->input, b->ln1);
+        linear_forward(model, span, QKV_W, l, b->ln1.out, b->qkv, NULL, NULL);
+        model->ops->attention_forward(
+            &(AttentionForward){b->attention, b->lse, b->qkv, span.B, span.T, C, model->config.NH, span.first});
+        linear_forward(model, span, ATTPROJ_W, l, b->attention, b->attended, b->input, NULL);
+
+        layernorm_forward(model, span, LN2_W, l, b->attended, b->ln2);
+        linear_forward(model, span, FC_W, l, b->ln2.out, b->fc, NULL, b->gelu);
+        linear_forward(model, span, FCPROJ_W, l, b->gelu, next->input, b->attended, NULL);
+    }
+    layernorm_forward(model, span, LNF_W, 0, model->blocks[L].input, model->lnf);
+}
+
+static void logits_forward(const GPT2 *model, int first, int rows) {
+    model->ops->linear_forward(&(LinearForward){
+        .out = model->logits,
+        .inp = at_row(model, model->lnf.out, first, model->config.C),
+        .weight = parameter(model, WTE, 0).value,
+        .N = rows,
+        .C = model->config.C,
+        .OC = model->config.Vp,
+    });
+}
+
+// The LM head and its loss, a chunk of tokens at a time. Unless dloss is 0 it also goes back through the head,
+// while that chunk's logits exist, and leaves the gradient of the final layer norm's output in dnarrow.
+static void head(const GPT2 *model, float dloss, bool accumulate) {
+    int N = model->B * model->T, C = model->config.C, Vp = model->config.Vp;
+    Parameter wte = parameter(model, WTE, 0);
+    for (int first = 0; first < N; first += model->head_rows) {
+        int rows = min(model->head_rows, N - first);
+        logits_forward(model, first, rows);
+        model->ops->cross_entropy(&(CrossEntropy){model->logits, model->results + first, model->tokens + first + 1,
+                                                  rows, model->config.V, Vp, dloss, accumulate});
+        if (dloss == 0) continue;
+        model->ops->linear_backward_input(&(LinearBackwardInput){
+            at_row(model, model->dnarrow, first, C), NULL, model->logits, wte.value, NULL, rows, C, Vp});
+        model->ops->linear_backward_weight(&(LinearBackwardWeight){
+            wte.grad, NULL, model->logits, at_row(model, model->lnf.out, first, C), rows, C, Vp,
+            accumulate || first > 0});
+    }
+}
+
+// ---- Backward ----------------------------------------------------------------------------------------------
+
+// Adds the gradient in dnarrow, taken back through a layer norm, to the residual stream's.
+static void layernorm_backward(const GPT2 *model, TensorKind kind, int layer, const void *inp, Normed normed,
+                               bool accumulate) {
+    Parameter weight = parameter(model, kind, layer);
+    model->ops->layernorm_backward(&(LayerNormBackward){
+        .dinp = model->dresidual,
+        .dweight = weight.grad,
+        .dbias = parameter(model, kind + 1, layer).grad,
+        .dresidual = kind == LNF_W ? NULL : model->dresidual, // the stream's gradient starts at the final norm
+        .dout = model->dnarrow,
+        .inp = inp,
+        .weight = weight.value,
+        .mean = normed.mean,
+        .rstd = normed.rstd,
+        .N = model->B * model->T,
+        .C = model->config.C,
+        .accumulate = accumulate,
+    });
+}
+
+// If inp was GELU(pre_gelu), dinp goes on through the GELU, which also brings back an inp that was not kept.
+static void linear_backward(const GPT2 *model, TensorKind kind, int layer, const void *dout, void *inp,
+                            const void *pre_gelu, void *dinp, bool accumulate) {
+    Parameter weight = parameter(model, kind, layer);
+    int N = model->B * model->T, C = weight.columns, OC = weight.rows;
+    void *restored = pre_gelu && model->recompute >= RECOMPUTE_GELU ? inp : NULL;
+    model->ops->linear_backward_input(&(LinearBackwardInput){dinp, restored, dout, weight.value, pre_gelu, N, C, OC});
+    model->ops->linear_backward_weight(
+        &(LinearBackwardWeight){weight.grad, parameter(model, kind + 1, layer).grad, dout, inp, N, C, OC, accumulate});
+}
+
+// From the final layer norm down to the embeddings.
+static void backward(const GPT2 *model, bool accumulate) {
+    int B = model->B, T = model->T, C = model->config.C, L = model->config.L;
+    void *dresidual = model->dresidual, *dnarrow = model->dnarrow, *dwide = model->dwide;
+    bool renormalize = model->recompute >= RECOMPUTE_LAYERNORM;
+
+    layernorm_backward(model, LNF_W, 0, model->blocks[L].input, model->lnf, accumulate);
+    for (int l = L - 1; l >= 0; l--) {
+        const Block *b = &model->blocks[l];
+        linear_backward(model, FCPROJ_W, l, dresidual, b->gelu, b->fc, dwide, accumulate);
+        if (renormalize) layernorm_forward(model, whole_batch(model), LN2_W, l, b->attended, b->ln2);
+        linear_backward(model, FC_W, l, dwide, b->ln2.out, NULL, dnarrow, accumulate);
+        layernorm_backward(model, LN2_W, l, b->attended, b->ln2, accumulate);
+
+        linear_backward(model, ATTPROJ_W, l, dresidual, b->attention, NULL, dnarrow, accumulate);
+        model->ops->attention_backward(&(AttentionBackward){dwide, model->delta, dnarrow, b->attention, b->qkv,
+                                                            b->lse, B, T, C, model->config.NH});
+        if (renormalize) layernorm_forward(model, whole_batch(model), LN1_W, l, b->input, b->ln1);
+        linear_backward(model, QKV_W, l, dwide, b->ln1.out, NULL, dnarrow, accumulate);
+        layernorm_backward(model, LN1_W, l, b->input, b->ln1, accumulate);
+    }
+    model->ops->embedding_backward(&(EmbeddingBackward){parameter(model, WTE, 0).grad, parameter(model, WPE, 0).grad,
+                                                        dresidual, model->tokens, model->order, B, T, C, accumulate});
+}
+
+// ---- A step ------------------------------------------------------------------------------------------------
+
+// A counting sort of the inputs lets the embedding's backward pass sum each token's rows in a fixed order.
+static void upload_batch(const GPT2 *model, const int32_t *tokens) {
+    int N = model->B * model->T, V = model->config.V;
+    int32_t *before = model->host_token_counts; // how many inputs sort before each token
+    memset(before, 0, ((size_t)V + 1) * sizeof *before);
+    for (int i = 0; i < N; i++) before[tokens[i] + 1]++;
+    for (int token = 1; token < V; token++) before[token] += before[token - 1];
+    for (int i = 0; i < N; i++) model->host_order[before[tokens[i]]++] = i;
+    model->ops->upload(model->tokens, tokens, ((size_t)N + 1) * sizeof *tokens);
+    model->ops->upload(model->order, model->host_order, (size_t)N * sizeof *tokens);
+}
+
+typedef struct {
+    double loss, norm;
+} Results;
+
+// The one place where a step waits for the device.
+static Results download_results(const GPT2 *model, int batches) {
+    int N = model->B * model->T;
+    model->ops->download(model->host_results, model->results, ((size_t)N + 1) * sizeof(float));
+    double sum = 0;
+    for (int i = 0; i < N; i++) sum += model->host_results[i];
+    return (Results){sum / N / batches, model->host_results[N]};
+}
+
+static void compute_gradients(const GPT2 *model, Loader *loader, int batches) {
+    float dloss = 1 / (float)(model->B * model->T * batches);
+    for (int batch = 0; batch < batches; batch++) {
+        upload_batch(model, loader_next(loader));
+        forward(model, whole_batch(model));
+        head(model, dloss, batch > 0);
+        backward(model, batch > 0);
+    }
+}
+
+// AdamW on gradients clipped to a norm of 1. The norm stays on the device.
+static void update(const GPT2 *model, int step, float learning_rate, float weight_decay) {
+    const double beta1 = 0.9, beta2 = 0.95;
+    float *norm = &model->results[(size_t)model->B * (size_t)model->T];
+    model->ops->global_norm(&(GlobalNorm){norm, model->grads, model->parameter_count});
+    for (TensorKind kind = WTE; kind < TENSOR_KINDS; kind++) {
+        Tensor tensor = model_tensor(&model->config, kind);
+        model->ops->adamw(&(AdamW){
+            .params = parameter(model, kind, 0).value,
+            .master = model->master + tensor.offset,
+            .m = model->m + tensor.offset,
+            .v = model->v + tensor.offset,
+            .grads = model->grads + tensor.offset,
+            .norm = norm,
+            .count = tensor_size(tensor),
+            .learning_rate = learning_rate,
+            .beta1 = (float)beta1,
+            .beta2 = (float)beta2,
+            .correction1 = (float)(1 - pow(beta1, step + 1)),
+            .correction2 = (float)(1 - pow(beta2, step + 1)),
+            .epsilon = 1e-8f,
+            .weight_decay = tensor.is_matrix ? weight_decay : 0,
+            .max_norm = 1,
+        });
+    }
+}
+
+// ---- Validation, sampling and saving -----------------------------------------------------------------------
+
+static double validation_loss(const GPT2 *model, Loader *loader, int batches) {
+    loader_rewind(loader);
+    for (int batch = 0; batch < batches; batch++) {
+        upload_batch(model, loader_next(loader));
+        forward(model, whole_batch(model));
+        head(model, 0, batch > 0);
+    }
+    return download_results(model, batches).loss;
+}
+
+// (rows, Vp) logits in fp32, for free().
+static float *download_logits(const GPT2 *model, int first, int rows) {
+    size_t count = (size_t)rows * (size_t)model->config.Vp;
+    float *logits = host_allocate(count, sizeof *logits);
+    logits_forward(model, first, rows);
+    model->ops->download(logits, model->logits, bytes_of(model, count));
+    widen_to_fp32(model->ops->precision, logits, count);
+    return logits;
+}
+
+static void sample(const GPT2 *model, const Job *job, int length, int seed) {
+    uint64_t generator = (uint64_t)seed + 1295; // the default seed gives llm.c's 1337
+    int32_t *tokens = host_allocate((size_t)length, sizeof *tokens);
+    tokens[0] = job->start_token;
+    // The model sees the tokens from `start` on, and has already been through the first `cached` of them.
+    for (int count = 1, start = 0, cached = 0; count < length; count++) {
+        if (cached == model->T) { // positions are absolute, so a full window starts again from its later half
+            start = count - (model->T + 1) / 2;
+            cached = 0;
+        }
+        Span span = {1, count - start, cached};
+        model->ops->upload(model->tokens + cached, tokens + start + cached, (size_t)span_rows(span) * sizeof *tokens);
+        forward(model, span);
+        cached = span.T;
+        float *logits = download_logits(model, span.T - 1, 1);
+        tokens[count] = sample_token(logits, model->config.V, xorshift_uniform(&generator));
+        free(logits);
+    }
+    char *text = tokenizer_decode(&job->tokenizer, tokens + 1, length - 1);
+    report_sample(text);
+    free(text);
+    free(tokens);
+}
+
+static void save(const GPT2 *model, const char *folder, int step) {
+    size_t bytes = bytes_of(model, model->parameter_count);
+    void *parameters = host_allocate(bytes, 1);
+    char *path = run_folder_model_path(folder, step);
+    model->ops->download(parameters, model->params, bytes);
+    model_file_write(path, &model->config, model->ops->precision, parameters);
+    report_saved(path);
+    free(path);
+    free(parameters);
+}
+
+// llm.c's debug state, which llmhip parity compares with PyTorch: the first batch and its logits, then the
+// first step's loss and gradients.
+static void dump_state(const GPT2 *model, Job *job, const char *path) {
+    int N = model->B * model->T;
+    OutputFile file = output_create(path, (int32_t[HEADER_INTS]){MAGIC_DEBUG_STATE, 2, model->B, model->T});
+    const int32_t *tokens = loader_next(&job->train);
+    output_write(&file, tokens, (size_t)N * sizeof *tokens);
+    output_write(&file, tokens + 1, (size_t)N * sizeof *tokens);
+    upload_batch(model, tokens);
+    forward(model, whole_batch(model));
+    for (int first = 0; first < N; first += model->head_rows) {
+        int rows = min(model->head_rows, N - first);
+        float *logits = download_logits(model, first, rows);
+        for (size_t row = 0; row < (size_t)rows; row++)
+            output_write(&file, logits + row * (size_t)model->config.Vp, (size_t)model->config.V * sizeof *logits);
+        free(logits);
+    }
+
+    loader_rewind(&job->train);
+    compute_gradients(model, &job->train, job->batches_per_step);
+    loader_rewind(&job->train);
+    float loss = (float)download_results(model, job->batches_per_step).loss;
+    output_write(&file, &loss, sizeof loss);
+    float *grads = host_allocate(model->parameter_count, sizeof *grads);
+    model->ops->download(grads, model->grads, model->parameter_count * sizeof *grads);
+    output_write(&file, grads, model->parameter_count * sizeof *grads);
+    free(grads);
+    output_finish(&file);
+}
+
+// ---- The loop ----------------------------------------------------------------------------------------------
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static void require_finite(double value, const char *what, int step) {
+    if (!isfinite(value))
+        fail(EXIT_BAD_INPUT, "step %d: the %s is %f, so the run has diverged. Lower -l, or warm up with -u.", step,
+             what, value);
+}
+
+static void train_step(const GPT2 *model, Job *job, const Options *options, int step) {
+    double start = seconds_now();
+    float rate = learning_rate(&options->schedule, step, job->steps);
+    if (options->overfit) loader_rewind(&job->train);
+    compute_gradients(model, &job->train, job->batches_per_step);
+    update(model, step, rate, options->weight_decay);
+    Results results = download_results(model, job->batches_per_step);
+    require_finite(results.loss, "loss", step + 1);
+    require_finite(results.norm, "gradient norm", step + 1);
+    report_step(step, results.loss, results.norm, rate, seconds_now() - start);
+}
+
+static void train(const GPT2 *model, Job *job, const Options *options) {
+    for (int step = 0;; step++) {
+        bool last = step == job->steps;
+        if (last && options->output) save(model, options->output, step); // first, so that nothing can lose it
+        if (job->val_batches && (last || (options->val_every && step % options->val_every == 0))) {
+            double loss = validation_loss(model, &job->val, job->val_batches);
+            require_finite(loss, "validation loss", step);
+            report_validation(step, loss);
+        }
+        if (options->sample_every && (last || (step > 0 && step % options->sample_every == 0)))
+            sample(model, job, options->sample_length, options->seed);
+        if (last) return;
+        train_step(model, job, options, step);
+    }
+}
+
+int main(int argc, char **argv) {
+    Options options = options_parse(argc, argv);
+    report_as_json(options.json);
+    Job job = job_open(&options);
+    const Backend *ops = device_open(&options);
+    if (options.output) run_folder_create(options.output, &job.tokenizer);
+
+    GPT2 model = gpt2_create(ops, &job, (Recompute)options.recompute);
+    gpt2_start_from(&model, job_initial_parameters(&job, &options));
+    report_start(&(RunSummary){ops, job.config, job.B, job.T, job.B * job.T * job.batches_per_step, job.steps,
+                               model.arena.used});
+    if (options.dump_state) dump_state(&model, &job, options.dump_state);
+    train(&model, &job, &options);
+    report_end();
+    if (options.demo) job_suggest_gpt2(argv[0]);
+
+    gpt2_free(&model);
+    job_close(&job);
+    return 0;
+}
