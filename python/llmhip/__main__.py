@@ -1,0 +1,3 @@
+from llmhip._cli import main
+
+main(prog_name="llmhip")

@@ -1,0 +1,45 @@
+"""Hugging Face folders, on this machine or on the hub."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from llmhip._errors import UserError
+
+GPT2 = "openai-community/gpt2"
+
+
+def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Path:
+    """`source` if it is a folder, else the hub's cache of that model, with the files that match."""
+    if Path(source).is_dir():
+        return Path(source)
+
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with nullcontext() if show_progress else disable_progress_bars():
+            return Path(snapshot_download(source, allow_patterns=list(patterns)))
+    except errors.HFValidationError as error:
+        raise UserError(f"{source}: is neither a folder nor a hub name. Check the path.") from error
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{source}: is not a folder here, and the hub did not supply it ({reason}). "
+            "Check the name and the connection, or give a model folder."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}: is not valid JSON ({error}). Copy or save it again.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: does not hold a JSON object. Copy or save it again.")
+    return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

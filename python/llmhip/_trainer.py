@@ -1,0 +1,94 @@
+"""Talks to a trainer binary, through its flags, JSON lines and files."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmhip._errors import UserError
+from llmhip._header import HEADER_BYTES, Format, read_header
+from llmhip._model import Array, Config, map_tensors
+
+Event = dict[str, Any]
+
+_BINARIES = ("train_gpt2amd", "train_gpt2cu", "train_gpt2")
+_UNUSABLE_DEVICE = 3
+
+
+def find_trainer(path: Path | None) -> Path:
+    """`path`, or the first trainer built in the current folder."""
+    for candidate in [path] if path else map(Path, _BINARIES):
+        if shutil.which(candidate.absolute()):
+            return candidate.absolute()
+    problem = f"{path}: is not a program" if path else f"none of {', '.join(_BINARIES)} is in this folder"
+    raise UserError(f"{problem}. Build one with `make train_gpt2amd`, or name one with --trainer.")
+
+
+def trainer_command(trainer: Path, flags: Mapping[str, object]) -> list[str]:
+    """Training alone, reported as JSON. A flag whose value is None keeps the trainer's default."""
+    pairs = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
+    return [os.fspath(trainer), "--json", "-m", "0", "-s", "0", *pairs]
+
+
+def run_events(command: list[str], folder: Path) -> list[Event]:
+    """Runs in `folder`, out of reach of the default files that the trainer looks for."""
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if status := result.returncode:
+        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        message = f"{command[0]} failed ({ending}):\n{result.stderr.strip()}"
+        raise UserError(message, status if status == _UNUSABLE_DEVICE else 1)
+    try:
+        events = [json.loads(line) for line in result.stdout.split("\n") if line]
+    except ValueError:
+        events = []
+    if not select(events, "start"):
+        raise UserError(f"{command[0]}: did not answer --json with JSON lines. Name an llmhip trainer.")
+    return events
+
+
+def select(events: list[Event], kind: str) -> list[Event]:
+    return [event for event in events if event.get("event") == kind]
+
+
+def step_values(events: list[Event], field: str) -> list[float]:
+    """JSON has no NaN, so a value that is not finite arrives as null."""
+    return [math.nan if step[field] is None else step[field] for step in select(events, "step")]
+
+
+def batch_order(batches: int, seed: int) -> list[int]:
+    """The order in which the trainer first reads the batches of a single shard, which is llm.c's."""
+    generator = np.random.RandomState(seed)
+    order = list(range(batches))
+    for i in range(batches - 1, 0, -1):
+        j = int(generator.randint(2**32, dtype=np.uint32)) % (i + 1)
+        order[i], order[j] = order[j], order[i]
+    return order
+
+
+@dataclass(frozen=True)
+class DebugState:
+    """What --dump-state records of the first step."""
+
+    inputs: Array  # (B, T), of the first micro-batch
+    logits: Array  # (B, T, V), likewise
+    gradients: dict[str, Array]  # unclipped, and with wte's padding
+
+
+def read_debug_state(path: Path, config: Config) -> DebugState:
+    _, B, T = read_header(path, Format.DEBUG_STATE, 2)[:3]
+    batch = np.dtype(
+        [("inputs", "i4", (B, T)), ("targets", "i4", (B, T)), ("logits", "f4", (B, T, config.vocab))]
+    )
+    loss_bytes = 4
+    tensors = config.tensors(config.padded_vocab)
+    gradients = map_tensors(path, tensors, np.dtype(np.float32), skip=batch.itemsize + loss_bytes)
+    record = np.memmap(path, batch, "r", HEADER_BYTES, 1)
+    return DebugState(record["inputs"][0], record["logits"][0], gradients)
