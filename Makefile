@@ -107,7 +107,7 @@ $(BUILD)/train_gpt2amd $(BUILD)/op_server_amd: $(BUILD)/amd.command \
 
 CUDA_ARCH ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
     sed -n '1s/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p'),80)
-COMMAND_cu = $(NVCC) -x cu -std=c++17 -O3 -arch=sm_$(CUDA_ARCH) $(WARNINGS:%=-Xcompiler=%) \
+COMMAND_cu = $(NVCC) -x cu -std=c++17 --expt-relaxed-constexpr -O3 -arch=sm_$(CUDA_ARCH) $(WARNINGS:%=-Xcompiler=%) \
     $(if $(CI),-Werror all-warnings) $(NVCCFLAGS)
 
 $(BUILD)/cu/%.o: llmc/gpu/%.hip $(BUILD)/cu.command

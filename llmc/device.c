@@ -9,8 +9,8 @@ const Backend *device_open(const Options *options) {
         const Backend *gpu = gpu_open(options->device.index, precision);
         if (gpu) return gpu;
         if (options->device.kind == DEVICE_GPU)
-            fail(EXIT_DEVICE, "--device gpu: %s. To train on the CPU, use --device cpu.", no_gpu_reason);
-        report_note("Training on the CPU: %s.", no_gpu_reason);
+            fail(EXIT_DEVICE, "--device gpu: no GPU was found. To train on the CPU, use --device cpu.");
+        report_note("No GPU was found, so this run uses the CPU.");
     }
     if (options->precision == PRECISION_BF16)
         fail(EXIT_USAGE, "--precision bf16: the CPU computes in fp32 only. Leave the flag out; bf16 files still load.");

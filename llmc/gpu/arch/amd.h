@@ -1,0 +1,74 @@
+// What kernels need of an AMD GPU, from compiler builtins alone: no device library has to know the card.
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#define LEAST_WAVES 2 // keeps accumulators in ordinary registers, where the softmax can reach them
+#else
+#define LEAST_WAVES 1
+#endif
+
+#define KERNEL(threads) \
+    __attribute__((global, flatten, amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(LEAST_WAVES))) void
+#define DEVICE __attribute__((device, always_inline)) inline
+#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+#define ROLLED UNROLL_BY(1)
+
+namespace gpu {
+
+DEVICE unsigned thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE unsigned block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+// The block's one instance of Layout in LDS.
+template <class Layout>
+DEVICE Layout &shared() {
+    __attribute__((shared)) Layout memory;
+    return memory;
+}
+
+template <class T>
+DEVICE T shared_load(const void *address) { return *static_cast<const T *>(address); }
+template <class T>
+DEVICE void shared_store(void *address, T value) { *static_cast<T *>(address) = value; }
+
+// Orders LDS only, so that loads from global memory stay in flight across it. LLVM 18 cannot say that.
+DEVICE void barrier() {
+#if __clang_major__ >= 19
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#else
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#endif
+}
+
+// Keeps the compiler from moving instructions across this point.
+DEVICE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
+
+// The `value` that lane `source` holds.
+DEVICE uint32_t shuffle(uint32_t value, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, value); }
+
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
+DEVICE float fast_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
+DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+
+// The low halves, or the high halves, of two words.
+DEVICE uint32_t low_halves(uint32_t a, uint32_t b) { return __builtin_amdgcn_perm(b, a, 0x05040100); }
+DEVICE uint32_t high_halves(uint32_t a, uint32_t b) { return __builtin_amdgcn_perm(b, a, 0x07060302); }
+
+// To nearest even. The carry could spoil a NaN whose low half is set, but these GPUs make none, and neither
+// does widening a bf16.
+DEVICE uint32_t round_to_bf16_pair(float a, float b) {
+    uint32_t x = __builtin_bit_cast(uint32_t, a), y = __builtin_bit_cast(uint32_t, b);
+    return high_halves(x + 0x7fff + (x >> 16 & 1), y + 0x7fff + (y >> 16 & 1));
+}
+
+} // namespace gpu

@@ -1,0 +1,38 @@
+// CDNA 2 and later (gfx90a, gfx942): v_mfma_f32_16x16x16_bf16, on waves of 64.
+//
+// The instruction gives a lane four rows of one column, so it is handed B first and computes D^T. Two of them,
+// on interleaved rows of B, make a Run. Two more go twice as deep, so that an operand is one 16-byte load; that
+// visits k out of order, but equally for A and B.
+#pragma once
+
+#include "../pack.h"
+
+namespace gpu {
+
+struct MatrixCore {
+    using Stored = bf16;
+    using Fragment = Pack<bf16, 8>;
+    static constexpr int ROWS = 16, COLS = 32, DEPTH = 32, GROUP_STRIDE = 16;
+    static constexpr int PARTS = 2, PART_STRIDE = 4;
+
+    DEVICE static int row() { return lane() % 16; }
+    DEVICE static int col() { return lane() / 16 * 8; }
+    DEVICE static int depth() { return col(); }
+    DEVICE static int b_row() { return row() / 4 * 8 + row() % 4; }
+
+    template <int M>
+    DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int part) {
+        using Operand = short __attribute__((vector_size(8)));
+        using Sum = float __attribute__((vector_size(16)));
+        UNROLL for (int half = 0; half < 2; half++)
+            UNROLL for (int m = 0; m < M; m++) {
+                Sum sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
+                    piece<Operand>(b, half), piece<Operand>(a[m], half), piece<Sum>(d[m], part), 0, 0, 0);
+                UNROLL for (int i = 0; i < 4; i++) d[m][4 * part + i] = sum[i];
+            }
+    }
+
+    DEVICE static Fragment to_fragment(Run run, int) { return pack<bf16>(run); }
+};
+
+} // namespace gpu

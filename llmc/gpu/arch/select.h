@@ -1,0 +1,51 @@
+// Picks the primitives, the wave size and the matrix core for the target being compiled. This is the only
+// place that tests an architecture.
+//
+// A core computes D += A B^T for a tile of ROWS x COLS, DEPTH deep. Whatever the hardware's own layout, each
+// file here permutes rows until it offers the same view, so that one GEMM and one attention serve them all:
+//
+//   D  a lane holds a Run: the 8 consecutive columns from col() of row row(). The COLS / 8 lanes that share
+//      a row are GROUP_STRIDE lanes apart.
+//   A  a lane holds a Fragment: consecutive elements of row row(), from depth() on.
+//   B  comes in PARTS. For part p a lane holds a Fragment of row b_row() + p * PART_STRIDE, from depth() on.
+//
+//   multiply(d, a, b, p)  adds part p of the product, for several tiles of A against one of B.
+//   to_fragment(run, k)   turns a result into an A operand, from column k on, without leaving registers.
+#pragma once
+
+#if defined(LLMHIP_EMULATED) // the emulator has already declared its own primitives
+#elif defined(__CUDACC__)
+#include "nvidia.h"
+#else
+#include "amd.h"
+#endif
+
+namespace gpu {
+#if defined(__GFX9__)
+constexpr int WAVE = 64;
+#else
+constexpr int WAVE = 32; // also in the host pass, where nothing depends on it
+#endif
+DEVICE int lane() { return thread_index() % WAVE; }
+DEVICE int wave() { return thread_index() / WAVE; }
+} // namespace gpu
+
+#include "fma.h"
+#if defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
+#include "gfx9_mfma.h"
+#elif defined(__GFX11__)
+#include "gfx11_wmma.h"
+#elif defined(__gfx1200__) || defined(__gfx1201__)
+#include "gfx12_wmma.h"
+#elif defined(LLMHIP_NVIDIA)
+#include "sm80_mma.h"
+#else
+namespace gpu {
+using MatrixCore = FmaCore;
+}
+#endif
+
+namespace gpu {
+template <class Real>
+using CoreFor = std::conditional_t<std::is_same_v<Real, bf16>, MatrixCore, FmaCore>;
+}

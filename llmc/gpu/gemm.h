@@ -1,0 +1,163 @@
+// The one GEMM: out = A B^T, tiled through two LDS buffers, with the next tiles in flight during the arithmetic.
+//
+// A Product names the element type (Real), says which operands are stored transposed, and has the epilogue:
+// finish(place, col, run) gets each Run of the result straight from the accumulators.
+#pragma once
+
+#include "launch.h"
+#include "tile.h"
+
+namespace gpu {
+
+struct Gemm {
+    const void *a, *b; // (rows, depth) and (cols, depth), or their transposes
+    int rows, cols, depth;
+    // Split-K: if `partials` is set, each block goes `slice` deep and leaves its sum there.
+    int slice = 0, slices = 1;
+    float *partials = nullptr;
+};
+
+// One operand's rows from `first` on, for a block.
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED>
+struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED> {
+    const Real *next;
+    int stride, rows;
+
+    DEVICE Operand(const void *matrix, int all_rows, int all_depth, int first, int k)
+        : stride(TRANSPOSED ? all_rows : all_depth), rows(all_rows - first) {
+        next = static_cast<const Real *>(matrix) + (TRANSPOSED ? size_t(k) * stride + first : size_t(first) * stride + k);
+    }
+
+    template <Edge EDGE>
+    DEVICE void fetch_next(int depth) {
+        this->template fetch<EDGE>(Window<Real, ALIGNED>{next, stride, TRANSPOSED ? depth : rows, TRANSPOSED ? rows : depth});
+        next += TRANSPOSED ? size_t(depth) * stride : depth;
+    }
+};
+
+// Blocks that run together take a patch of the output, BAND tiles high, so that they share both operands in L2.
+DEVICE Position tile_of_block(unsigned block, unsigned tile_rows, unsigned tile_cols) {
+    constexpr unsigned BAND = 8;
+    unsigned first = block / (BAND * tile_cols) * BAND, within = block - first * tile_cols;
+    unsigned height = min(BAND, tile_rows - first);
+    return {first + within % height, within / height};
+}
+
+template <class Product, int ROWS, int COLS, bool ALIGNED>
+KERNEL(THREADS) gemm_kernel(Gemm gemm, Product product) {
+    using Real = typename Product::Real;
+    using Core = CoreFor<Real>;
+    constexpr int DEPTH = 64 / sizeof(typename Core::Stored);
+    constexpr int WAVE_ROWS = ROWS / (WAVES / 2), WAVE_COLS = COLS / 2;
+    constexpr int M = WAVE_ROWS / Core::ROWS, N = WAVE_COLS / Core::COLS;
+    using A = Operand<Real, ROWS, DEPTH, Product::A_TRANSPOSED, ALIGNED>;
+    using B = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED>;
+    struct Buffer {
+        typename A::Target a;
+        typename B::Target b;
+    };
+    auto &buffers = shared<Buffer[2]>();
+
+    unsigned tile_rows = ceil_div(gemm.rows, ROWS), tile_cols = ceil_div(gemm.cols, COLS);
+    int slice = block_index() / (tile_rows * tile_cols);
+    Position tile = tile_of_block(block_index() % (tile_rows * tile_cols), tile_rows, tile_cols);
+    int first_row = tile.row * ROWS, first_col = tile.k * COLS, first_k = slice * gemm.slice;
+    int wave_row = wave() / 2 * WAVE_ROWS, wave_col = wave() % 2 * WAVE_COLS;
+    A a(gemm.a, gemm.rows, gemm.depth, first_row, first_k);
+    B b(gemm.b, gemm.cols, gemm.depth, first_col, first_k);
+
+    Run sums[N][M] = {};
+    auto multiply_buffer = [&](const Buffer &buffer) {
+        for_each_step<Core, DEPTH>([&](int k) {
+            typename Core::Fragment rows[M];
+            Position own = {unsigned(wave_row + Core::row()), unsigned(Core::depth())};
+            UNROLL for (int m = 0; m < M; m++)
+                rows[m] = buffer.a.template fragment<typename Core::Fragment>(own, {unsigned(m * Core::ROWS), unsigned(k)});
+            multiply<Core>(sums, rows, buffer.b, wave_col, k);
+        });
+    };
+    auto commit = [&](Buffer &buffer) {
+        a.commit(buffer.a);
+        b.commit(buffer.b);
+        barrier(); // this buffer is full, and every wave is done with the other
+    };
+
+    // The first tile takes the odd depth, which leaves the main loop with no edge to test.
+    int depth = min(gemm.slice, gemm.depth - first_k), whole_tiles = (depth - 1) / DEPTH;
+    a.template fetch_next<Edge::Zero>(depth - whole_tiles * DEPTH);
+    b.template fetch_next<Edge::Zero>(depth - whole_tiles * DEPTH);
+    commit(buffers[0]);
+    ROLLED for (int i = 0; i < whole_tiles; i++) {
+        a.template fetch_next<Edge::Repeat>(DEPTH);
+        b.template fetch_next<Edge::Repeat>(DEPTH);
+        schedule_fence(); // to save registers, the compiler would sink the loads to where they are needed
+        multiply_buffer(buffers[i % 2]);
+        schedule_fence();
+        commit(buffers[(i + 1) % 2]);
+    }
+    multiply_buffer(buffers[whole_tiles % 2]);
+
+    UNROLL for (int m = 0; m < M; m++)
+        UNROLL for (int n = 0; n < N; n++) {
+            int row = first_row + wave_row + m * Core::ROWS + Core::row();
+            int col = first_col + wave_col + n * Core::COLS + Core::col();
+            if (row >= gemm.rows || col >= gemm.cols) continue;
+            if (gemm.partials)
+                Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols).template store<float>(gemm.partials, sums[n][m]);
+            else
+                product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sums[n][m]);
+        }
+}
+
+// Adds the slices of a split GEMM in order, and finishes as the GEMM would have.
+template <class Product, bool ALIGNED>
+KERNEL(THREADS) join_slices_kernel(Gemm gemm, Product product) {
+    unsigned runs_in_row = ceil_div(gemm.cols, RUN), run = block_index() * THREADS + thread_index();
+    int row = run / runs_in_row, col = run % runs_in_row * RUN;
+    if (row >= gemm.rows) return;
+    Run sum = {};
+    for (int slice = 0; slice < gemm.slices; slice++)
+        sum += Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols).template load<float>(gemm.partials);
+    product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sum);
+}
+
+inline size_t count_tiles(const Gemm &gemm, int rows, int cols) {
+    return size_t(ceil_div(gemm.rows, rows)) * ceil_div(gemm.cols, cols);
+}
+
+// A weight gradient has few tiles and a great depth, so it is cut along k until it fills the GPU. The cut does
+// not depend on the tile shape, so every shape gives the same bits.
+inline void split_depth(Gemm &gemm) {
+    constexpr int LEAST_SLICE = 512, WHOLE_TILES = 32;
+    size_t wanted = 2 * context.compute_units / count_tiles(gemm, 128, 128);
+    size_t room = context.workspace_floats / (size_t(gemm.rows) * gemm.cols);
+    int slices = max(1, min(int(min(wanted, room)), gemm.depth / LEAST_SLICE));
+    gemm.slice = ceil_div(ceil_div(gemm.depth, slices), WHOLE_TILES) * WHOLE_TILES;
+    gemm.slices = ceil_div(gemm.depth, gemm.slice);
+    if (gemm.slices > 1) gemm.partials = context.workspace;
+}
+
+template <int ROWS, int COLS, bool ALIGNED, class Product>
+void launch_tiles(const char *name, Gemm gemm, Product product) {
+    launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices, THREADS, gemm,
+           product);
+}
+
+template <bool ALIGNED, class Product>
+void launch_gemm(const char *name, Gemm gemm, Product product) {
+    split_depth(gemm);
+    if constexpr (!ALIGNED) {
+        launch_tiles<64, 64, false>(name, gemm, product);
+    } else if constexpr (std::is_same_v<typename Product::Real, float>) {
+        launch_tiles<128, 128, true>(name, gemm, product);
+    } else if (gemm.rows > 128 && count_tiles(gemm, 256, 128) * gemm.slices >= 2u * context.compute_units) {
+        launch_tiles<256, 128, true>(name, gemm, product);
+    } else {
+        launch_tiles<128, 128, true>(name, gemm, product);
+    }
+    if (!gemm.partials) return;
+    size_t runs = size_t(gemm.rows) * ceil_div(gemm.cols, RUN);
+    launch(name, join_slices_kernel<Product, ALIGNED>, ceil_div(runs, THREADS), THREADS, gemm, product);
+}
+
+} // namespace gpu

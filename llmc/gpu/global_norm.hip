@@ -1,0 +1,36 @@
+// The norm of all gradients, left on the device for AdamW to clip by.
+#include "launch.h"
+
+namespace gpu {
+
+constexpr int THREADS = MOST_THREADS, MOST_BLOCKS = 1024;
+
+template <bool ALIGNED>
+KERNEL(THREADS) sum_squares_kernel(GlobalNorm op, int blocks, float *partials) {
+    Run squares = {};
+    size_t first = (size_t(block_index()) * THREADS + thread_index()) * RUN, stride = size_t(blocks) * THREADS * RUN;
+    for (size_t index = first; index < op.count; index += stride) {
+        Run run = flat_place<ALIGNED>(index, op.count).template load<float>(op.values);
+        UNROLL for (int i = 0; i < RUN; i++) squares[i] += run[i] * run[i];
+    }
+    float sum = 0;
+    UNROLL for (int i = 0; i < RUN; i++) sum += squares[i];
+    sum = reduce_block(sum, THREADS, Sum());
+    if (thread_index() == 0) partials[block_index()] = sum;
+}
+
+KERNEL(THREADS) root_of_sum_kernel(float *norm, const float *partials, int count) {
+    float sum = 0;
+    for (int i = thread_index(); i < count; i += THREADS) sum += partials[i];
+    sum = reduce_block(sum, THREADS, Sum());
+    if (thread_index() == 0) *norm = fast_sqrt(sum);
+}
+
+void global_norm(const GlobalNorm *op) {
+    int blocks = int(min<size_t>(ceil_div(op->count, THREADS * RUN), MOST_BLOCKS));
+    auto kernel = is_aligned(op->count, op->values) ? sum_squares_kernel<true> : sum_squares_kernel<false>;
+    launch("sum_squares", kernel, blocks, THREADS, *op, blocks, context.workspace);
+    launch("root_of_sum", root_of_sum_kernel, 1, THREADS, op->norm, context.workspace, blocks);
+}
+
+} // namespace gpu

@@ -1,0 +1,64 @@
+// The host side of the kernels. It knows nothing of wave sizes or matrix cores: a launch has the same shape on
+// every GPU, so one binary serves them all.
+#pragma once
+
+#include "../ops.h"
+#include "kernel.h"
+
+namespace gpu {
+
+struct Context {
+    Precision precision;
+    int compute_units;
+    hipStream_t stream;
+    float *workspace; // for partial sums, which are added in a fixed order where others would use atomics
+    size_t workspace_floats;
+};
+extern Context context;
+
+// Exits with the cause unless `status` is success.
+void check_launch(hipError_t status, const char *kernel);
+
+template <class T>
+struct Exactly {
+    using Type = T;
+};
+
+// The status comes from the launch itself: before HIP 7, any later call would erase hipGetLastError's.
+template <class... Parameters>
+void launch(const char *name, void (*kernel)(Parameters...), size_t blocks, int threads,
+            typename Exactly<Parameters>::Type... arguments) {
+    void *addresses[] = {&arguments...};
+    check_launch(hipLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), addresses, 0, context.stream), name);
+}
+
+// Whether ALIGNED kernels can take these tensors, whose rows are `width` long.
+template <class... Pointers>
+bool is_aligned(size_t width, Pointers... tensors) {
+    return width % RUN == 0 && ((reinterpret_cast<uintptr_t>(tensors) % 16 == 0) && ...);
+}
+
+// Calls body(Real(), ALIGNED), so that run-time facts can be template arguments.
+template <class Body>
+void specialize(bool aligned, Body body) {
+    auto with = [&](auto real) { aligned ? body(real, std::true_type()) : body(real, std::false_type()); };
+    context.precision == PRECISION_BF16 ? with(bf16()) : with(float());
+}
+
+// out[i] = or += the sum of partials[p * stride + i] over p.
+void sum_partials(float *out, const float *partials, int count, int width, int stride, bool accumulate);
+
+void embedding_forward(const EmbeddingForward *);
+void embedding_backward(const EmbeddingBackward *);
+void layernorm_forward(const LayerNormForward *);
+void layernorm_backward(const LayerNormBackward *);
+void linear_forward(const LinearForward *);
+void linear_backward_input(const LinearBackwardInput *);
+void linear_backward_weight(const LinearBackwardWeight *);
+void attention_forward(const AttentionForward *);
+void attention_backward(const AttentionBackward *);
+void cross_entropy(const CrossEntropy *);
+void global_norm(const GlobalNorm *);
+void adamw(const AdamW *);
+
+} // namespace gpu

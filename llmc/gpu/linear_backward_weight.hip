@@ -1,0 +1,56 @@
+// A layer's third product: dout^T @ inp, in fp32. Also the bias's gradient, the sum of dout's rows.
+#include "gemm.h"
+
+namespace gpu {
+
+template <class Element>
+struct WeightGradientProduct : LinearBackwardWeight {
+    using Real = Element;
+    static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true;
+
+    template <bool ALIGNED>
+    DEVICE void finish(Place<ALIGNED> place, int, Run run) const {
+        if (accumulate) run += place.template load<float>(dweight);
+        place.template store<float>(dweight, run);
+    }
+};
+
+// A block is TEAMS teams, each reading WIDTH columns of every TEAMS-th row of one strip.
+constexpr int TEAMS = 8, TEAM = THREADS / TEAMS, WIDTH = TEAM * RUN;
+
+template <class Real, bool ALIGNED>
+KERNEL(THREADS) bias_gradient_kernel(LinearBackwardWeight op, float *partials, int strip_rows) {
+    auto &per_team = shared<float[TEAMS][WIDTH]>();
+    int blocks_across = ceil_div(op.OC, WIDTH), strip = block_index() / blocks_across;
+    int first_col = block_index() % blocks_across * WIDTH, team = thread_index() / TEAM;
+    int own = thread_index() % TEAM * RUN, end = min(op.N, (strip + 1) * strip_rows);
+
+    Run sum = {};
+    if (first_col + own < op.OC)
+        UNROLL_BY(4) for (int row = strip * strip_rows + team; row < end; row += TEAMS)
+            sum += Place<ALIGNED>(row, first_col + own, op.OC).template load<Real>(op.dout);
+    UNROLL for (int i = 0; i < RUN; i++) per_team[team][own + i] = sum[i];
+    barrier();
+
+    float total = 0;
+    UNROLL for (int other = 0; other < TEAMS; other++) total += per_team[other][thread_index()];
+    int col = first_col + thread_index();
+    if (col < op.OC) partials[size_t(strip) * op.OC + col] = total;
+}
+
+void linear_backward_weight(const LinearBackwardWeight *op) {
+    bool aligned = is_aligned(op->OC, op->dout) && is_aligned(op->C, op->inp, op->dweight);
+    specialize(aligned, [&](auto real, auto ALIGNED) {
+        using Real = decltype(real);
+        launch_gemm<ALIGNED>("linear_backward_weight", {op->dout, op->inp, op->OC, op->C, op->N},
+                             WeightGradientProduct<Real>{*op});
+        if (!op->dbias) return;
+        int most_strips = int(min<size_t>(context.workspace_floats / op->OC, 512));
+        int strip_rows = max(128, ceil_div(op->N, most_strips)), strips = ceil_div(op->N, strip_rows);
+        launch("bias_gradient", bias_gradient_kernel<Real, ALIGNED>, strips * ceil_div(op->OC, WIDTH), THREADS, *op,
+               context.workspace, strip_rows);
+        sum_partials(op->dbias, context.workspace, strips, op->OC, op->OC, op->accumulate);
+    });
+}
+
+} // namespace gpu

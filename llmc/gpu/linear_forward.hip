@@ -1,0 +1,32 @@
+// A layer's first product: inp @ weight^T, with bias, residual and GELU fused.
+#include "gelu.h"
+#include "gemm.h"
+
+namespace gpu {
+
+template <class Element>
+struct ForwardProduct : LinearForward {
+    using Real = Element;
+    static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false;
+
+    template <bool ALIGNED>
+    DEVICE void finish(Place<ALIGNED> place, int col, Run run) const {
+        if (bias) run += Place<ALIGNED>(0, col, OC).template load<Real>(bias);
+        if (residual) run += place.template load<Real>(residual);
+        place.template store<Real>(out, run);
+        if (!gelu) return;
+        run = unpack(pack<Real>(run)); // as stored, so that recomputing it gives the same bits
+        UNROLL for (int i = 0; i < RUN; i++) run[i] *= gelu_gate(run[i]);
+        place.template store<Real>(gelu, run);
+    }
+};
+
+void linear_forward(const LinearForward *op) {
+    bool aligned = is_aligned(op->C, op->inp, op->weight) && is_aligned(op->OC, op->out, op->gelu, op->bias, op->residual);
+    specialize(aligned, [&](auto real, auto ALIGNED) {
+        launch_gemm<ALIGNED>("linear_forward", {op->inp, op->weight, op->N, op->OC, op->C},
+                             ForwardProduct<decltype(real)>{*op});
+    });
+}
+
+} // namespace gpu
