@@ -1,7 +1,7 @@
 // Causal attention in blocks of queries and keys, with nothing T x T (Dao et al., FlashAttention).
 //
-// Scores are held transposed, a key to a row and a query to a lane, so that softmax needs no sums across
-// lanes. They are in base 2, and so is lse.
+// A block's queries are taken a strip at a time. The strip's scores are held transposed, a key to a row and a
+// query to a lane, so that softmax needs no sums across lanes. Exponents are in base 2, and so is lse.
 #pragma once
 
 #include <math.h>
@@ -9,79 +9,63 @@
 #include "activation.h"
 #include "ops.h"
 #include "pool.h"
+#include "prefetcher.h"
 #include "tile.h"
 
-enum {
-    SPAN = 192,           // of a block, in queries or keys
-    STRIP = TILE_COLUMNS, // queries whose scores are held at once
-};
-_Static_assert(SPAN % STRIP == 0 && STRIP % LANES == 0, "strips must tile a block");
+enum { SPAN = 192, STRIP = TILE_COLUMNS }; // positions in a block, and in a strip
+_Static_assert(SPAN % STRIP == 0 && STRIP % TILE_ROWS == 0, "strips must fill a block, and tiles a strip");
 
-// Rows of a head are padded to whole vectors. A transposed block is stored strip by strip.
+// One head of one sequence.
 typedef struct {
-    float q[SPAN * MAX_HEAD_SIZE], k[SPAN * MAX_HEAD_SIZE], v[SPAN * MAX_HEAD_SIZE],
-        out[SPAN * MAX_HEAD_SIZE];
-    float scores[SPAN * STRIP], peak[SPAN], total[SPAN];
-} ForwardScratch;
-
-typedef struct {
-    float k[SPAN * MAX_HEAD_SIZE], v[SPAN * MAX_HEAD_SIZE], dk[SPAN * MAX_HEAD_SIZE],
-        dv[SPAN * MAX_HEAD_SIZE];
-    float q[STRIP * MAX_HEAD_SIZE], dout[STRIP * MAX_HEAD_SIZE], dq[STRIP * MAX_HEAD_SIZE],
-        transposed[MAX_HEAD_SIZE * STRIP];
-    float scores[SPAN * STRIP], dscores[SPAN * STRIP];
-} BackwardScratch;
-_Static_assert(sizeof(BackwardScratch) <= THREAD_SCRATCH_BYTES, "a thread's scratch is too small");
-_Static_assert(sizeof(ForwardScratch) <= THREAD_SCRATCH_BYTES, "a thread's scratch is too small");
-
-// Where one head of one sequence lies.
-typedef struct {
-    Index size, padded_size;
-    Index qkv, out, statistics; // offsets of its first element
+    Index size, padded_size;    // in scratch, a row is padded to whole vectors
+    Index qkv, out, statistics; // offsets of its first element in each tensor
     float scale;
 } Head;
 
 static Head find_head(Index index, Index T, Index C, Index NH) {
     Index size = C / NH, row = index / NH * T, column = index % NH * size;
-    return (Head){size,
-                  round_up(size, LANES),
-                  row * 3 * C + column,
-                  row * C + column,
-                  index * round_up(T, ATTENTION_PADDING),
-                  1 / sqrtf((float)size)};
+    return (Head){
+        .size = size,
+        .padded_size = round_up(size, LANES),
+        .qkv = row * 3 * C + column,
+        .out = row * C + column,
+        .statistics = index * round_up(T, ATTENTION_PADDING),
+        .scale = 1 / sqrtf((float)size),
+    };
 }
 
-INLINE void multiply_columns(int vectors, float *out, Matrix a, const float *b, Index stride, Index M,
-                             Index K, bool accumulate) {
-    for (Index i = 0; i < M; i += TILE_ROWS) {
+// out (M, N) = a (M, K) @ b (K, N), or += that, with everything in the cache. out and b share a stride and
+// are padded to whole vectors. Rows of out past M, up to a whole tile, are spoiled.
+typedef struct {
+    float *out;
+    Matrix a;
+    const float *b;
+    Index stride, M, N, K;
+    bool accumulate;
+} Product;
+
+INLINE void multiply_columns(int vectors, Product p, Index j, Prefetcher *ahead, Index lines) {
+    for (Index i = 0; i < p.M; i += TILE_ROWS) {
         Tile tile;
         clear_tile(vectors, tile);
-        multiply_tile(vectors, tile, from(a, i, 0), M - i, b, stride, 0, K);
-        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-            if (i + r >= M) break;
-            UNROLL for (int v = 0; v < vectors; v++) {
-                float *to = out + (i + r) * stride + v * LANES;
-                store(to, accumulate ? load(to) + tile[r][v] : tile[r][v]);
-            }
-        }
+        prefetch_lines(ahead, lines);
+        multiply_tile(vectors, tile, from(p.a, i, 0), p.M - i, p.b + j, p.stride, 0, p.K);
+        if (p.accumulate) add_to_tile(vectors, tile, p.out + i * p.stride + j, p.stride);
+        store_tile(vectors, tile, p.out + i * p.stride + j, p.stride);
     }
 }
 
-// out (M, N) = or += a (M, K) @ b (K, N), within the cache. out and b have the same stride, and are padded.
-static void multiply(float *out, Matrix a, const float *b, Index stride, Index M, Index N, Index K,
-                     bool accumulate) {
-    for (Index j = 0, vectors; j < N; j += vectors * LANES) {
-        Index left = ceil_div(N - j, LANES);
-        vectors = ceil_div(left, ceil_div(left, TILE_VECTORS)); // even widths: a narrow tile is slow
-        WITH_CONSTANT_VECTORS(vectors, multiply_columns, out + j, a, b + j, stride, M, K, accumulate);
+static void multiply(Product p, Prefetcher ahead) {
+    Index panels = ceil_div(p.N, TILE_COLUMNS),
+          lines = ceil_div(lines_left(ahead), panels * ceil_div(p.M, TILE_ROWS));
+    for (Index j = 0, vectors; panels > 0; panels--, j += vectors * LANES) {
+        vectors = ceil_div(ceil_div(p.N - j, LANES), panels); // even widths: a narrow tile is slow
+        WITH_CONSTANT_VECTORS(vectors, multiply_columns, p, j, &ahead, lines);
     }
 }
 
-// scores (keys, STRIP) = k @ q^T, and minus infinity where a key comes after the query. `lead` is the
-// position of the first query less that of the first key.
-static void score(float *scores, Matrix k, const float *q_transposed, Index keys, Index queries, Index size,
-                  Index lead) {
-    multiply(scores, k, q_transposed, STRIP, keys, queries, size, false);
+// Hides each key from the queries before it. `lead` is the first query's position less the first key's.
+static void mask_scores(float *scores, Index keys, Index queries, Index lead) {
     for (Index key = lead < 0 ? 0 : lead + 1; key < keys; key++) {
         for (Index q = 0; q < min(key - lead, queries); q += LANES) {
             float *at = scores + key * STRIP + q;
@@ -90,14 +74,28 @@ static void score(float *scores, Matrix k, const float *q_transposed, Index keys
     }
 }
 
-// Turns a strip's scores into weights against its running peak, and rescales what was summed against the old
-// one.
+// ---- Forward
+
+typedef struct {
+    float q[SPAN * MAX_HEAD_SIZE]; // (strips, size, STRIP)
+    float k[SPAN * MAX_HEAD_SIZE], v[SPAN * MAX_HEAD_SIZE], out[SPAN * MAX_HEAD_SIZE];
+    float scores[SPAN * STRIP];
+    float peak[SPAN], total[SPAN]; // of each query: the largest score so far, and the sum of weights
+} ForwardScratch;
+_Static_assert(sizeof(ForwardScratch) <= THREAD_SCRATCH_BYTES, "a thread's scratch is too small");
+
+// Turns a strip's scores into weights against the new peak, and rescales what was summed against the old one.
 static void update_softmax(ForwardScratch *s, Head head, Index strip, Index queries, Index keys) {
     float scale = head.scale * LOG2_E;
     for (Index q = 0; q < queries; q += LANES) {
         float *scores = s->scores + q;
-        Vec old_peak = load(s->peak + strip + q), peak = old_peak, total = {0};
-        for (Index key = 0; key < keys; key++) peak = maximum(peak, load(scores + key * STRIP) * scale);
+        Vec even = load(scores + (keys - 1) * STRIP), odd = even; // two chains hide the latency of maximum
+        for (Index key = 0; key + 1 < keys; key += 2) {
+            even = maximum(even, load(scores + key * STRIP));
+            odd = maximum(odd, load(scores + (key + 1) * STRIP));
+        }
+        Vec old_peak = load(s->peak + strip + q), peak = maximum(old_peak, maximum(even, odd) * scale),
+            total = {0};
         for (Index key = 0; key < keys; key++) {
             Vec weight = power_of_two(load(scores + key * STRIP) * scale - peak);
             store(scores + key * STRIP, weight);
@@ -113,30 +111,36 @@ static void update_softmax(ForwardScratch *s, Head head, Index strip, Index quer
     }
 }
 
-// Queries [first, first + count) of a head.
-static void attend(const AttentionForward *op, Head head, Index first, Index count) {
+// Queries [first, end) of a head.
+static void attend(const AttentionForward *op, Head head, Index first, Index end) {
     ForwardScratch *s = thread_scratch();
-    Index C = op->C, size = head.size, padded = head.padded_size;
+    Index C = op->C, size = head.size, padded = head.padded_size, count = end - first;
     Matrix qkv = by_rows((const float *)op->qkv + head.qkv, 3 * C);
 
     for (Index strip = 0; strip < count; strip += STRIP)
-        pack(s->q + strip * size, STRIP, transposed(from(qkv, first + strip, 0)), size,
+        pack(s->q + strip * size, STRIP, by_columns(from(qkv, first + strip, 0).data, 3 * C), size,
              min(count - strip, STRIP));
     for (Index q = 0; q < round_up(count, LANES); q++) s->peak[q] = -INFINITY, s->total[q] = 0;
-    memset(s->out, 0, sizeof(float) * (size_t)(count * padded));
+    memset(s->out, 0, sizeof(float) * (size_t)(round_up(count, TILE_ROWS) * padded));
 
-    for (Index key = 0; key < first + count; key += SPAN) {
-        Index span = min(first + count - key, SPAN);
+    for (Index key = 0; key < end; key += SPAN) {
+        Index span = min(end - key, SPAN);
         pack(s->k, padded, from(qkv, key, C), span, size);
         pack(s->v, padded, from(qkv, key, 2 * C), span, size);
         for (Index strip = 0; strip < count; strip += STRIP) {
             Index queries = min(count - strip, STRIP), lead = first + strip - key,
                   keys = min(lead + queries, span);
             if (keys <= 0) continue;
-            score(s->scores, by_rows(s->k, padded), s->q + strip * size, keys, queries, size, lead);
+            Index next = key + SPAN + strip,
+                  rows = min(end - next, STRIP); // this strip's share of the next keys
+            multiply((Product){s->scores, by_rows(s->k, padded), s->q + strip * size, STRIP, keys, queries,
+                               size, false},
+                     prefetcher(qkv, next, C, rows, size));
+            mask_scores(s->scores, keys, queries, lead);
             update_softmax(s, head, strip, queries, keys);
-            multiply(s->out + strip * padded, transposed(by_rows(s->scores, STRIP)), s->v, padded, queries,
-                     size, keys, true);
+            multiply((Product){s->out + strip * padded, by_columns(s->scores, STRIP), s->v, padded, queries,
+                               size, keys, true},
+                     prefetcher(qkv, next, 2 * C, rows, size));
         }
     }
 
@@ -153,14 +157,25 @@ static void attend_blocks(const void *context, int begin, int end) {
     const AttentionForward *op = context;
     Index blocks = ceil_div(op->T - op->first, SPAN);
     for (Index item = begin; item < end; item++) {
-        Index first = op->first + (blocks - 1 - item % blocks) * SPAN; // the longest first
-        attend(op, find_head(item / blocks, op->T, op->C, op->NH), first, min(op->T - first, SPAN));
+        Index first = op->first + (blocks - 1 - item % blocks) * SPAN; // the most work first
+        attend(op, find_head(item / blocks, op->T, op->C, op->NH), first, min(first + SPAN, op->T));
     }
 }
 
 static void attention_forward(const AttentionForward *op) {
     parallel_for(op->B * op->NH * (int)ceil_div(op->T - op->first, SPAN), attend_blocks, op);
 }
+
+// ---- Backward
+
+typedef struct {
+    float k[SPAN * MAX_HEAD_SIZE], v[SPAN * MAX_HEAD_SIZE], dk[SPAN * MAX_HEAD_SIZE],
+        dv[SPAN * MAX_HEAD_SIZE];
+    float q[STRIP * MAX_HEAD_SIZE], dout[STRIP * MAX_HEAD_SIZE], dq[STRIP * MAX_HEAD_SIZE];
+    float q_transposed[MAX_HEAD_SIZE * STRIP], dout_transposed[MAX_HEAD_SIZE * STRIP];
+    float scores[SPAN * STRIP], dscores[SPAN * STRIP];
+} BackwardScratch;
+_Static_assert(sizeof(BackwardScratch) <= THREAD_SCRATCH_BYTES, "a thread's scratch is too small");
 
 // Turns scores into softmax weights, and the weights' gradient into that of the scores.
 static void softmax_backward(BackwardScratch *s, Head head, const float *lse, const float *delta,
@@ -176,44 +191,54 @@ static void softmax_backward(BackwardScratch *s, Head head, const float *lse, co
 }
 
 // What the block of queries from `first` and the block of keys from `key` give to dq, dk and dv. A block on
-// the diagonal comes before any other of its queries or keys, so it overwrites, and it works out delta.
+// the main diagonal comes before any other of its queries or keys, so it overwrites, and it works out delta.
 static void attend_backward(const AttentionBackward *op, Head head, Index first, Index key) {
     BackwardScratch *s = thread_scratch();
-    Index C = op->C, size = head.size, padded = head.padded_size, span = min(op->T - key, SPAN);
+    Index C = op->C, size = head.size, padded = head.padded_size;
+    Index end = min(first + SPAN, op->T), span = min(op->T - key, SPAN);
     Matrix qkv = by_rows((const float *)op->qkv + head.qkv, 3 * C);
     Matrix dout = by_rows((const float *)op->dout + head.out, C),
            out = by_rows((const float *)op->out + head.out, C);
     float *dqkv = (float *)op->dqkv + head.qkv, *delta = op->delta + head.statistics;
-    bool diagonal = first == key;
+    bool accumulate = first != key;
 
     pack(s->k, padded, from(qkv, key, C), span, size);
     pack(s->v, padded, from(qkv, key, 2 * C), span, size);
-    memset(s->dk, 0, sizeof(float) * (size_t)(span * padded));
-    memset(s->dv, 0, sizeof(float) * (size_t)(span * padded));
+    memset(s->dk, 0, sizeof(float) * (size_t)(round_up(span, TILE_ROWS) * padded));
+    memset(s->dv, 0, sizeof(float) * (size_t)(round_up(span, TILE_ROWS) * padded));
 
-    for (Index t = first; t < min(first + SPAN, op->T); t += STRIP) {
-        Index queries = min(op->T - t, STRIP), keys = min(t + queries - key, span);
+    for (Index t = first; t < end; t += STRIP) {
+        Index queries = min(end - t, STRIP), keys = min(t + queries - key, span);
         pack(s->q, padded, from(qkv, t, 0), queries, size);
         pack(s->dout, padded, from(dout, t, 0), queries, size);
-        if (diagonal)
-            for (Index q = 0; q < queries; q++)
-                delta[t + q] = dot(s->dout + q * padded, from(out, t + q, 0).data, size);
+        pack(s->q_transposed, STRIP, by_columns(s->q, padded), size, queries);
+        pack(s->dout_transposed, STRIP, by_columns(s->dout, padded), size, queries);
+        for (Index q = 0; q < queries && !accumulate; q++)
+            delta[t + q] = dot(s->dout + q * padded, from(out, t + q, 0).data, size);
 
-        pack(s->transposed, STRIP, transposed(by_rows(s->q, padded)), size, queries);
-        score(s->scores, by_rows(s->k, padded), s->transposed, keys, queries, size, t - key);
-        pack(s->transposed, STRIP, transposed(by_rows(s->dout, padded)), size, queries);
-        multiply(s->dscores, by_rows(s->v, padded), s->transposed, STRIP, keys, queries, size, false);
+        // Each product prefetches a strip: of the gradients to be written, or of the next queries.
+        Matrix gradients = by_rows(dqkv, 3 * C);
+        Index next_queries = min(end - t - STRIP, STRIP);
+        multiply(
+            (Product){s->scores, by_rows(s->k, padded), s->q_transposed, STRIP, keys, queries, size, false},
+            prefetcher(gradients, t, 0, queries, size));
+        multiply((Product){s->dscores, by_rows(s->v, padded), s->dout_transposed, STRIP, keys, queries, size,
+                           false},
+                 prefetcher(gradients, key + t - first, C, queries, size));
+        mask_scores(s->scores, keys, queries, t - key);
         softmax_backward(s, head, op->lse + head.statistics + t, delta + t, queries, keys);
-
-        multiply(s->dv, by_rows(s->scores, STRIP), s->dout, padded, keys, size, queries, true);
-        multiply(s->dk, by_rows(s->dscores, STRIP), s->q, padded, keys, size, queries, true);
-        multiply(s->dq, transposed(by_rows(s->dscores, STRIP)), s->k, padded, queries, size, keys, false);
+        multiply((Product){s->dv, by_rows(s->scores, STRIP), s->dout, padded, keys, size, queries, true},
+                 prefetcher(gradients, key + t - first, 2 * C, queries, size));
+        multiply((Product){s->dk, by_rows(s->dscores, STRIP), s->q, padded, keys, size, queries, true},
+                 prefetcher(qkv, t + STRIP, 0, next_queries, size));
+        multiply((Product){s->dq, by_columns(s->dscores, STRIP), s->k, padded, queries, size, keys, false},
+                 prefetcher(dout, t + STRIP, 0, next_queries, size));
         for (Index q = 0; q < queries; q++)
-            write_row(dqkv + (t + q) * 3 * C, s->dq + q * padded, size, !diagonal);
+            write_row(dqkv + (t + q) * 3 * C, s->dq + q * padded, size, accumulate);
     }
     for (Index k = 0; k < span; k++) {
-        write_row(dqkv + (key + k) * 3 * C + C, s->dk + k * padded, size, !diagonal);
-        write_row(dqkv + (key + k) * 3 * C + 2 * C, s->dv + k * padded, size, !diagonal);
+        write_row(dqkv + (key + k) * 3 * C + C, s->dk + k * padded, size, accumulate);
+        write_row(dqkv + (key + k) * 3 * C + 2 * C, s->dv + k * padded, size, accumulate);
     }
 }
 

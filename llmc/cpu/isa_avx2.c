@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 typedef float Vec __attribute__((vector_size(32)));
-enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2 };
+enum { LANES = 8, TILE_ROWS = 4, TILE_VECTORS = 3 };
 
 static inline Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 static inline Vec square_root(Vec x) { return _mm256_sqrt_ps(x); }

@@ -14,7 +14,7 @@ static void multiply_few_rows(const void *context, int begin, int end) {
     for (Index j = (Index)begin * LANES; j < (Index)end * LANES; j += LANES) {
         Index columns = min(g->N - j, LANES);
         for (Index i = 0; i < g->M; i++) {
-            Vec sums[LANES] = {0}, out = {0};
+            Vec sums[LANES] = {0};
             for (Index k = 0; k < K; k += LANES) {
                 Vec x = load_up_to(g->a.data + i * K + k, K - k);
                 UNROLL for (int c = 0; c < LANES; c++) {
@@ -24,13 +24,10 @@ static void multiply_few_rows(const void *context, int begin, int end) {
                 }
             }
             transpose(sums);
-            UNROLL for (int c = 0; c < LANES; c++) out += sums[c];
-
-            Index at = i * g->N + j;
-            if (g->bias) out += load_up_to(g->bias + j, columns);
-            if (g->addend) out += load_up_to(g->addend + at, columns);
-            store_up_to(g->out + at, out, columns);
-            if (g->gelu) apply_gelu(g, at, columns);
+            Tile out;
+            out[0][0] = sums[0];
+            UNROLL for (int c = 1; c < LANES; c++) out[0][0] += sums[c];
+            finish_tile(g, out, i, j, 1, columns);
         }
     }
 }
@@ -39,7 +36,7 @@ static void linear_forward(const LinearForward *op) {
     Gemm g = {
         .out = op->out,
         .a = by_rows(op->inp, op->C),
-        .b = transposed(by_rows(op->weight, op->C)),
+        .b = by_columns(op->weight, op->C),
         .M = op->N,
         .N = op->OC,
         .K = op->C,
@@ -69,7 +66,7 @@ static void linear_backward_input(const LinearBackwardInput *op) {
 static void linear_backward_weight(const LinearBackwardWeight *op) {
     gemm(&(Gemm){
         .out = op->dweight,
-        .a = transposed(by_rows(op->dout, op->OC)),
+        .a = by_columns(op->dout, op->OC),
         .b = by_rows(op->inp, op->C),
         .M = op->OC,
         .N = op->C,

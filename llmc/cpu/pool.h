@@ -18,5 +18,5 @@ void parallel_for(int count, Task *task, const void *context);
 
 // The workspace holds THREAD_SCRATCH_BYTES for each thread, and then what they share.
 void pool_use_workspace(void *workspace);
-void *thread_scratch(void);
+__attribute__((returns_nonnull)) void *thread_scratch(void);
 void *shared_scratch(void);
