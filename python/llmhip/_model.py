@@ -36,6 +36,11 @@ class Config:
     context: int
 
     @property
+    def descriptor(self) -> str:
+        """As the trainer's -e takes it."""
+        return ",".join(f"{field}={size}" for field, size in vars(self).items())
+
+    @property
     def padded_vocab(self) -> int:
         return -(-self.vocab // 128) * 128
 
@@ -97,7 +102,9 @@ def read_model(path: Path) -> Model:
     version, context, vocab, layers, heads, channels, wte_rows = header[:7]
     config = Config(layers, channels, heads, vocab, context)
     if not config.is_valid or wte_rows < vocab:
-        raise UserError(f"{path}: its header describes no possible model: {config}. Copy or make it again.")
+        raise UserError(
+            f"{path}: its header describes no possible model: {config.descriptor}. Copy or make it again."
+        )
     dtype = storage_type("fp32" if version == _VERSIONS["fp32"] else "bf16")
     require_payload(path, 12 * layers * channels**2 * dtype.itemsize)  # before listing a damaged count
     weights = map_tensors(path, config.tensors(wte_rows), dtype)

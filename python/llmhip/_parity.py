@@ -13,7 +13,7 @@ from llmhip._model import Array, Model, Precision, read_model, write_model
 from llmhip._reference import Optimizer, forward, token_losses
 from llmhip._shards import MAX_VOCAB, Tokens, read_shard, write_shard
 from llmhip._synthetic import SMALL, random_model, random_tokens
-from llmhip._trainer import batch_order, read_debug_state, run_events, select, step_values, trainer_command
+from llmhip._trainer import batch_order, read_debug_state, run_events, select, trainer_command
 
 SHUFFLE_SEED = 42
 
@@ -64,13 +64,14 @@ def check_parity(trainer: Path, model: Model, tokens: Tokens, recipe: Recipe) ->
         write_shard(folder / "tokens.bin", tokens)
         events = run_events(trainer_command(trainer, _flags(recipe)), folder)
         state = read_debug_state(folder / "state.bin", model.config)
-        losses = np.array(step_values(events, "loss"))
-        if len(losses) != recipe.steps or not np.array_equal(state.inputs, batches[0, 0, 0]):
+        steps = select(events, "step")
+        if len(steps) != recipe.steps or not np.array_equal(state.inputs, batches[0, 0, 0]):
             raise UserError(f"{trainer}: did not train on the batches that it was given. Rebuild it.")
-        ours = Trace(state.logits, state.gradients, step_values(events, "norm")[0], losses[:, None])
+        losses = np.array([[step["loss"]] for step in steps])
+        ours = Trace(state.logits, state.gradients, steps[0]["norm"], losses)
 
         start = select(events, "start")[0]
-        precision = recipe.precision or start["precision"]
+        precision = recipe.precision or start["precision"]  # what was asked for sets the limits
         rounded = precision == "bf16"
         exact = _train_reference(model, batches, recipe, torch.float64, rounded)
         rival = _train_reference(model, batches, recipe, torch.bfloat16, rounded) if rounded else None

@@ -1,8 +1,6 @@
 """Talks to a trainer binary, through its flags, JSON lines and files."""
 
 import json
-import math
-import os
 import shutil
 import signal
 import subprocess
@@ -35,11 +33,10 @@ def find_trainer(path: Path | None) -> Path:
 def trainer_command(trainer: Path, flags: Mapping[str, object]) -> list[str]:
     """Training alone, reported as JSON. A flag whose value is None keeps the trainer's default."""
     pairs = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
-    return [os.fspath(trainer), "--json", "-m", "0", "-s", "0", *pairs]
+    return [str(trainer), "--json", "-m", "0", "-s", "0", *pairs]
 
 
-def run_events(command: list[str], folder: Path) -> list[Event]:
-    """Runs in `folder`, out of reach of the default files that the trainer looks for."""
+def run_events(command: list[str], folder: Path | None = None) -> list[Event]:
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if status := result.returncode:
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -56,11 +53,6 @@ def run_events(command: list[str], folder: Path) -> list[Event]:
 
 def select(events: list[Event], kind: str) -> list[Event]:
     return [event for event in events if event.get("event") == kind]
-
-
-def step_values(events: list[Event], field: str) -> list[float]:
-    """JSON has no NaN, so a value that is not finite arrives as null."""
-    return [math.nan if step[field] is None else step[field] for step in select(events, "step")]
 
 
 def batch_order(batches: int, seed: int) -> list[int]:
