@@ -18,7 +18,8 @@
 #include "llmc/precision.h"
 #include "llmc/sampler.h"
 
-// ---- Memory ------------------------------------------------------------------------------------------------
+// ---- Memory
+// ------------------------------------------------------------------------------------------------
 
 typedef struct {
     void *out;          // (N, C)
@@ -69,7 +70,9 @@ typedef struct {
 
 static int min(int a, int b) { return a < b ? a : b; }
 
-static size_t bytes_of(const GPT2 *model, size_t count) { return count * precision_bytes(model->ops->precision); }
+static size_t bytes_of(const GPT2 *model, size_t count) {
+    return count * precision_bytes(model->ops->precision);
+}
 
 // Where row `row` of a tensor that is `width` wide begins.
 static void *at_row(const GPT2 *model, void *tensor, int row, int width) {
@@ -155,7 +158,8 @@ static GPT2 gpt2_create(const Backend *ops, const Job *job, Recompute recompute)
     model.arena = (Arena){.backend = ops, .memory = ops->allocate(bytes)};
     if (!model.arena.memory)
         fail(EXIT_DEVICE,
-             "%s: has no room for the %zu MiB that this run needs. Lower -b (-d %d keeps the tokens in a step), "
+             "%s: has no room for the %zu MiB that this run needs. Lower -b (-d %d keeps the tokens in a "
+             "step), "
              "add -r 2, or choose a smaller model.",
              ops->name, bytes >> 20, N * job->batches_per_step);
     lay_out(&model);
@@ -200,7 +204,8 @@ static Parameter parameter(const GPT2 *model, TensorKind kind, int layer) {
                        tensor.columns};
 }
 
-// ---- Forward -----------------------------------------------------------------------------------------------
+// ---- Forward
+// -----------------------------------------------------------------------------------------------
 
 // The rows that a forward pass computes: positions `first` to T - 1 of B sequences. Training does them all.
 // Sampling has one sequence, and finds the keys and values of earlier positions still in each block's qkv.
@@ -211,7 +216,8 @@ typedef struct {
 static int span_rows(Span span) { return span.B * span.T - span.first; }
 static Span whole_batch(const GPT2 *model) { return (Span){model->B, model->T, 0}; }
 
-static void layernorm_forward(const GPT2 *model, Span span, TensorKind kind, int layer, void *inp, Normed normed) {
+static void layernorm_forward(const GPT2 *model, Span span, TensorKind kind, int layer, void *inp,
+                              Normed normed) {
     int C = model->config.C;
     model->ops->layernorm_forward(&(LayerNormForward){
         .out = at_row(model, normed.out, span.first, C),
@@ -259,8 +265,8 @@ static void forward(const GPT2 *model, Span span) {
         const Block *b = &model->blocks[l], *next = b + 1;
         layernorm_forward(model, span, LN1_W, l, b->input, b->ln1);
         linear_forward(model, span, QKV_W, l, b->ln1.out, b->qkv, NULL, NULL);
-        model->ops->attention_forward(
-            &(AttentionForward){b->attention, b->lse, b->qkv, span.B, span.T, C, model->config.NH, span.first});
+        model->ops->attention_forward(&(AttentionForward){b->attention, b->lse, b->qkv, span.B, span.T, C,
+                                                          model->config.NH, span.first});
         linear_forward(model, span, ATTPROJ_W, l, b->attention, b->attended, b->input, NULL);
 
         layernorm_forward(model, span, LN2_W, l, b->attended, b->ln2);
@@ -281,26 +287,28 @@ static void logits_forward(const GPT2 *model, int first, int rows) {
     });
 }
 
-// The LM head and its loss, a chunk of tokens at a time. Unless dloss is 0 it also goes back through the head,
-// while that chunk's logits exist, and leaves the gradient of the final layer norm's output in dnarrow.
+// The LM head and its loss, a chunk of tokens at a time. Unless dloss is 0 it also goes back through the
+// head, while that chunk's logits exist, and leaves the gradient of the final layer norm's output in dnarrow.
 static void head(const GPT2 *model, float dloss, bool accumulate) {
     int N = model->B * model->T, C = model->config.C, Vp = model->config.Vp;
     Parameter wte = parameter(model, WTE, 0);
     for (int first = 0; first < N; first += model->head_rows) {
         int rows = min(model->head_rows, N - first);
         logits_forward(model, first, rows);
-        model->ops->cross_entropy(&(CrossEntropy){model->logits, model->results + first, model->tokens + first + 1,
-                                                  rows, model->config.V, Vp, dloss, accumulate});
+        model->ops->cross_entropy(&(CrossEntropy){model->logits, model->results + first,
+                                                  model->tokens + first + 1, rows, model->config.V, Vp, dloss,
+                                                  accumulate});
         if (dloss == 0) continue;
         model->ops->linear_backward_input(&(LinearBackwardInput){
             at_row(model, model->dnarrow, first, C), NULL, model->logits, wte.value, NULL, rows, C, Vp});
-        model->ops->linear_backward_weight(&(LinearBackwardWeight){
-            wte.grad, NULL, model->logits, at_row(model, model->lnf.out, first, C), rows, C, Vp,
-            accumulate || first > 0});
+        model->ops->linear_backward_weight(&(LinearBackwardWeight){wte.grad, NULL, model->logits,
+                                                                   at_row(model, model->lnf.out, first, C),
+                                                                   rows, C, Vp, accumulate || first > 0});
     }
 }
 
-// ---- Backward ----------------------------------------------------------------------------------------------
+// ---- Backward
+// ----------------------------------------------------------------------------------------------
 
 // Adds the gradient in dnarrow, taken back through a layer norm, to the residual stream's.
 static void layernorm_backward(const GPT2 *model, TensorKind kind, int layer, const void *inp, Normed normed,
@@ -310,7 +318,8 @@ static void layernorm_backward(const GPT2 *model, TensorKind kind, int layer, co
         .dinp = model->dresidual,
         .dweight = weight.grad,
         .dbias = parameter(model, kind + 1, layer).grad,
-        .dresidual = kind == LNF_W ? NULL : model->dresidual, // the stream's gradient starts at the final norm
+        .dresidual =
+            kind == LNF_W ? NULL : model->dresidual, // the stream's gradient starts at the final norm
         .dout = model->dnarrow,
         .inp = inp,
         .weight = weight.value,
@@ -328,9 +337,10 @@ static void linear_backward(const GPT2 *model, TensorKind kind, int layer, const
     Parameter weight = parameter(model, kind, layer);
     int N = model->B * model->T, C = weight.columns, OC = weight.rows;
     void *restored = pre_gelu && model->recompute >= RECOMPUTE_GELU ? inp : NULL;
-    model->ops->linear_backward_input(&(LinearBackwardInput){dinp, restored, dout, weight.value, pre_gelu, N, C, OC});
-    model->ops->linear_backward_weight(
-        &(LinearBackwardWeight){weight.grad, parameter(model, kind + 1, layer).grad, dout, inp, N, C, OC, accumulate});
+    model->ops->linear_backward_input(
+        &(LinearBackwardInput){dinp, restored, dout, weight.value, pre_gelu, N, C, OC});
+    model->ops->linear_backward_weight(&(LinearBackwardWeight){
+        weight.grad, parameter(model, kind + 1, layer).grad, dout, inp, N, C, OC, accumulate});
 }
 
 // From the final layer norm down to the embeddings.
@@ -348,17 +358,19 @@ static void backward(const GPT2 *model, bool accumulate) {
         layernorm_backward(model, LN2_W, l, b->attended, b->ln2, accumulate);
 
         linear_backward(model, ATTPROJ_W, l, dresidual, b->attention, NULL, dnarrow, accumulate);
-        model->ops->attention_backward(&(AttentionBackward){dwide, model->delta, dnarrow, b->attention, b->qkv,
-                                                            b->lse, B, T, C, model->config.NH});
+        model->ops->attention_backward(&(AttentionBackward){dwide, model->delta, dnarrow, b->attention,
+                                                            b->qkv, b->lse, B, T, C, model->config.NH});
         if (renormalize) layernorm_forward(model, whole_batch(model), LN1_W, l, b->input, b->ln1);
         linear_backward(model, QKV_W, l, dwide, b->ln1.out, NULL, dnarrow, accumulate);
         layernorm_backward(model, LN1_W, l, b->input, b->ln1, accumulate);
     }
-    model->ops->embedding_backward(&(EmbeddingBackward){parameter(model, WTE, 0).grad, parameter(model, WPE, 0).grad,
-                                                        dresidual, model->tokens, model->order, B, T, C, accumulate});
+    model->ops->embedding_backward(&(EmbeddingBackward){parameter(model, WTE, 0).grad,
+                                                        parameter(model, WPE, 0).grad, dresidual,
+                                                        model->tokens, model->order, B, T, C, accumulate});
 }
 
-// ---- A step ------------------------------------------------------------------------------------------------
+// ---- A step
+// ------------------------------------------------------------------------------------------------
 
 // A counting sort of the inputs lets the embedding's backward pass sum each token's rows in a fixed order.
 static void upload_batch(const GPT2 *model, const int32_t *tokens) {
@@ -422,7 +434,8 @@ static void update(const GPT2 *model, int step, float learning_rate, float weigh
     }
 }
 
-// ---- Validation, sampling and saving -----------------------------------------------------------------------
+// ---- Validation, sampling and saving
+// -----------------------------------------------------------------------
 
 static double validation_loss(const GPT2 *model, Loader *loader, int batches) {
     loader_rewind(loader);
@@ -455,7 +468,8 @@ static void sample(const GPT2 *model, const Job *job, int length, int seed) {
             cached = 0;
         }
         Span span = {1, count - start, cached};
-        model->ops->upload(model->tokens + cached, tokens + start + cached, (size_t)span_rows(span) * sizeof *tokens);
+        model->ops->upload(model->tokens + cached, tokens + start + cached,
+                           (size_t)span_rows(span) * sizeof *tokens);
         forward(model, span);
         cached = span.T;
         float *logits = download_logits(model, span.T - 1, 1);
@@ -493,7 +507,8 @@ static void dump_state(const GPT2 *model, Job *job, const char *path) {
         int rows = min(model->head_rows, N - first);
         float *logits = download_logits(model, first, rows);
         for (size_t row = 0; row < (size_t)rows; row++)
-            output_write(&file, logits + row * (size_t)model->config.Vp, (size_t)model->config.V * sizeof *logits);
+            output_write(&file, logits + row * (size_t)model->config.Vp,
+                         (size_t)model->config.V * sizeof *logits);
         free(logits);
     }
 
@@ -509,7 +524,8 @@ static void dump_state(const GPT2 *model, Job *job, const char *path) {
     output_finish(&file);
 }
 
-// ---- The loop ----------------------------------------------------------------------------------------------
+// ---- The loop
+// ----------------------------------------------------------------------------------------------
 
 static double seconds_now(void) {
     struct timespec now;
@@ -519,8 +535,8 @@ static double seconds_now(void) {
 
 static void require_finite(double value, const char *what, int step) {
     if (!isfinite(value))
-        fail(EXIT_BAD_INPUT, "step %d: the %s is %f, so the run has diverged. Lower -l, or warm up with -u.", step,
-             what, value);
+        fail(EXIT_BAD_INPUT, "step %d: the %s is %f, so the run has diverged. Lower -l, or warm up with -u.",
+             step, what, value);
 }
 
 static void train_step(const GPT2 *model, Job *job, const Options *options, int step) {

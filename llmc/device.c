@@ -13,6 +13,7 @@ const Backend *device_open(const Options *options) {
         report_note("No GPU was found, so this run uses the CPU.");
     }
     if (options->precision == PRECISION_BF16)
-        fail(EXIT_USAGE, "--precision bf16: the CPU computes in fp32 only. Leave the flag out; bf16 files still load.");
+        fail(EXIT_USAGE,
+             "--precision bf16: the CPU computes in fp32 only. Leave the flag out; bf16 files still load.");
     return cpu_open(options->threads);
 }

@@ -18,7 +18,8 @@ void fail(ExitStatus status, const char *format, ...) {
 void *host_allocate(size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
     if (!memory)
-        fail(EXIT_DEVICE, "system memory: no room for %.0f MiB more. Close other programs, or lower -b or -t.",
+        fail(EXIT_DEVICE,
+             "system memory: no room for %.0f MiB more. Close other programs, or lower -b or -t.",
              (double)count * (double)size / (1 << 20));
     return memory;
 }

@@ -17,10 +17,11 @@ static void choose_batch(Job *job, const Options *options) {
     job->B = options->B;
     job->T = options->T != UNSET ? options->T : max_T < DEFAULT_T ? max_T : DEFAULT_T;
     if (job->T > max_T)
-        fail(EXIT_BAD_INPUT, "-t %d: is above the context length of %s, %d. Lower -t.", job->T, options->model, max_T);
+        fail(EXIT_BAD_INPUT, "-t %d: is above the context length of %s, %d. Lower -t.", job->T,
+             options->model, max_T);
     if ((int64_t)job->B * job->T > MAX_BATCH_TOKENS)
-        fail(EXIT_USAGE, "-b %d -t %d: a batch can hold at most %d tokens. Lower -b, and accumulate with -d.", job->B,
-             job->T, MAX_BATCH_TOKENS);
+        fail(EXIT_USAGE, "-b %d -t %d: a batch can hold at most %d tokens. Lower -b, and accumulate with -d.",
+             job->B, job->T, MAX_BATCH_TOKENS);
     int batch_tokens = job->B * job->T;
     int step_tokens = options->tokens_per_step == UNSET ? batch_tokens : options->tokens_per_step;
     if (step_tokens == 0 || step_tokens % batch_tokens)
@@ -46,9 +47,11 @@ static int batches_in(const Job *job, const Loader *loader) {
 
 static void open_data(Job *job, const Options *options) {
     if (options->steps != 0 || options->dump_state) job->train = open_loader(job, options, options->overfit);
-    job->steps = options->steps != UNSET ? options->steps : batches_in(job, &job->train) / job->batches_per_step;
+    job->steps =
+        options->steps != UNSET ? options->steps : batches_in(job, &job->train) / job->batches_per_step;
     if (job->steps == 0 && options->steps != 0)
-        fail(EXIT_BAD_INPUT, "-d %d: is more than the %lld training tokens. Lower -d, or set the steps with -x.",
+        fail(EXIT_BAD_INPUT,
+             "-d %d: is more than the %lld training tokens. Lower -d, or set the steps with -x.",
              options->tokens_per_step, (long long)job->train.tokens);
 
     if (options->val_batches == 0) return;
@@ -80,8 +83,9 @@ Job job_open(const Options *options) {
     Job job = {.config = is_model_path(options->model) ? model_file_config(options->model)
                                                        : config_from_descriptor(options->model)};
     if (options->demo)
-        report_note("GPT-2 124M and Tiny Shakespeare are not both here, so this trains a small byte-level model on "
-                    "llmhip's own docs and sources.");
+        report_note(
+            "GPT-2 124M and Tiny Shakespeare are not both here, so this trains a small byte-level model on "
+            "llmhip's own docs and sources.");
     choose_batch(&job, options);
     open_data(&job, options);
     open_tokenizer(&job, options);
@@ -104,10 +108,11 @@ float *job_initial_parameters(const Job *job, const Options *options) {
 }
 
 void job_suggest_gpt2(const char *program) {
-    report_note("\nThat was a small byte-level model on built-in text. To fine-tune GPT-2 124M on Tiny Shakespeare:\n"
-                "  python3 -m venv .venv && . .venv/bin/activate && pip install .\n"
-                "  python dev/data/tinyshakespeare.py\n"
-                "  llmhip convert gpt2 gpt2_124M.bin\n"
-                "  %s -e gpt2_124M.bin -b 4 -t 64 -m 5 -l 1e-4 -x 200 -o run",
-                program);
+    report_note(
+        "\nThat was a small byte-level model on built-in text. To fine-tune GPT-2 124M on Tiny Shakespeare:\n"
+        "  python3 -m venv .venv && . .venv/bin/activate && pip install .\n"
+        "  python dev/data/tinyshakespeare.py\n"
+        "  llmhip convert gpt2 gpt2_124M.bin\n"
+        "  %s -e gpt2_124M.bin -b 4 -t 64 -m 5 -l 1e-4 -x 200 -o run",
+        program);
 }

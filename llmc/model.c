@@ -12,22 +12,14 @@
 Tensor model_tensor(const Config *config, TensorKind kind) {
     int L = config->L, C = config->C;
     const Tensor tensors[TENSOR_KINDS] = {
-        [WTE] = {0, 1, config->Vp, C, true},
-        [WPE] = {0, 1, config->max_T, C, true},
-        [LN1_W] = {0, L, C, 1, false},
-        [LN1_B] = {0, L, C, 1, false},
-        [QKV_W] = {0, L, 3 * C, C, true},
-        [QKV_B] = {0, L, 3 * C, 1, false},
-        [ATTPROJ_W] = {0, L, C, C, true},
-        [ATTPROJ_B] = {0, L, C, 1, false},
-        [LN2_W] = {0, L, C, 1, false},
-        [LN2_B] = {0, L, C, 1, false},
-        [FC_W] = {0, L, 4 * C, C, true},
-        [FC_B] = {0, L, 4 * C, 1, false},
-        [FCPROJ_W] = {0, L, C, 4 * C, true},
-        [FCPROJ_B] = {0, L, C, 1, false},
-        [LNF_W] = {0, 1, C, 1, false},
-        [LNF_B] = {0, 1, C, 1, false},
+        [WTE] = {0, 1, config->Vp, C, true}, [WPE] = {0, 1, config->max_T, C, true},
+        [LN1_W] = {0, L, C, 1, false},       [LN1_B] = {0, L, C, 1, false},
+        [QKV_W] = {0, L, 3 * C, C, true},    [QKV_B] = {0, L, 3 * C, 1, false},
+        [ATTPROJ_W] = {0, L, C, C, true},    [ATTPROJ_B] = {0, L, C, 1, false},
+        [LN2_W] = {0, L, C, 1, false},       [LN2_B] = {0, L, C, 1, false},
+        [FC_W] = {0, L, 4 * C, C, true},     [FC_B] = {0, L, 4 * C, 1, false},
+        [FCPROJ_W] = {0, L, C, 4 * C, true}, [FCPROJ_B] = {0, L, C, 1, false},
+        [LNF_W] = {0, 1, C, 1, false},       [LNF_B] = {0, 1, C, 1, false},
     };
     Tensor tensor = tensors[kind];
     for (TensorKind earlier = WTE; earlier < kind; earlier++) tensor.offset += tensor_size(tensors[earlier]);
@@ -43,7 +35,8 @@ enum { MAX_LAYERS = 1024, MAX_CONTEXT = 1 << 20, MAX_VOCABULARY = 1 << 20, VOCAB
 
 static void check_range(const char *source, const char *what, int value, int least, int most) {
     if (value < least || value > most)
-        fail(EXIT_BAD_INPUT, "%s: the %s is %d, but must be from %d to %d.", source, what, value, least, most);
+        fail(EXIT_BAD_INPUT, "%s: the %s is %d, but must be from %d to %d.", source, what, value, least,
+             most);
 }
 
 void config_check(const Config *config, const char *source) {
@@ -54,8 +47,8 @@ void config_check(const Config *config, const char *source) {
     check_range(source, "vocabulary size", config->V, 1, MAX_VOCABULARY);
     check_range(source, "padded vocabulary size", config->Vp, config->V, MAX_VOCABULARY);
     if (config->C % config->NH)
-        fail(EXIT_BAD_INPUT, "%s: %d heads do not divide %d channels. Choose a number of heads that does.", source,
-             config->NH, config->C);
+        fail(EXIT_BAD_INPUT, "%s: %d heads do not divide %d channels. Choose a number of heads that does.",
+             source, config->NH, config->C);
     if (config->C / config->NH > MAX_HEAD_SIZE)
         fail(EXIT_BAD_INPUT, "%s: a head has %d channels, but the limit is %d. Use more heads.", source,
              config->C / config->NH, MAX_HEAD_SIZE);
@@ -93,7 +86,8 @@ static Config named_config(const char *name, const char *descriptor) {
                             .NH = named_models[i].NH,
                             .C = named_models[i].C};
     fail(EXIT_USAGE,
-         "-e %s: neither a .bin file nor a known model. Use d6, d12, d24, d36, d48, d60, d72 or d84, gpt3:c768 "
+         "-e %s: neither a .bin file nor a known model. Use d6, d12, d24, d36, d48, d60, d72 or d84, "
+         "gpt3:c768 "
          "and its kin, or a shape such as layers=4,channels=256,heads=4.",
          descriptor);
 }
@@ -104,8 +98,8 @@ static int *config_field(Config *config, const char *key, const char *descriptor
     if (strcmp(key, "heads") == 0) return &config->NH;
     if (strcmp(key, "vocab") == 0) return &config->V;
     if (strcmp(key, "context") == 0) return &config->max_T;
-    fail(EXIT_USAGE, "-e %s: \"%s\" is not one of layers=, channels=, heads=, vocab= and context=.", descriptor,
-         key);
+    fail(EXIT_USAGE, "-e %s: \"%s\" is not one of layers=, channels=, heads=, vocab= and context=.",
+         descriptor, key);
 }
 
 Config config_from_descriptor(const char *descriptor) {
@@ -128,7 +122,8 @@ void model_initialize(const Config *config, uint32_t seed, float *parameters) {
     Mersenne generator = mersenne_seed(seed);
     size_t C = (size_t)config->C;
     fill_normal(&generator, parameters + model_tensor(config, WTE).offset, (size_t)config->V * C, deviation);
-    fill_normal(&generator, parameters + model_tensor(config, WPE).offset, (size_t)config->max_T * C, deviation);
+    fill_normal(&generator, parameters + model_tensor(config, WPE).offset, (size_t)config->max_T * C,
+                deviation);
 
     // The two projections of every layer add up in the residual stream, so they start smaller.
     float projection_deviation = deviation * (1 / sqrtf(2 * (float)config->L));

@@ -13,10 +13,22 @@ typedef struct {
 
 // A bias follows its weight.
 typedef enum {
-    WTE, WPE,
-    LN1_W, LN1_B, QKV_W, QKV_B, ATTPROJ_W, ATTPROJ_B,
-    LN2_W, LN2_B, FC_W, FC_B, FCPROJ_W, FCPROJ_B,
-    LNF_W, LNF_B,
+    WTE,
+    WPE,
+    LN1_W,
+    LN1_B,
+    QKV_W,
+    QKV_B,
+    ATTPROJ_W,
+    ATTPROJ_B,
+    LN2_W,
+    LN2_B,
+    FC_W,
+    FC_B,
+    FCPROJ_W,
+    FCPROJ_B,
+    LNF_W,
+    LNF_B,
     TENSOR_KINDS
 } TensorKind;
 

@@ -108,7 +108,8 @@ static int parse_choice(const char *flag, const char *text, const char *choices)
 }
 
 static DeviceChoice parse_device(const char *flag, const char *text, const char *choices) {
-    if (strncmp(text, "gpu:", 4) == 0) return (DeviceChoice){DEVICE_GPU, parse_integer("--device gpu:", text + 4, 0, 1023)};
+    if (strncmp(text, "gpu:", 4) == 0)
+        return (DeviceChoice){DEVICE_GPU, parse_integer("--device gpu:", text + 4, 0, 1023)};
     return (DeviceChoice){parse_choice(flag, text, choices), UNSET};
 }
 
@@ -128,7 +129,8 @@ static void print_help(void) {
     puts("Trains a GPT-2. With no arguments it fine-tunes GPT-2 124M on Tiny Shakespeare if those files are\n"
          "here, and otherwise trains a small model on built-in text. Defaults are in parentheses.\n");
     for (const Flag *flag = flags; flag < flags + COUNT(flags); flag++) {
-        int width = printf("  %-3s %s %s", flag->short_name ? flag->short_name : "", flag->long_name, flag->value);
+        int width =
+            printf("  %-3s %s %s", flag->short_name ? flag->short_name : "", flag->long_name, flag->value);
         printf("%*s%s", width < 33 ? 33 - width : 2, "", flag->help);
         if (flag->initial) printf(" (%s)", flag->initial);
         putchar('\n');
@@ -172,9 +174,11 @@ static bool exists(const char *path) { return access(path, F_OK) == 0; }
 
 static void find_default_files(Options *options) {
     if (!options->model)
-        options->model = !exists(DEFAULT_MODEL) && exists(DEFAULT_FP32_MODEL) ? DEFAULT_FP32_MODEL : DEFAULT_MODEL;
+        options->model =
+            !exists(DEFAULT_MODEL) && exists(DEFAULT_FP32_MODEL) ? DEFAULT_FP32_MODEL : DEFAULT_MODEL;
     if (!options->train_data) options->train_data = DEFAULT_TRAIN_DATA;
-    if (!options->val_data && (options->overfit || exists(DEFAULT_VAL_DATA))) options->val_data = DEFAULT_VAL_DATA;
+    if (!options->val_data && (options->overfit || exists(DEFAULT_VAL_DATA)))
+        options->val_data = DEFAULT_VAL_DATA;
 }
 
 // A tokenizer beside the shards made them, so it comes before llm.c's default.

@@ -6,13 +6,15 @@ namespace gpu {
 constexpr int THREADS = 256, MOST_BLOCKS = 1 << 16;
 
 template <class Real, bool ALIGNED>
-KERNEL(THREADS) adamw_kernel(AdamW op, int blocks) {
+KERNEL(THREADS)
+adamw_kernel(AdamW op, int blocks) {
     float norm = *op.norm;
     if (!(norm < __builtin_huge_valf())) return;
     float clip = norm > op.max_norm ? op.max_norm / norm : 1;
     float unbias1 = 1 / op.correction1, unbias2 = 1 / op.correction2;
 
-    size_t first = (size_t(block_index()) * THREADS + thread_index()) * RUN, stride = size_t(blocks) * THREADS * RUN;
+    size_t first = (size_t(block_index()) * THREADS + thread_index()) * RUN,
+           stride = size_t(blocks) * THREADS * RUN;
     for (size_t index = first; index < op.count; index += stride) {
         auto place = flat_place<ALIGNED>(index, op.count);
         Run grads = place.template load<float>(op.grads), master = place.template load<float>(op.master);
@@ -33,9 +35,10 @@ KERNEL(THREADS) adamw_kernel(AdamW op, int blocks) {
 
 void adamw(const AdamW *op) {
     int blocks = int(min<size_t>(ceil_div(op->count, THREADS * RUN), MOST_BLOCKS));
-    specialize(is_aligned(op->count, op->params, op->master, op->m, op->v, op->grads), [&](auto real, auto ALIGNED) {
-        launch("adamw", adamw_kernel<decltype(real), ALIGNED>, blocks, THREADS, *op, blocks);
-    });
+    specialize(is_aligned(op->count, op->params, op->master, op->m, op->v, op->grads),
+               [&](auto real, auto ALIGNED) {
+                   launch("adamw", adamw_kernel<decltype(real), ALIGNED>, blocks, THREADS, *op, blocks);
+               });
 }
 
 } // namespace gpu

@@ -1,9 +1,9 @@
 // What the three flash attention kernels share.
 //
-// A block keeps RESIDENT tokens of one head, a few rows to a lane, and streams the other tokens past them, STEP
-// at a time. Every step has two phases. The first multiplies the resident rows by a tile to get scores. The
-// second multiplies those scores, straight from the accumulators, by a transposed tile. Each phase's tiles load
-// during the other's arithmetic. Q, K and V are read in place from the packed qkv.
+// A block keeps RESIDENT tokens of one head, a few rows to a lane, and streams the other tokens past them,
+// STEP at a time. Every step has two phases. The first multiplies the resident rows by a tile to get scores.
+// The second multiplies those scores, straight from the accumulators, by a transposed tile. Each phase's
+// tiles load during the other's arithmetic. Q, K and V are read in place from the packed qkv.
 #pragma once
 
 #include "launch.h"
@@ -31,7 +31,8 @@ struct Head {
     float scale;
 
     template <class Op>
-    DEVICE explicit Head(const Op &op) : T(op.T), C(op.C), size(op.C / op.NH), tiles(ceil_div(op.T, RESIDENT)) {
+    DEVICE explicit Head(const Op &op)
+        : T(op.T), C(op.C), size(op.C / op.NH), tiles(ceil_div(op.T, RESIDENT)) {
         int head = block_index() % (op.B * op.NH);
         rank = block_index() / (op.B * op.NH);
         first_col = head % op.NH * size;
@@ -45,7 +46,8 @@ struct Head {
         return {static_cast<const Real *>(tensor) + (start + token) * C + first_col, C, T - token, size};
     }
     DEVICE Source in(const void *qkv, Section section, int token) const {
-        return {static_cast<const Real *>(qkv) + ((start + token) * 3 + section) * C + first_col, 3 * C, T - token, size};
+        return {static_cast<const Real *>(qkv) + ((start + token) * 3 + section) * C + first_col, 3 * C,
+                T - token, size};
     }
 
     // Which of the resident rows is the lane's m-th.
@@ -63,7 +65,8 @@ struct Head {
             if (row(m) >= to.rows || col >= size) continue;
             Run run = output[n][m];
             run *= factor;
-            store_pack<ALIGNED>(const_cast<Real *>(to.origin) + row(m) * to.stride + col, size - col, pack<Real>(run));
+            store_pack<ALIGNED>(const_cast<Real *>(to.origin) + row(m) * to.stride + col, size - col,
+                                pack<Real>(run));
         }
     }
 
@@ -84,8 +87,8 @@ struct Head {
             constexpr int CHUNK = 16 / sizeof(Stored), CHUNKS = sizeof(Fragment) / 16;
             UNROLL for (int m = 0; m < M; m++) {
                 Pack<Stored, CHUNK> chunks[CHUNKS];
-                UNROLL for (int i = 0; i < CHUNKS; i++)
-                    chunks[i] = widen<Stored>(source.template load<Edge::Zero, CHUNK>(row(m), k + Core::depth() + i * CHUNK));
+                UNROLL for (int i = 0; i < CHUNKS; i++) chunks[i] = widen<Stored>(
+                    source.template load<Edge::Zero, CHUNK>(row(m), k + Core::depth() + i * CHUNK));
                 fragments[m] = bit_cast<Fragment>(chunks);
             }
         }
@@ -94,7 +97,8 @@ struct Head {
         template <int N, class Tile>
         DEVICE void score(Run (&scores)[N][M], const Tile &tile) const {
             if constexpr (HELD) {
-                UNROLL for (int i = 0; i < STEPS; i++) multiply<Core>(scores, held[i], tile, 0, i * Core::DEPTH);
+                UNROLL for (int i = 0; i < STEPS; i++)
+                    multiply<Core>(scores, held[i], tile, 0, i * Core::DEPTH);
             } else {
                 ROLLED for (int k = 0; k < D; k += Core::DEPTH) {
                     Fragment fragments[M];
@@ -110,7 +114,8 @@ struct Head {
     DEVICE static void mix(Output &output, const Run (&scores)[N][M], const Tile &transposed) {
         UNROLL for (int k = 0; k < N * Core::COLS; k += Core::DEPTH) {
             Fragment fragments[M];
-            UNROLL for (int m = 0; m < M; m++) fragments[m] = Core::to_fragment(scores[k / Core::COLS][m], k % Core::COLS);
+            UNROLL for (int m = 0; m < M; m++) fragments[m] =
+                Core::to_fragment(scores[k / Core::COLS][m], k % Core::COLS);
             multiply<Core>(output, fragments, transposed, 0, k);
         }
     }
@@ -118,16 +123,18 @@ struct Head {
     // Takes away the score of each resident row and streamed column for which hidden(row, column) holds.
     template <int N, class Hidden>
     DEVICE static void mask(Run (&scores)[N][M], Hidden hidden) {
-        UNROLL for (int n = 0; n < N; n++)
-            UNROLL for (int m = 0; m < M; m++)
-                UNROLL for (int i = 0; i < RUN; i++)
-                    if (hidden(row(m), n * Core::COLS + Core::col() + i)) scores[n][m][i] = LOWEST;
+        UNROLL for (int n = 0; n < N; n++) UNROLL for (int m = 0; m < M; m++)
+            UNROLL for (int i = 0; i < RUN; i++) if (hidden(row(m), n * Core::COLS + Core::col() + i))
+                scores[n][m][i] = LOWEST;
     }
 };
 
-// Tokens in a step: `wanted` on matrix cores, and as few as can be for the FMA core, whose tiles are twice the size.
+// Tokens in a step: `wanted` on matrix cores, and as few as can be for the FMA core, whose tiles are twice
+// the size.
 template <class Real>
-constexpr int step_tokens(int wanted) { return std::is_same_v<CoreFor<Real>, FmaCore> ? FmaCore::COLS : wanted; }
+constexpr int step_tokens(int wanted) {
+    return std::is_same_v<CoreFor<Real>, FmaCore> ? FmaCore::COLS : wanted;
+}
 
 // Calls body(Real(), D, ALIGNED) with the smallest kernel that can take the head.
 template <class Body>

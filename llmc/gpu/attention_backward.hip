@@ -9,7 +9,8 @@
 namespace gpu {
 
 template <class Real, int D, bool ALIGNED>
-KERNEL(THREADS) attention_query_gradient_kernel(AttentionBackward op) {
+KERNEL(THREADS)
+attention_query_gradient_kernel(AttentionBackward op) {
     using H = Head<Real, D, ALIGNED>;
     constexpr int M = H::M, STEP = step_tokens<Real>(32), N = STEP / H::Core::COLS;
     using Plain = Stage<Real, STEP, D, false>;
@@ -50,11 +51,11 @@ KERNEL(THREADS) attention_query_gradient_kernel(AttentionBackward op) {
         Run scores[N][M] = {}, dscores[N][M] = {};
         queries.score(scores, tiles.keys);
         douts.score(dscores, tiles.values);
-        if (key + STEP > first_query) H::mask(scores, [&](int row, int col) { return key + col > first_query + row; });
-        UNROLL for (int n = 0; n < N; n++)
-            UNROLL for (int m = 0; m < M; m++)
-                UNROLL for (int i = 0; i < RUN; i++)
-                    dscores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - lse[m]) * (dscores[n][m][i] - delta[m]);
+        if (key + STEP > first_query)
+            H::mask(scores, [&](int row, int col) { return key + col > first_query + row; });
+        UNROLL for (int n = 0; n < N; n++) UNROLL for (int m = 0; m < M; m++)
+            UNROLL for (int i = 0; i < RUN; i++) dscores[n][m][i] =
+                fast_exp2(scores[n][m][i] * to_exponent - lse[m]) * (dscores[n][m][i] - delta[m]);
 
         turned_keys.commit(tiles.turned_keys);
         keys.fetch(head.in(op.qkv, K, min(key + STEP, end - 1)));
@@ -66,7 +67,8 @@ KERNEL(THREADS) attention_query_gradient_kernel(AttentionBackward op) {
 }
 
 template <class Real, int D, bool ALIGNED>
-KERNEL(THREADS) attention_key_value_gradient_kernel(AttentionBackward op) {
+KERNEL(THREADS)
+attention_key_value_gradient_kernel(AttentionBackward op) {
     using H = Head<Real, D, ALIGNED>;
     constexpr int M = H::M, STEP = step_tokens<Real>(32), N = STEP / H::Core::COLS;
     using Plain = Stage<Real, STEP, D, false>;
@@ -96,15 +98,15 @@ KERNEL(THREADS) attention_key_value_gradient_kernel(AttentionBackward op) {
         keys.score(scores, tiles.queries);
         values.score(dscores, tiles.douts);
         if (query < first_key + RESIDENT || query + STEP > op.T)
-            H::mask(scores, [&](int row, int col) { return first_key + row > query + col || query + col >= op.T; });
+            H::mask(scores,
+                    [&](int row, int col) { return first_key + row > query + col || query + col >= op.T; });
         UNROLL for (int n = 0; n < N; n++) {
             size_t own = head.queries + query + n * H::Core::COLS + H::Core::col();
             auto lse = load_pack<ALIGNED>(op.lse + own, RUN), delta = load_pack<ALIGNED>(op.delta + own, RUN);
-            UNROLL for (int m = 0; m < M; m++)
-                UNROLL for (int i = 0; i < RUN; i++) {
-                    scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - lse[i]);
-                    dscores[n][m][i] = scores[n][m][i] * (dscores[n][m][i] - delta[i]);
-                }
+            UNROLL for (int m = 0; m < M; m++) UNROLL for (int i = 0; i < RUN; i++) {
+                scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - lse[i]);
+                dscores[n][m][i] = scores[n][m][i] * (dscores[n][m][i] - delta[i]);
+            }
         }
 
         turned_queries.commit(tiles.turned_queries);
@@ -127,8 +129,10 @@ void attention_backward(const AttentionBackward *op) {
     bool aligned = is_aligned(head_size, op->qkv, op->out, op->dout, op->dqkv, op->lse, op->delta);
     specialize_head(head_size, aligned, [&](auto real, auto D, auto ALIGNED) {
         using Real = decltype(real);
-        launch("attention_query_gradient", attention_query_gradient_kernel<Real, D, ALIGNED>, blocks, THREADS, *op);
-        launch("attention_key_value_gradient", attention_key_value_gradient_kernel<Real, D, ALIGNED>, blocks, THREADS, *op);
+        launch("attention_query_gradient", attention_query_gradient_kernel<Real, D, ALIGNED>, blocks, THREADS,
+               *op);
+        launch("attention_key_value_gradient", attention_key_value_gradient_kernel<Real, D, ALIGNED>, blocks,
+               THREADS, *op);
     });
 }
 

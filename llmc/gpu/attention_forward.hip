@@ -4,7 +4,8 @@
 namespace gpu {
 
 template <class Real, int D, bool ALIGNED>
-KERNEL(THREADS) attention_forward_kernel(AttentionForward op) {
+KERNEL(THREADS)
+attention_forward_kernel(AttentionForward op) {
     using H = Head<Real, D, ALIGNED>;
     constexpr int M = H::M, STEP = step_tokens<Real>(D <= 64 ? 64 : 32), N = STEP / H::Core::COLS;
     using Keys = Stage<Real, STEP, D, false>;
@@ -33,21 +34,22 @@ KERNEL(THREADS) attention_forward_kernel(AttentionForward op) {
         barrier();
         Run scores[N][M] = {};
         queries.score(scores, tiles.keys);
-        if (key + STEP > first_query) H::mask(scores, [&](int row, int col) { return key + col > first_query + row; });
+        if (key + STEP > first_query)
+            H::mask(scores, [&](int row, int col) { return key + col > first_query + row; });
 
         UNROLL for (int m = 0; m < M; m++) {
             float top = LOWEST;
-            UNROLL for (int n = 0; n < N; n++) UNROLL for (int i = 0; i < RUN; i++) top = larger(top, scores[n][m][i]);
+            UNROLL for (int n = 0; n < N; n++) UNROLL for (int i = 0; i < RUN; i++) top =
+                larger(top, scores[n][m][i]);
             top = larger(largest[m], H::reduce_row(top, Largest()) * to_exponent);
             float shrink = fast_exp2(largest[m] - top);
             largest[m] = top;
             sum[m] *= shrink;
             UNROLL for (auto &runs : output) runs[m] *= shrink;
-            UNROLL for (int n = 0; n < N; n++)
-                UNROLL for (int i = 0; i < RUN; i++) {
-                    scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - top);
-                    sum[m] += scores[n][m][i];
-                }
+            UNROLL for (int n = 0; n < N; n++) UNROLL for (int i = 0; i < RUN; i++) {
+                scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - top);
+                sum[m] += scores[n][m][i];
+            }
         }
 
         values.commit(tiles.values);

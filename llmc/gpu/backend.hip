@@ -11,7 +11,9 @@ namespace gpu {
 Context context;
 
 static void check(hipError_t status, const char *call) {
-    if (status != hipSuccess) fail(EXIT_DEVICE, "%s: %s. To train without the GPU, add --device cpu.", call, hipGetErrorName(status));
+    if (status != hipSuccess)
+        fail(EXIT_DEVICE, "%s: %s. To train without the GPU, add --device cpu.", call,
+             hipGetErrorName(status));
 }
 
 void check_launch(hipError_t status, const char *kernel) { check(status, kernel); }
@@ -53,7 +55,8 @@ static void *allocate(size_t bytes) {
 static void release(void *memory) { CHECK(hipFree(memory)); }
 static void zero(void *device, size_t bytes) { CHECK(hipMemsetAsync(device, 0, bytes, context.stream)); }
 
-// Room to cut a weight gradient into enough slices for the largest GPU, and for 256 rows of other partial sums.
+// Room to cut a weight gradient into enough slices for the largest GPU, and for 256 rows of other partial
+// sums.
 static size_t workspace_bytes(int C) {
     size_t floats = min<size_t>(size_t(16) * C * C, 10 << 20);
     return max<size_t>(floats, 1024 * size_t(C)) * sizeof(float);
@@ -96,7 +99,8 @@ extern "C" const Backend *gpu_open(int index, Precision precision) {
     using namespace gpu;
     int count = 0;
     if (hipGetDeviceCount(&count) != hipSuccess || count == 0) return nullptr;
-    if (index >= count) fail(EXIT_DEVICE, "--device gpu:%d: there are only %d GPUs, counted from 0.", index, count);
+    if (index >= count)
+        fail(EXIT_DEVICE, "--device gpu:%d: there are only %d GPUs, counted from 0.", index, count);
     index = max(index, 0);
 
     static hipDeviceProp_t properties;

@@ -1,5 +1,5 @@
-// Softmax, loss and gradient in one kernel. A block takes one row of logits and holds it in registers, so that
-// GPT-2's row is read once and written once.
+// Softmax, loss and gradient in one kernel. A block takes one row of logits and holds it in registers, so
+// that GPT-2's row is read once and written once.
 #include "launch.h"
 
 namespace gpu {
@@ -7,7 +7,8 @@ namespace gpu {
 constexpr int THREADS = MOST_THREADS;
 
 template <class Real, bool ALIGNED>
-KERNEL(THREADS) cross_entropy_kernel(CrossEntropy op) {
+KERNEL(THREADS)
+cross_entropy_kernel(CrossEntropy op) {
     constexpr int HELD = ALIGNED ? 26 / sizeof(Real) : 1; // Runs in a thread: 13 of bf16 cover 53,248 logits
     constexpr int STRIDE = THREADS * RUN;
     Real *logits = static_cast<Real *>(op.logits) + size_t(block_index()) * op.Vp;
@@ -26,19 +27,22 @@ KERNEL(THREADS) cross_entropy_kernel(CrossEntropy op) {
     auto for_each_run = [&](auto body) {
         auto visit = [&](int col, Pack<Real, RUN> packed) {
             Run run = unpack(packed);
-            if (col + RUN > op.V) UNROLL for (int i = 0; i < RUN; i++) run[i] = col + i < op.V ? run[i] : LOWEST;
+            if (col + RUN > op.V)
+                UNROLL for (int i = 0; i < RUN; i++) run[i] = col + i < op.V ? run[i] : LOWEST;
             body(col, run);
         };
-        UNROLL for (int j = 0; j < HELD; j++)
-            if (own + j * STRIDE < op.Vp) visit(own + j * STRIDE, held[j]);
+        UNROLL for (int j = 0; j < HELD; j++) if (own + j * STRIDE < op.Vp) visit(own + j * STRIDE, held[j]);
         for (int col = own + HELD * STRIDE; col < op.Vp; col += STRIDE)
             visit(col, load_pack<ALIGNED>(logits + col, op.Vp - col));
     };
 
     float largest = LOWEST, sum = 0;
-    for_each_run([&](int, Run run) { UNROLL for (int i = 0; i < RUN; i++) largest = larger(largest, run[i]); });
+    for_each_run(
+        [&](int, Run run) { UNROLL for (int i = 0; i < RUN; i++) largest = larger(largest, run[i]); });
     largest = reduce_block(largest, THREADS, Largest());
-    for_each_run([&](int, Run run) { UNROLL for (int i = 0; i < RUN; i++) sum += fast_exp2((run[i] - largest) * LOG2_E); });
+    for_each_run([&](int, Run run) {
+        UNROLL for (int i = 0; i < RUN; i++) sum += fast_exp2((run[i] - largest) * LOG2_E);
+    });
     sum = reduce_block(sum, THREADS, Sum());
 
     if (owns_target) {
@@ -48,8 +52,8 @@ KERNEL(THREADS) cross_entropy_kernel(CrossEntropy op) {
     if (op.dloss == 0) return;
     float factor = op.dloss / sum;
     for_each_run([&](int col, Run run) {
-        UNROLL for (int i = 0; i < RUN; i++)
-            run[i] = fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
+        UNROLL for (int i = 0; i < RUN; i++) run[i] =
+            fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
         store_pack<ALIGNED>(logits + col, op.Vp - col, pack<Real>(run));
     });
 }

@@ -6,7 +6,8 @@ namespace gpu {
 constexpr int THREADS = 128;
 
 template <class Real, bool ALIGNED>
-KERNEL(THREADS) embedding_forward_kernel(EmbeddingForward op) {
+KERNEL(THREADS)
+embedding_forward_kernel(EmbeddingForward op) {
     using At = Place<ALIGNED>;
     int row = block_index(), token = op.tokens[row];
     for (int col = thread_index() * RUN; col < op.C; col += THREADS * RUN) {
@@ -18,7 +19,8 @@ KERNEL(THREADS) embedding_forward_kernel(EmbeddingForward op) {
 
 // There is a block for every entry of `order`. The first of each token's does that token's whole sum.
 template <class Real, bool ALIGNED>
-KERNEL(THREADS) token_gradient_kernel(EmbeddingBackward op) {
+KERNEL(THREADS)
+token_gradient_kernel(EmbeddingBackward op) {
     using At = Place<ALIGNED>;
     int first = block_index(), token = op.tokens[op.order[first]];
     if (first > 0 && op.tokens[op.order[first - 1]] == token) return;
@@ -34,25 +36,29 @@ KERNEL(THREADS) token_gradient_kernel(EmbeddingBackward op) {
     }
     for (int col = thread_index() * RUN; col < op.C; col += THREADS * RUN) {
         Run sum = At(token, col, op.C).template load<float>(op.dwte);
-        UNROLL_BY(8) for (int i = first; i < end; i++) sum += At(op.order[i], col, op.C).template load<Real>(op.dout);
+        UNROLL_BY(8)
+        for (int i = first; i < end; i++) sum += At(op.order[i], col, op.C).template load<Real>(op.dout);
         At(token, col, op.C).template store<float>(op.dwte, sum);
     }
 }
 
 template <class Real, bool ALIGNED>
-KERNEL(THREADS) position_gradient_kernel(EmbeddingBackward op) {
+KERNEL(THREADS)
+position_gradient_kernel(EmbeddingBackward op) {
     using At = Place<ALIGNED>;
     int t = block_index();
     for (int col = thread_index() * RUN; col < op.C; col += THREADS * RUN) {
         Run sum = op.accumulate ? At(t, col, op.C).template load<float>(op.dwpe) : Run{};
-        UNROLL_BY(4) for (int b = 0; b < op.B; b++) sum += At(b * op.T + t, col, op.C).template load<Real>(op.dout);
+        UNROLL_BY(4)
+        for (int b = 0; b < op.B; b++) sum += At(b * op.T + t, col, op.C).template load<Real>(op.dout);
         At(t, col, op.C).template store<float>(op.dwpe, sum);
     }
 }
 
 void embedding_forward(const EmbeddingForward *op) {
     specialize(is_aligned(op->C, op->out, op->wte, op->wpe), [&](auto real, auto ALIGNED) {
-        launch("embedding_forward", embedding_forward_kernel<decltype(real), ALIGNED>, op->B * op->T, THREADS, *op);
+        launch("embedding_forward", embedding_forward_kernel<decltype(real), ALIGNED>, op->B * op->T, THREADS,
+               *op);
     });
 }
 

@@ -1,4 +1,5 @@
-// The one GEMM: out = A B^T, tiled through two LDS buffers, with the next tiles in flight during the arithmetic.
+// The one GEMM: out = A B^T, tiled through two LDS buffers, with the next tiles in flight during the
+// arithmetic.
 //
 // A Product names the element type (Real), says which operands are stored transposed, and has the epilogue:
 // finish(place, col, run) gets each Run of the result straight from the accumulators.
@@ -25,17 +26,20 @@ struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED> {
 
     DEVICE Operand(const void *matrix, int all_rows, int all_depth, int first, int k)
         : stride(TRANSPOSED ? all_rows : all_depth), rows(all_rows - first) {
-        next = static_cast<const Real *>(matrix) + (TRANSPOSED ? size_t(k) * stride + first : size_t(first) * stride + k);
+        next = static_cast<const Real *>(matrix) +
+               (TRANSPOSED ? size_t(k) * stride + first : size_t(first) * stride + k);
     }
 
     template <Edge EDGE>
     DEVICE void fetch_next(int depth) {
-        this->template fetch<EDGE>(Window<Real, ALIGNED>{next, stride, TRANSPOSED ? depth : rows, TRANSPOSED ? rows : depth});
+        this->template fetch<EDGE>(
+            Window<Real, ALIGNED>{next, stride, TRANSPOSED ? depth : rows, TRANSPOSED ? rows : depth});
         next += TRANSPOSED ? size_t(depth) * stride : depth;
     }
 };
 
-// Blocks that run together take a patch of the output, BAND tiles high, so that they share both operands in L2.
+// Blocks that run together take a patch of the output, BAND tiles high, so that they share both operands in
+// L2.
 DEVICE Position tile_of_block(unsigned block, unsigned tile_rows, unsigned tile_cols) {
     constexpr unsigned BAND = 8;
     unsigned first = block / (BAND * tile_cols) * BAND, within = block - first * tile_cols;
@@ -44,7 +48,8 @@ DEVICE Position tile_of_block(unsigned block, unsigned tile_rows, unsigned tile_
 }
 
 template <class Product, int ROWS, int COLS, bool ALIGNED>
-KERNEL(THREADS) gemm_kernel(Gemm gemm, Product product) {
+KERNEL(THREADS)
+gemm_kernel(Gemm gemm, Product product) {
     using Real = typename Product::Real;
     using Core = CoreFor<Real>;
     constexpr int DEPTH = 64 / sizeof(typename Core::Stored);
@@ -71,8 +76,8 @@ KERNEL(THREADS) gemm_kernel(Gemm gemm, Product product) {
         for_each_step<Core, DEPTH>([&](int k) {
             typename Core::Fragment rows[M];
             Position own = {unsigned(wave_row + Core::row()), unsigned(Core::depth())};
-            UNROLL for (int m = 0; m < M; m++)
-                rows[m] = buffer.a.template fragment<typename Core::Fragment>(own, {unsigned(m * Core::ROWS), unsigned(k)});
+            UNROLL for (int m = 0; m < M; m++) rows[m] = buffer.a.template fragment<typename Core::Fragment>(
+                own, {unsigned(m * Core::ROWS), unsigned(k)});
             multiply<Core>(sums, rows, buffer.b, wave_col, k);
         });
     };
@@ -97,27 +102,29 @@ KERNEL(THREADS) gemm_kernel(Gemm gemm, Product product) {
     }
     multiply_buffer(buffers[whole_tiles % 2]);
 
-    UNROLL for (int m = 0; m < M; m++)
-        UNROLL for (int n = 0; n < N; n++) {
-            int row = first_row + wave_row + m * Core::ROWS + Core::row();
-            int col = first_col + wave_col + n * Core::COLS + Core::col();
-            if (row >= gemm.rows || col >= gemm.cols) continue;
-            if (gemm.partials)
-                Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols).template store<float>(gemm.partials, sums[n][m]);
-            else
-                product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sums[n][m]);
-        }
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) {
+        int row = first_row + wave_row + m * Core::ROWS + Core::row();
+        int col = first_col + wave_col + n * Core::COLS + Core::col();
+        if (row >= gemm.rows || col >= gemm.cols) continue;
+        if (gemm.partials)
+            Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
+                .template store<float>(gemm.partials, sums[n][m]);
+        else
+            product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sums[n][m]);
+    }
 }
 
 // Adds the slices of a split GEMM in order, and finishes as the GEMM would have.
 template <class Product, bool ALIGNED>
-KERNEL(THREADS) join_slices_kernel(Gemm gemm, Product product) {
+KERNEL(THREADS)
+join_slices_kernel(Gemm gemm, Product product) {
     unsigned runs_in_row = ceil_div(gemm.cols, RUN), run = block_index() * THREADS + thread_index();
     int row = run / runs_in_row, col = run % runs_in_row * RUN;
     if (row >= gemm.rows) return;
     Run sum = {};
     for (int slice = 0; slice < gemm.slices; slice++)
-        sum += Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols).template load<float>(gemm.partials);
+        sum += Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
+                   .template load<float>(gemm.partials);
     product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sum);
 }
 
@@ -125,8 +132,8 @@ inline size_t count_tiles(const Gemm &gemm, int rows, int cols) {
     return size_t(ceil_div(gemm.rows, rows)) * ceil_div(gemm.cols, cols);
 }
 
-// A weight gradient has few tiles and a great depth, so it is cut along k until it fills the GPU. The cut does
-// not depend on the tile shape, so every shape gives the same bits.
+// A weight gradient has few tiles and a great depth, so it is cut along k until it fills the GPU. The cut
+// does not depend on the tile shape, so every shape gives the same bits.
 inline void split_depth(Gemm &gemm) {
     constexpr int LEAST_SLICE = 512, WHOLE_TILES = 32;
     size_t wanted = 2 * context.compute_units / count_tiles(gemm, 128, 128);
@@ -139,8 +146,8 @@ inline void split_depth(Gemm &gemm) {
 
 template <int ROWS, int COLS, bool ALIGNED, class Product>
 void launch_tiles(const char *name, Gemm gemm, Product product) {
-    launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices, THREADS, gemm,
-           product);
+    launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices,
+           THREADS, gemm, product);
 }
 
 template <bool ALIGNED, class Product>

@@ -6,9 +6,11 @@ namespace gpu {
 constexpr int THREADS = MOST_THREADS, MOST_BLOCKS = 1024;
 
 template <bool ALIGNED>
-KERNEL(THREADS) sum_squares_kernel(GlobalNorm op, int blocks, float *partials) {
+KERNEL(THREADS)
+sum_squares_kernel(GlobalNorm op, int blocks, float *partials) {
     Run squares = {};
-    size_t first = (size_t(block_index()) * THREADS + thread_index()) * RUN, stride = size_t(blocks) * THREADS * RUN;
+    size_t first = (size_t(block_index()) * THREADS + thread_index()) * RUN,
+           stride = size_t(blocks) * THREADS * RUN;
     for (size_t index = first; index < op.count; index += stride) {
         Run run = flat_place<ALIGNED>(index, op.count).template load<float>(op.values);
         UNROLL for (int i = 0; i < RUN; i++) squares[i] += run[i] * run[i];

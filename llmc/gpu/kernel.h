@@ -14,13 +14,20 @@ constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f;
 constexpr float LOWEST = -1e30f; // stands for minus infinity, and can be subtracted from itself
 
 template <class T>
-constexpr T min(T a, T b) { return a < b ? a : b; }
+constexpr T min(T a, T b) {
+    return a < b ? a : b;
+}
 template <class T>
-constexpr T max(T a, T b) { return a < b ? b : a; }
+constexpr T max(T a, T b) {
+    return a < b ? b : a;
+}
 template <class T>
-constexpr T ceil_div(T a, int b) { return (a + b - 1) / b; }
+constexpr T ceil_div(T a, int b) {
+    return (a + b - 1) / b;
+}
 
-// The N elements at `from`. Only the first `count` need exist, and the rest read as zero; if ALIGNED, all must.
+// The N elements at `from`. Only the first `count` need exist, and the rest read as zero; if ALIGNED, all
+// must.
 template <bool ALIGNED, int N = RUN, class Real>
 DEVICE Pack<Real, N> load_pack(const Real *from, int count) {
     if constexpr (ALIGNED) {
@@ -43,8 +50,7 @@ DEVICE void store_pack(Real *to, int count, Pack<Real, RUN> packed) {
     if constexpr (ALIGNED) {
         *reinterpret_cast<Pack<Real, RUN> *>(to) = packed;
     } else {
-        UNROLL for (int i = 0; i < RUN; i++)
-            if (i < count) to[i] = piece<Real>(packed, i);
+        UNROLL for (int i = 0; i < RUN; i++) if (i < count) to[i] = piece<Real>(packed, i);
     }
 }
 
@@ -87,8 +93,8 @@ struct Largest {
 // Combines the values of LANES lanes that are STRIDE apart. All of them get the same bits.
 template <int LANES, int STRIDE, class Combine>
 DEVICE float reduce_lanes(float value, Combine combine) {
-    UNROLL for (int distance = STRIDE; distance < LANES * STRIDE; distance *= 2)
-        value = combine(value, bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane() ^ distance)));
+    UNROLL for (int distance = STRIDE; distance < LANES * STRIDE; distance *= 2) value =
+        combine(value, bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane() ^ distance)));
     return value;
 }
 

@@ -1,5 +1,5 @@
-// The host side of the kernels. It knows nothing of wave sizes or matrix cores: a launch has the same shape on
-// every GPU, so one binary serves them all.
+// The host side of the kernels. It knows nothing of wave sizes or matrix cores: a launch has the same shape
+// on every GPU, so one binary serves them all.
 #pragma once
 
 #include "../ops.h"
@@ -29,7 +29,8 @@ template <class... Parameters>
 void launch(const char *name, void (*kernel)(Parameters...), size_t blocks, int threads,
             typename Exactly<Parameters>::Type... arguments) {
     void *addresses[] = {&arguments...};
-    check_launch(hipLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), addresses, 0, context.stream), name);
+    check_launch(hipLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), addresses, 0, context.stream),
+                 name);
 }
 
 // Whether ALIGNED kernels can take these tensors, whose rows are `width` long.

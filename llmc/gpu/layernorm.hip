@@ -25,25 +25,25 @@ struct Columns {
 constexpr int rows_at_once(int runs) { return runs == 1 ? 2 : 1; }
 
 template <class Real, int RUNS, bool ALIGNED>
-KERNEL(MOST_THREADS) layernorm_forward_kernel(LayerNormForward op, int threads) {
+KERNEL(MOST_THREADS)
+layernorm_forward_kernel(LayerNormForward op, int threads) {
     constexpr int ROWS = rows_at_once(RUNS);
     Columns<Real, RUNS, ALIGNED> own = {op.C, threads};
     int first = block_index() * ROWS;
     float per_channel = 1.0f / op.C, sums[ROWS] = {}, squares[ROWS] = {};
 
     Run x[ROWS][RUNS];
-    UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int j = 0; j < RUNS; j++) x[r][j] = own.load(op.inp, min(first + r, op.N - 1), j);
-    UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int j = 0; j < RUNS; j++) UNROLL for (int i = 0; i < RUN; i++) sums[r] += x[r][j][i];
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++) x[r][j] =
+        own.load(op.inp, min(first + r, op.N - 1), j);
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++)
+        UNROLL for (int i = 0; i < RUN; i++) sums[r] += x[r][j][i];
     reduce_block(sums, threads, Sum());
 
-    UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int j = 0; j < RUNS; j++)
-            UNROLL for (int i = 0; i < RUN; i++) {
-                x[r][j][i] = own.holds(j, i) ? x[r][j][i] - sums[r] * per_channel : 0;
-                squares[r] += x[r][j][i] * x[r][j][i];
-            }
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++)
+        UNROLL for (int i = 0; i < RUN; i++) {
+        x[r][j][i] = own.holds(j, i) ? x[r][j][i] - sums[r] * per_channel : 0;
+        squares[r] += x[r][j][i] * x[r][j][i];
+    }
     reduce_block(squares, threads, Sum());
 
     UNROLL for (int j = 0; j < RUNS; j++) {
@@ -63,7 +63,8 @@ KERNEL(MOST_THREADS) layernorm_forward_kernel(LayerNormForward op, int threads) 
 // With n the normalized input and g = dout * weight:  dinp = rstd * (g - mean(g) - n * mean(g * n))
 // Each block leaves two rows in `partials`: its share of dweight and of dbias.
 template <class Real, int RUNS, bool ALIGNED>
-KERNEL(MOST_THREADS) layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *partials) {
+KERNEL(MOST_THREADS)
+layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *partials) {
     constexpr int ROWS = rows_at_once(RUNS);
     Columns<Real, RUNS, ALIGNED> own = {op.C, threads};
     float per_channel = 1.0f / op.C;
@@ -93,14 +94,13 @@ KERNEL(MOST_THREADS) layernorm_backward_kernel(LayerNormBackward op, int threads
         }
         reduce_block(sums, threads, Sum());
 
-        UNROLL for (int r = 0; r < ROWS; r++)
-            UNROLL for (int j = 0; j < RUNS; j++) {
-                if (first + r >= op.N) break;
-                Run dinp = op.dresidual ? own.load(op.dresidual, first + r, j) : Run{};
-                UNROLL for (int i = 0; i < RUN; i++)
-                    dinp[i] += rstd[r] * (g[r][j][i] - (sums[2 * r] + n[r][j][i] * sums[2 * r + 1]) * per_channel);
-                own.store(op.dinp, first + r, j, dinp);
-            }
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++) {
+            if (first + r >= op.N) break;
+            Run dinp = op.dresidual ? own.load(op.dresidual, first + r, j) : Run{};
+            UNROLL for (int i = 0; i < RUN; i++) dinp[i] +=
+                rstd[r] * (g[r][j][i] - (sums[2 * r] + n[r][j][i] * sums[2 * r + 1]) * per_channel);
+            own.store(op.dinp, first + r, j, dinp);
+        }
     }
     UNROLL for (int j = 0; j < RUNS; j++) {
         own.template store<float>(partials, 2 * block_index(), j, dweight[j]);
@@ -114,7 +114,8 @@ static void specialize_width(int C, bool aligned, Body body) {
     constexpr int MOST_RUNS = MAX_CHANNELS / (MOST_THREADS * RUN);
     auto threads = [&](int runs) { return ceil_div(C, runs * RUN * 64) * 64; };
     specialize(aligned, [&](auto real, auto ALIGNED) {
-        if (threads(1) <= MOST_THREADS) return body(real, std::integral_constant<int, 1>(), ALIGNED, threads(1));
+        if (threads(1) <= MOST_THREADS)
+            return body(real, std::integral_constant<int, 1>(), ALIGNED, threads(1));
         body(real, std::integral_constant<int, MOST_RUNS>(), ALIGNED, threads(MOST_RUNS));
     });
 }
@@ -133,8 +134,8 @@ void layernorm_backward(const LayerNormBackward *op) {
     int blocks = min(ceil_div(op->N, LEAST_ROWS), min(8 * context.compute_units, room));
     bool aligned = is_aligned(op->C, op->dinp, op->dresidual, op->dout, op->inp, op->weight);
     specialize_width(op->C, aligned, [&](auto real, auto RUNS, auto ALIGNED, int threads) {
-        launch("layernorm_backward", layernorm_backward_kernel<decltype(real), RUNS, ALIGNED>, blocks, threads, *op,
-               threads, blocks, context.workspace);
+        launch("layernorm_backward", layernorm_backward_kernel<decltype(real), RUNS, ALIGNED>, blocks,
+               threads, *op, threads, blocks, context.workspace);
     });
     sum_partials(op->dweight, context.workspace, blocks, op->C, 2 * op->C, op->accumulate);
     sum_partials(op->dbias, context.workspace + op->C, blocks, op->C, 2 * op->C, op->accumulate);

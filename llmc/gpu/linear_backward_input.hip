@@ -25,7 +25,8 @@ struct InputGradientProduct : LinearBackwardInput {
 };
 
 void linear_backward_input(const LinearBackwardInput *op) {
-    bool aligned = is_aligned(op->OC, op->dout) && is_aligned(op->C, op->weight, op->dinp, op->gelu, op->pre_gelu);
+    bool aligned =
+        is_aligned(op->OC, op->dout) && is_aligned(op->C, op->weight, op->dinp, op->gelu, op->pre_gelu);
     specialize(aligned, [&](auto real, auto ALIGNED) {
         launch_gemm<ALIGNED>("linear_backward_input", {op->dout, op->weight, op->N, op->C, op->OC},
                              InputGradientProduct<decltype(real)>{*op});

@@ -19,7 +19,8 @@ struct WeightGradientProduct : LinearBackwardWeight {
 constexpr int TEAMS = 8, TEAM = THREADS / TEAMS, WIDTH = TEAM * RUN;
 
 template <class Real, bool ALIGNED>
-KERNEL(THREADS) bias_gradient_kernel(LinearBackwardWeight op, float *partials, int strip_rows) {
+KERNEL(THREADS)
+bias_gradient_kernel(LinearBackwardWeight op, float *partials, int strip_rows) {
     auto &per_team = shared<float[TEAMS][WIDTH]>();
     int blocks_across = ceil_div(op.OC, WIDTH), strip = block_index() / blocks_across;
     int first_col = block_index() % blocks_across * WIDTH, team = thread_index() / TEAM;
@@ -27,8 +28,9 @@ KERNEL(THREADS) bias_gradient_kernel(LinearBackwardWeight op, float *partials, i
 
     Run sum = {};
     if (first_col + own < op.OC)
-        UNROLL_BY(4) for (int row = strip * strip_rows + team; row < end; row += TEAMS)
-            sum += Place<ALIGNED>(row, first_col + own, op.OC).template load<Real>(op.dout);
+        UNROLL_BY(4)
+        for (int row = strip * strip_rows + team; row < end; row += TEAMS) sum +=
+            Place<ALIGNED>(row, first_col + own, op.OC).template load<Real>(op.dout);
     UNROLL for (int i = 0; i < RUN; i++) per_team[team][own + i] = sum[i];
     barrier();
 
@@ -47,8 +49,8 @@ void linear_backward_weight(const LinearBackwardWeight *op) {
         if (!op->dbias) return;
         int most_strips = int(min<size_t>(context.workspace_floats / op->OC, 512));
         int strip_rows = max(128, ceil_div(op->N, most_strips)), strips = ceil_div(op->N, strip_rows);
-        launch("bias_gradient", bias_gradient_kernel<Real, ALIGNED>, strips * ceil_div(op->OC, WIDTH), THREADS, *op,
-               context.workspace, strip_rows);
+        launch("bias_gradient", bias_gradient_kernel<Real, ALIGNED>, strips * ceil_div(op->OC, WIDTH),
+               THREADS, *op, context.workspace, strip_rows);
         sum_partials(op->dbias, context.workspace, strips, op->OC, op->OC, op->accumulate);
     });
 }

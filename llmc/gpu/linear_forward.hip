@@ -22,7 +22,8 @@ struct ForwardProduct : LinearForward {
 };
 
 void linear_forward(const LinearForward *op) {
-    bool aligned = is_aligned(op->C, op->inp, op->weight) && is_aligned(op->OC, op->out, op->gelu, op->bias, op->residual);
+    bool aligned = is_aligned(op->C, op->inp, op->weight) &&
+                   is_aligned(op->OC, op->out, op->gelu, op->bias, op->residual);
     specialize(aligned, [&](auto real, auto ALIGNED) {
         launch_gemm<ALIGNED>("linear_forward", {op->inp, op->weight, op->N, op->OC, op->C},
                              ForwardProduct<decltype(real)>{*op});

@@ -53,7 +53,8 @@ DEVICE Pack<Real, RUN> pack(Run run) {
         return bit_cast<Pack<float, RUN>>(run);
     } else {
         Pack<bf16, RUN> packed;
-        UNROLL for (int i = 0; i < RUN / 2; i++) packed.words[i] = round_to_bf16_pair(run[2 * i], run[2 * i + 1]);
+        UNROLL for (int i = 0; i < RUN / 2; i++) packed.words[i] =
+            round_to_bf16_pair(run[2 * i], run[2 * i + 1]);
         return packed;
     }
 }

@@ -32,8 +32,8 @@
 
 // Takes a kernel without a cast, as CUDA's does.
 template <class... Parameters>
-hipError_t hipLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void **arguments, size_t lds_bytes,
-                           hipStream_t stream) {
+hipError_t hipLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void **arguments,
+                           size_t lds_bytes, hipStream_t stream) {
     return hipLaunchKernel(reinterpret_cast<const void *>(kernel), grid, block, arguments, lds_bytes, stream);
 }
 #endif

@@ -5,12 +5,13 @@ namespace gpu {
 
 constexpr int COLUMNS = 16, TEAMS = 16;
 
-KERNEL(COLUMNS * TEAMS) sum_partials_kernel(float *out, const float *partials, int count, int width, int stride,
-                                           bool accumulate) {
+KERNEL(COLUMNS *TEAMS)
+sum_partials_kernel(float *out, const float *partials, int count, int width, int stride, bool accumulate) {
     auto &per_team = shared<float[TEAMS][COLUMNS]>();
     int own = thread_index() % COLUMNS, team = thread_index() / COLUMNS, col = block_index() * COLUMNS + own;
     float sum = 0;
-    if (col < width) UNROLL_BY(4) for (int p = team; p < count; p += TEAMS) sum += partials[size_t(p) * stride + col];
+    if (col < width)
+        UNROLL_BY(4) for (int p = team; p < count; p += TEAMS) sum += partials[size_t(p) * stride + col];
     per_team[team][own] = sum;
     barrier();
     if (team != 0 || col >= width) return;
@@ -19,8 +20,8 @@ KERNEL(COLUMNS * TEAMS) sum_partials_kernel(float *out, const float *partials, i
 }
 
 void sum_partials(float *out, const float *partials, int count, int width, int stride, bool accumulate) {
-    launch("sum_partials", sum_partials_kernel, ceil_div(width, COLUMNS), COLUMNS * TEAMS, out, partials, count, width,
-           stride, accumulate);
+    launch("sum_partials", sum_partials_kernel, ceil_div(width, COLUMNS), COLUMNS * TEAMS, out, partials,
+           count, width, stride, accumulate);
 }
 
 } // namespace gpu

@@ -46,7 +46,8 @@ struct Tile {
 
     DEVICE static unsigned offset(Position p) {
         unsigned swizzle = (p.row >> 1 & 3) ^ (p.row >> 3 & 1) * 6 ^ (p.row >> 4 & 1) * 2;
-        return p.k / PANEL * ROWS * 64 + ((p.row * 64 + p.k % PANEL * unsigned(sizeof(Stored))) ^ swizzle * 16);
+        return p.k / PANEL * ROWS * 64 +
+               ((p.row * 64 + p.k % PANEL * unsigned(sizeof(Stored))) ^ swizzle * 16);
     }
 
     // The offset of own + step, which have no set bit in common. The swizzle is linear, so it splits into a
@@ -58,8 +59,8 @@ struct Tile {
     template <class Fragment>
     DEVICE Fragment fragment(Position own, Position step) const {
         Pack<Stored, CHUNK> chunks[sizeof(Fragment) / 16];
-        UNROLL for (unsigned i = 0; i < sizeof(Fragment) / 16; i++)
-            chunks[i] = shared_load<Pack<Stored, CHUNK>>(bytes + offset(own, {step.row, step.k + i * CHUNK}));
+        UNROLL for (unsigned i = 0; i < sizeof(Fragment) / 16; i++) chunks[i] =
+            shared_load<Pack<Stored, CHUNK>>(bytes + offset(own, {step.row, step.k + i * CHUNK}));
         return bit_cast<Fragment>(chunks);
     }
 };
@@ -73,8 +74,8 @@ struct Stage {
     using Target = Tile<Stored, ROWS, DEPTH>;
     static constexpr int CHUNK = Target::CHUNK, PER_WORD = 4 / sizeof(Stored);
 
-    // A thread's unit is a chunk from each of LINES consecutive rows of memory. Turned, that is one or two words
-    // for each of CHUNK rows of the tile.
+    // A thread's unit is a chunk from each of LINES consecutive rows of memory. Turned, that is one or two
+    // words for each of CHUNK rows of the tile.
     static constexpr int WORDS = ROWS * DEPTH >= 2 * PER_WORD * CHUNK * THREADS ? 2 : 1;
     static constexpr int LINES = TRANSPOSED ? WORDS * PER_WORD : 1;
     static constexpr int UNITS = ROWS * DEPTH / (CHUNK * LINES), PASSES = ceil_div(UNITS, THREADS);
@@ -94,8 +95,8 @@ struct Stage {
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Position own = position(thread_index()), step = position(pass * THREADS);
             int row = own.row + step.row, k = own.k + step.k;
-            UNROLL for (int line = 0; line < LINES; line++)
-                held[pass][line] = source.template load<EDGE, CHUNK>(TRANSPOSED ? k + line : row, TRANSPOSED ? row : k);
+            UNROLL for (int line = 0; line < LINES; line++) held[pass][line] =
+                source.template load<EDGE, CHUNK>(TRANSPOSED ? k + line : row, TRANSPOSED ? row : k);
         }
     }
 
@@ -104,8 +105,8 @@ struct Stage {
             if (UNITS % THREADS && int(thread_index()) >= UNITS - pass * THREADS) break;
             Position own = position(thread_index()), step = position(pass * THREADS);
             if constexpr (TRANSPOSED) {
-                UNROLL for (int i = 0; i < CHUNK; i++)
-                    shared_store(tile.bytes + Target::offset(own, {step.row + i, step.k}), column(held[pass], i));
+                UNROLL for (int i = 0; i < CHUNK; i++) shared_store(
+                    tile.bytes + Target::offset(own, {step.row + i, step.k}), column(held[pass], i));
             } else {
                 shared_store(tile.bytes + Target::offset(own, step), widen<Stored>(held[pass][0]));
             }
@@ -127,19 +128,20 @@ struct Stage {
     }
 };
 
-// d += a b^T for one step of the core at depth k: the wave's M tiles of rows, against N tiles of b's rows from
-// `first_row` on.
+// d += a b^T for one step of the core at depth k: the wave's M tiles of rows, against N tiles of b's rows
+// from `first_row` on.
 template <class Core, int N, int M, class BTile>
-DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], const BTile &b, int first_row, int k) {
+DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], const BTile &b, int first_row,
+                     int k) {
     Position own = {unsigned(first_row + Core::b_row()), unsigned(Core::depth())};
-    UNROLL for (int n = 0; n < N; n++)
-        UNROLL for (int part = 0; part < Core::PARTS; part++) {
-            Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
-            Core::multiply(d[n], a, b.template fragment<typename Core::Fragment>(own, step), part);
-        }
+    UNROLL for (int n = 0; n < N; n++) UNROLL for (int part = 0; part < Core::PARTS; part++) {
+        Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
+        Core::multiply(d[n], a, b.template fragment<typename Core::Fragment>(own, step), part);
+    }
 }
 
-// Calls body(k) for each step of the core through DEPTH. The FMA core's steps are many and long, so they loop.
+// Calls body(k) for each step of the core through DEPTH. The FMA core's steps are many and long, so they
+// loop.
 template <class Core, int DEPTH, class Body>
 DEVICE void for_each_step(Body body) {
     if constexpr (std::is_same_v<Core, FmaCore>) {

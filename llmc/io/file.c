@@ -31,7 +31,8 @@ InputFile input_open(const char *path, Magic magic, const char *remedy) {
         fail(EXIT_BAD_INPUT, "%s: has %lld bytes, too few for the header of %s. %s", path,
              (long long)status.st_size, kind_of_file(magic), remedy);
 
-    InputFile file = {.path = path, .stream = fopen(path, "rb"), .payload_bytes = status.st_size - HEADER_BYTES};
+    InputFile file = {
+        .path = path, .stream = fopen(path, "rb"), .payload_bytes = status.st_size - HEADER_BYTES};
     if (!file.stream) fail(EXIT_BAD_INPUT, "%s: %s. Check who may read it.", path, strerror(errno));
     input_read(&file, file.header, HEADER_BYTES);
     if (file.header[0] != (int32_t)magic)
@@ -59,7 +60,8 @@ void input_close(InputFile *file) {
 __attribute__((noreturn)) static void abandon(OutputFile *file) {
     const char *cause = strerror(errno);
     unlink(file->temporary_path);
-    fail(EXIT_BAD_INPUT, "%s: cannot be written: %s. Check the folder and its free space.", file->path, cause);
+    fail(EXIT_BAD_INPUT, "%s: cannot be written: %s. Check the folder and its free space.", file->path,
+         cause);
 }
 
 OutputFile output_create(const char *path, const int32_t header[HEADER_INTS]) {

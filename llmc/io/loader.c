@@ -5,10 +5,13 @@
 
 #include "../fail.h"
 
-static const char remedy[] = "Make shards with: llmhip prepare TEXT -o DIR, or python dev/data/tinyshakespeare.py";
+static const char remedy[] =
+    "Make shards with: llmhip prepare TEXT -o DIR, or python dev/data/tinyshakespeare.py";
 
 static int batch_tokens(const Loader *loader) { return loader->settings.B * loader->settings.T; }
-static int batches_in(const Loader *loader, const Shard *shard) { return (shard->tokens - 1) / batch_tokens(loader); }
+static int batches_in(const Loader *loader, const Shard *shard) {
+    return (shard->tokens - 1) / batch_tokens(loader);
+}
 static const Shard *current_shard(const Loader *loader) {
     return &loader->shards[loader->shard_order[loader->shard_position]];
 }
@@ -17,10 +20,12 @@ static Shard read_header(const char *path) {
     InputFile file = input_open(path, MAGIC_SHARD, remedy);
     input_close(&file);
     if (file.header[1] != 1)
-        fail(EXIT_BAD_INPUT, "%s: is a shard of version %d; only 1 can be read. %s", path, file.header[1], remedy);
+        fail(EXIT_BAD_INPUT, "%s: is a shard of version %d; only 1 can be read. %s", path, file.header[1],
+             remedy);
     if (file.payload_bytes != 2LL * file.header[2])
-        fail(EXIT_BAD_INPUT, "%s: its header lists %d tokens, but it has %lld bytes for them. Copy or make it again.",
-             path, file.header[2], (long long)file.payload_bytes);
+        fail(EXIT_BAD_INPUT,
+             "%s: its header lists %d tokens, but it has %lld bytes for them. Copy or make it again.", path,
+             file.header[2], (long long)file.payload_bytes);
     return (Shard){.path = format_text("%s", path), .tokens = file.header[2]};
 }
 
@@ -98,7 +103,8 @@ const int32_t *loader_next(Loader *loader) {
         loader->batch[i] = shard->text ? shard->text[first + i] : loader->stored[i];
         if (loader->batch[i] >= loader->settings.V)
             fail(EXIT_BAD_INPUT,
-                 "%s: the token at offset %d has id %d, but the model's vocabulary has only %d. Prepare the data "
+                 "%s: the token at offset %d has id %d, but the model's vocabulary has only %d. Prepare the "
+                 "data "
                  "with the model's own tokenizer.",
                  shard->path, first + i, loader->batch[i], loader->settings.V);
     }

@@ -9,7 +9,8 @@
 
 enum { VERSION_FP32 = 3, VERSION_BF16 = 5 };
 
-static const char remedy[] = "Make one with: llmhip convert gpt2 gpt2_124M.bin, or train from scratch with -e d12.";
+static const char remedy[] =
+    "Make one with: llmhip convert gpt2 gpt2_124M.bin, or train from scratch with -e d12.";
 
 bool is_model_path(const char *text) {
     size_t length = strlen(text);
@@ -20,15 +21,16 @@ static InputFile open_model(const char *path, Config *config, Precision *precisi
     InputFile file = input_open(path, MAGIC_MODEL, remedy);
     const int32_t *h = file.header;
     if (h[1] != VERSION_FP32 && h[1] != VERSION_BF16)
-        fail(EXIT_BAD_INPUT, "%s: is a model of version %d; only 3 (fp32) and 5 (bf16) can be read. %s", path, h[1],
-             remedy);
+        fail(EXIT_BAD_INPUT, "%s: is a model of version %d; only 3 (fp32) and 5 (bf16) can be read. %s", path,
+             h[1], remedy);
     *precision = h[1] == VERSION_BF16 ? PRECISION_BF16 : PRECISION_FP32;
     *config = (Config){.max_T = h[2], .V = h[3], .L = h[4], .NH = h[5], .C = h[6], .Vp = h[7]};
     config_check(config, path);
     size_t expected = model_parameter_count(config) * precision_bytes(*precision);
     if ((size_t)file.payload_bytes != expected)
-        fail(EXIT_BAD_INPUT, "%s: has %lld bytes of weights, but its header describes %zu. Copy or convert it again.",
-             path, (long long)file.payload_bytes, expected);
+        fail(EXIT_BAD_INPUT,
+             "%s: has %lld bytes of weights, but its header describes %zu. Copy or convert it again.", path,
+             (long long)file.payload_bytes, expected);
     return file;
 }
 
@@ -50,8 +52,8 @@ void model_file_read(const char *path, float *parameters) {
     widen_to_fp32(precision, parameters, count);
     for (size_t i = 0; i < count; i++)
         if (!isfinite(parameters[i]))
-            fail(EXIT_BAD_INPUT, "%s: weight %zu is %f. Start from an earlier model, or convert it again.", path, i,
-                 parameters[i]);
+            fail(EXIT_BAD_INPUT, "%s: weight %zu is %f. Start from an earlier model, or convert it again.",
+                 path, i, parameters[i]);
 }
 
 void model_file_write(const char *path, const Config *config, Precision precision, const void *parameters) {

@@ -75,14 +75,16 @@ void report_start(const RunSummary *summary) {
     size_t parameters = model_parameter_count(c);
     fputs(as_json ? "{\"event\":\"start\",\"device\":\"" : "device: ", stdout);
     print_text(run.backend->name);
-    printf(as_json ? "\",\"precision\":\"%s\",\"memory_mib\":%.0f,\"parameters\":%zu,\"layers\":%d,\"channels\":%d,"
-                     "\"heads\":%d,\"vocab\":%d,\"context\":%d,\"steps\":%d,\"tokens_per_step\":%d,"
-                     "\"batch_size\":%d,\"seq_len\":%d}\n"
-                   : ", %s, using %.0f MiB\n"
-                     "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n"
-                     "run:    %d steps of %d tokens, in batches of %d x %d\n",
-           precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T,
-           run.steps, run.tokens_per_step, run.B, run.T);
+    printf(
+        as_json
+            ? "\",\"precision\":\"%s\",\"memory_mib\":%.0f,\"parameters\":%zu,\"layers\":%d,\"channels\":%d,"
+              "\"heads\":%d,\"vocab\":%d,\"context\":%d,\"steps\":%d,\"tokens_per_step\":%d,"
+              "\"batch_size\":%d,\"seq_len\":%d}\n"
+            : ", %s, using %.0f MiB\n"
+              "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n"
+              "run:    %d steps of %d tokens, in batches of %d x %d\n",
+        precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T,
+        run.steps, run.tokens_per_step, run.B, run.T);
 }
 
 // llm.c's formula, and its -100 for a device whose peak is unknown.
@@ -101,14 +103,16 @@ void report_step(int step, double loss, double norm, double learning_rate, doubl
         shown_rate = smoothed_rate / (1 - pow(0.95, step));
     }
     if (as_json)
-        printf("{\"event\":\"step\",\"step\":%d,\"steps\":%d,\"loss\":%.9g,\"norm\":%.9g,\"lr\":%.9g,\"ms\":%.3f,"
+        printf("{\"event\":\"step\",\"step\":%d,\"steps\":%d,\"loss\":%.9g,\"norm\":%.9g,\"lr\":%.9g,\"ms\":%"
+               ".3f,"
                "\"tokens_per_second\":%.1f}\n",
                step + 1, run.steps, loss, norm, learning_rate, 1e3 * seconds, rate);
     else
-        printf("step %4d/%d | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %.1f%% bf16 MFU | "
-               "%.0f tok/s\n",
-               step + 1, run.steps, loss, zscore_add(&losses, loss), norm, zscore_add(&norms, norm), learning_rate,
-               1e3 * seconds, percent_of_peak(rate), shown_rate);
+        printf(
+            "step %4d/%d | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %.1f%% bf16 MFU | "
+            "%.0f tok/s\n",
+            step + 1, run.steps, loss, zscore_add(&losses, loss), norm, zscore_add(&norms, norm),
+            learning_rate, 1e3 * seconds, percent_of_peak(rate), shown_rate);
     if (log_file) fprintf(log_file, "s:%d trl:%.4f lr:%.6f norm:%.2f\n", step, loss, learning_rate, norm);
 }
 
@@ -122,6 +126,7 @@ void report_validation(int step, double loss) {
 
 void report_end(void) {
     double average_ms = run.steps > 1 ? 1e3 * seconds_after_first_step / (run.steps - 1) : 0;
-    printf(as_json ? "{\"event\":\"end\",\"average_ms\":%f}\n" : "total average iteration time: %f ms\n", average_ms);
+    printf(as_json ? "{\"event\":\"end\",\"average_ms\":%f}\n" : "total average iteration time: %f ms\n",
+           average_ms);
     if (log_file) fclose(log_file);
 }

@@ -18,7 +18,8 @@ void report_log_to(const char *path);
 
 __attribute__((format(printf, 1, 2))) void report_note(const char *format, ...);
 void report_start(const RunSummary *summary);
-void report_step(int step, double loss, double norm, double learning_rate, double seconds); // step counts from 0
+void report_step(int step, double loss, double norm, double learning_rate,
+                 double seconds); // step counts from 0
 void report_validation(int step, double loss);
 void report_sample(const char *text);
 void report_saved(const char *path);

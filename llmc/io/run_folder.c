@@ -16,7 +16,8 @@ static void make_folders(const char *folder) {
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
         if (mkdir(path, 0777) != 0 && errno != EEXIST)
-            fail(EXIT_BAD_INPUT, "%s: cannot be created: %s. Choose another folder with -o.", path, strerror(errno));
+            fail(EXIT_BAD_INPUT, "%s: cannot be created: %s. Choose another folder with -o.", path,
+                 strerror(errno));
         *slash = '/';
     }
     free(path);
@@ -27,8 +28,9 @@ static void refuse_earlier_run(const char *folder) {
     if (!listing) fail(EXIT_BAD_INPUT, "-o %s: %s. Choose another folder.", folder, strerror(errno));
     for (const struct dirent *entry; (entry = readdir(listing));)
         if (fnmatch("model_[0-9]*.bin", entry->d_name, 0) == 0)
-            fail(EXIT_BAD_INPUT, "%s: holds %s from an earlier run. Choose another folder with -o, or move it away.",
-                 folder, entry->d_name);
+            fail(EXIT_BAD_INPUT,
+                 "%s: holds %s from an earlier run. Choose another folder with -o, or move it away.", folder,
+                 entry->d_name);
     closedir(listing);
 }
 
@@ -40,18 +42,22 @@ static void keep_tokenizer(const Tokenizer *tokenizer, const char *path) {
     Tokenizer present = tokenizer_read(path);
     if (present.table_bytes != tokenizer->table_bytes ||
         memcmp(present.table, tokenizer->table, present.table_bytes) != 0)
-        fail(EXIT_BAD_INPUT, "%s: is not this run's tokenizer. Choose another folder with -o, or move it away.", path);
+        fail(EXIT_BAD_INPUT,
+             "%s: is not this run's tokenizer. Choose another folder with -o, or move it away.", path);
     tokenizer_free(&present);
 }
 
 void run_folder_create(const char *folder, const Tokenizer *tokenizer) {
     make_folders(folder);
     refuse_earlier_run(folder);
-    char *tokenizer_path = format_text("%s/tokenizer.bin", folder), *log_path = format_text("%s/main.log", folder);
+    char *tokenizer_path = format_text("%s/tokenizer.bin", folder),
+         *log_path = format_text("%s/main.log", folder);
     if (tokenizer->count) keep_tokenizer(tokenizer, tokenizer_path);
     report_log_to(log_path);
     free(tokenizer_path);
     free(log_path);
 }
 
-char *run_folder_model_path(const char *folder, int step) { return format_text("%s/model_%08d.bin", folder, step); }
+char *run_folder_model_path(const char *folder, int step) {
+    return format_text("%s/model_%08d.bin", folder, step);
+}

@@ -19,22 +19,24 @@ static void index_table(Tokenizer *tokenizer, const char *path) {
         offset += 1u + tokenizer->table[offset];
     }
     if (token != tokenizer->count || offset != tokenizer->table_bytes)
-        fail(EXIT_BAD_INPUT, "%s: does not hold the %d tokens that its header lists. %s", path, tokenizer->count,
-             remedy);
+        fail(EXIT_BAD_INPUT, "%s: does not hold the %d tokens that its header lists. %s", path,
+             tokenizer->count, remedy);
 }
 
 Tokenizer tokenizer_read(const char *path) {
     InputFile file = input_open(path, MAGIC_TOKENIZER, remedy);
     int version = file.header[1];
     if (version != 1 && version != 2)
-        fail(EXIT_BAD_INPUT, "%s: is a tokenizer of version %d; only 1 and 2 can be read. %s", path, version, remedy);
+        fail(EXIT_BAD_INPUT, "%s: is a tokenizer of version %d; only 1 and 2 can be read. %s", path, version,
+             remedy);
     Tokenizer tokenizer = {.count = file.header[2],
                            .end_of_text = version == 1 ? GPT2_END_OF_TEXT : file.header[3],
                            .table_bytes = (size_t)file.payload_bytes};
     if (tokenizer.end_of_text < 0 || tokenizer.end_of_text >= tokenizer.count ||
         file.payload_bytes < tokenizer.count || file.payload_bytes > (LONGEST_TOKEN + 1LL) * tokenizer.count)
-        fail(EXIT_BAD_INPUT, "%s: its header (%d tokens, end of text %d) does not fit its %zu bytes of tokens. %s",
-             path, tokenizer.count, tokenizer.end_of_text, tokenizer.table_bytes, remedy);
+        fail(EXIT_BAD_INPUT,
+             "%s: its header (%d tokens, end of text %d) does not fit its %zu bytes of tokens. %s", path,
+             tokenizer.count, tokenizer.end_of_text, tokenizer.table_bytes, remedy);
     tokenizer.table = host_allocate(tokenizer.table_bytes, 1);
     input_read(&file, tokenizer.table, tokenizer.table_bytes);
     input_close(&file);
@@ -45,7 +47,8 @@ Tokenizer tokenizer_read(const char *path) {
 Tokenizer tokenizer_of_bytes(void) {
     static const char last_entry[] = "\015<|endoftext|>";
     const size_t bytes = 256;
-    Tokenizer tokenizer = {.count = 257, .end_of_text = 256, .table_bytes = 2 * bytes + sizeof last_entry - 1};
+    Tokenizer tokenizer = {
+        .count = 257, .end_of_text = 256, .table_bytes = 2 * bytes + sizeof last_entry - 1};
     tokenizer.table = host_allocate(tokenizer.table_bytes, 1);
     for (size_t byte = 0; byte < bytes; byte++) {
         tokenizer.table[2 * byte] = 1;

@@ -9,8 +9,9 @@
 #define LEAST_WAVES 1
 #endif
 
-#define KERNEL(threads) \
-    __attribute__((global, flatten, amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(LEAST_WAVES))) void
+#define KERNEL(threads)                                                                                      \
+    __attribute__((global, flatten, amdgpu_flat_work_group_size(1, threads),                                 \
+                   amdgpu_waves_per_eu(LEAST_WAVES))) void
 #define DEVICE __attribute__((device, always_inline)) inline
 #define UNROLL _Pragma("unroll")
 #define PRAGMA(text) _Pragma(#text)
@@ -30,9 +31,13 @@ DEVICE Layout &shared() {
 }
 
 template <class T>
-DEVICE T shared_load(const void *address) { return *static_cast<const T *>(address); }
+DEVICE T shared_load(const void *address) {
+    return *static_cast<const T *>(address);
+}
 template <class T>
-DEVICE void shared_store(void *address, T value) { *static_cast<T *>(address) = value; }
+DEVICE void shared_store(void *address, T value) {
+    *static_cast<T *>(address) = value;
+}
 
 // Orders LDS only, so that loads from global memory stay in flight across it. LLVM 18 cannot say that.
 DEVICE void barrier() {
@@ -51,7 +56,9 @@ DEVICE void barrier() {
 DEVICE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
 
 // The `value` that lane `source` holds.
-DEVICE uint32_t shuffle(uint32_t value, int source) { return __builtin_amdgcn_ds_bpermute(source * 4, value); }
+DEVICE uint32_t shuffle(uint32_t value, int source) {
+    return __builtin_amdgcn_ds_bpermute(source * 4, value);
+}
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }

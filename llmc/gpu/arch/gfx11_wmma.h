@@ -1,7 +1,8 @@
 // RDNA 3 (gfx11): v_wmma_f32_16x16x16_bf16, on waves of 32.
 //
 // The instruction gives a lane every second row of one column, so it is handed B first, with its rows
-// interleaved, and computes D^T. Each lane holds all 16 of k, and both half-waves must hold the same operands.
+// interleaved, and computes D^T. Each lane holds all 16 of k, and both half-waves must hold the same
+// operands.
 #pragma once
 
 #include "../pack.h"
@@ -23,9 +24,8 @@ struct MatrixCore {
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int) {
         using Operand = short __attribute__((vector_size(32)));
         using Sum = float __attribute__((vector_size(32)));
-        UNROLL for (int m = 0; m < M; m++)
-            d[m] = bit_cast<Run>(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(
-                bit_cast<Operand>(b), bit_cast<Operand>(a[m]), bit_cast<Sum>(d[m])));
+        UNROLL for (int m = 0; m < M; m++) d[m] = bit_cast<Run>(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(
+            bit_cast<Operand>(b), bit_cast<Operand>(a[m]), bit_cast<Sum>(d[m])));
     }
 
     // The other half of the row is in the other half-wave.

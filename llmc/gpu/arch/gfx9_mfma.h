@@ -1,8 +1,8 @@
 // CDNA 2 and later (gfx90a, gfx942): v_mfma_f32_16x16x16_bf16, on waves of 64.
 //
-// The instruction gives a lane four rows of one column, so it is handed B first and computes D^T. Two of them,
-// on interleaved rows of B, make a Run. Two more go twice as deep, so that an operand is one 16-byte load; that
-// visits k out of order, but equally for A and B.
+// The instruction gives a lane four rows of one column, so it is handed B first and computes D^T. Two of
+// them, on interleaved rows of B, make a Run. Two more go twice as deep, so that an operand is one 16-byte
+// load; that visits k out of order, but equally for A and B.
 #pragma once
 
 #include "../pack.h"
@@ -24,12 +24,11 @@ struct MatrixCore {
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int part) {
         using Operand = short __attribute__((vector_size(8)));
         using Sum = float __attribute__((vector_size(16)));
-        UNROLL for (int half = 0; half < 2; half++)
-            UNROLL for (int m = 0; m < M; m++) {
-                Sum sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
-                    piece<Operand>(b, half), piece<Operand>(a[m], half), piece<Sum>(d[m], part), 0, 0, 0);
-                UNROLL for (int i = 0; i < 4; i++) d[m][4 * part + i] = sum[i];
-            }
+        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int m = 0; m < M; m++) {
+            Sum sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
+                piece<Operand>(b, half), piece<Operand>(a[m], half), piece<Sum>(d[m], part), 0, 0, 0);
+            UNROLL for (int i = 0; i < 4; i++) d[m][4 * part + i] = sum[i];
+        }
     }
 
     DEVICE static Fragment to_fragment(Run run, int) { return pack<bf16>(run); }

@@ -23,9 +23,13 @@ DEVICE Layout &shared() {
 }
 
 template <class T>
-DEVICE T shared_load(const void *address) { return *static_cast<const T *>(address); }
+DEVICE T shared_load(const void *address) {
+    return *static_cast<const T *>(address);
+}
 template <class T>
-DEVICE void shared_store(void *address, T value) { *static_cast<T *>(address) = value; }
+DEVICE void shared_store(void *address, T value) {
+    *static_cast<T *>(address) = value;
+}
 
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void schedule_fence() {}

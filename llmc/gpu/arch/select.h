@@ -31,7 +31,8 @@ DEVICE int wave() { return thread_index() / WAVE; }
 } // namespace gpu
 
 #include "fma.h"
-#if defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
+#if defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) ||              \
+    defined(__gfx950__)
 #include "gfx9_mfma.h"
 #elif defined(__GFX11__)
 #include "gfx11_wmma.h"

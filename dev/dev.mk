@@ -1,0 +1,66 @@
+# What contributors build and run. The Makefile includes this.
+
+# ---- The source emulator. SANITIZE=address,undefined builds it, and all host code, with those sanitizers.
+
+EMU_FAMILIES ?= gfx906 gfx942 gfx1030 gfx1100 gfx1201 sm80
+DEFINES_gfx906 := -D__GFX9__
+DEFINES_gfx942 := -D__GFX9__ -D__gfx942__
+DEFINES_gfx1100 := -D__GFX11__
+DEFINES_gfx1201 := -D__gfx1201__
+DEFINES_sm80 := -DLLMHIP_NVIDIA
+COMMAND_emu = $(CXX) -x c++ -std=c++17 -fno-strict-aliasing -fno-exceptions $(CXXFLAGS) $(WARNINGS) -Wno-psabi $(SANITIZERS)
+
+EMULATOR := $(patsubst %.cpp,$(BUILD)/emu/%.o,$(filter-out %/open.cpp,$(wildcard dev/emulator/*.cpp)))
+$(BUILD)/emu/%.o: %.cpp $(BUILD)/emu.command
+	$(call compile,$(COMMAND_emu) -O3)
+
+define emulated_family
+EMULATED_KERNELS += $(KERNELS:llmc/gpu/%.hip=$(BUILD)/emu/$1/%.o)
+$(BUILD)/emu/$1/%.o: llmc/gpu/%.hip $(BUILD)/emu.command
+	$$(call compile,$$(COMMAND_emu) -include dev/emulator/primitives.h $(DEFINES_$1) -Dgpu=$1 -Dgpu_open=gpu_open_$1)
+endef
+$(foreach family,$(EMU_FAMILIES),$(eval $(call emulated_family,$(family))))
+
+COMMAND_families = $(EMU_FAMILIES)
+$(BUILD)/train_gpt2emu: $(TRAINER)
+$(BUILD)/op_server_emu: $(OP_SERVER)
+$(BUILD)/train_gpt2emu $(BUILD)/op_server_emu: $(EMULATED_KERNELS) $(BUILD)/emu/dev/emulator/open.o $(BUILD)/families.command
+$(BUILD)/emulator_probe: $(BUILD)/emu/tests/emulator_probe.o $(BUILD)/host/llmc/fail.o $(BUILD)/host/llmc/arena.o
+$(BUILD)/train_gpt2emu $(BUILD)/op_server_emu $(BUILD)/emulator_probe: $(EMULATOR)
+	$(call link,$(CXX) -rdynamic,-ldl)
+
+# ---- Python
+
+VENV ?= .venv
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# ---- Tests and linters
+
+LLVM_TOOL = $(or $(shell command -v $1-19),$1)
+C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* tests,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
+
+test: $(VENV)/installed $(BUILD)/train_gpt2 $(BUILD)/train_gpt2emu
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(call LLVM_TOOL,clang-format) --dry-run --Werror $(C_SOURCES)
+	$(call LLVM_TOOL,clang-tidy) --quiet train_gpt2.hip $(filter-out llmc/cpu/isa_avx% llmc/cpu/isa_neon.c,$(HOST_SOURCES)) \
+	    -- -x c -std=gnu11 -D_GNU_SOURCE -Illmc
+
+# ---- Measurements. These need your own PyTorch, built for your GPU: PYTHON names the interpreter that has it.
+
+GPU_SUFFIX = $(if $(AMD_GPUS),amd,$(if $(shell nvidia-smi -L 2>/dev/null),cu))
+
+bench: train_gpt2 $(VENV)/installed
+	$(VENV)/bin/python -m dev.bench ./train_gpt2 $(BENCH_FLAGS)
+
+gpu-check:
+	$(if $(GPU_SUFFIX),,$(error No AMD or NVIDIA GPU was found. "make test" checks the kernels under the emulator))
+	$(MAKE) train_gpt2$(GPU_SUFFIX) $(BUILD)/op_server_$(GPU_SUFFIX)
+	PYTHONPATH=python $(PYTHON) -m dev.gpu_check ./train_gpt2$(GPU_SUFFIX) $(BUILD)/op_server_$(GPU_SUFFIX)

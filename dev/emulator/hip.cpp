@@ -1,0 +1,100 @@
+// The runtime. Work waits in its stream until the host synchronises, the latest moment that HIP allows, so a
+// host that reads a result early or reuses a buffer early gets wrong numbers every time.
+#include "hip.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <vector>
+
+using namespace emulator;
+
+struct EmulatedStream {
+    std::vector<std::function<void()>> work;
+};
+
+static std::deque<EmulatedStream> streams;
+static std::vector<std::unique_ptr<char[]>> pinned_memory;
+
+const char *hipGetErrorName(hipError_t status) {
+    switch (status) {
+    case hipSuccess: return "hipSuccess";
+    case hipErrorInvalidValue: return "hipErrorInvalidValue";
+    case hipErrorOutOfMemory: return "hipErrorOutOfMemory";
+    case hipErrorInvalidConfiguration: return "hipErrorInvalidConfiguration";
+    case hipErrorNoDevice: return "hipErrorNoDevice";
+    }
+    return "hipErrorUnknown";
+}
+
+hipError_t hipGetDeviceCount(int *count) {
+    *count = 1;
+    return hipSuccess;
+}
+
+hipError_t hipSetDevice(int index) { return index == 0 ? hipSuccess : hipErrorInvalidValue; }
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int) {
+    *properties = {};
+    snprintf(properties->name, sizeof properties->name, "%s under the source emulator", family().name);
+    properties->multiProcessorCount = family().compute_units;
+    return hipSuccess;
+}
+
+hipError_t hipMalloc(void **memory, size_t bytes) {
+    *memory = allocate(bytes);
+    return *memory ? hipSuccess : hipErrorOutOfMemory;
+}
+
+hipError_t hipFree(void *memory) {
+    for (EmulatedStream &stream : streams) hipStreamSynchronize(&stream);
+    return !memory || release(memory) ? hipSuccess : hipErrorInvalidValue;
+}
+
+hipError_t hipHostMalloc(void **memory, size_t bytes, unsigned) {
+    *memory = pinned_memory.emplace_back(new char[bytes]).get();
+    return hipSuccess;
+}
+
+hipError_t hipStreamCreate(hipStream_t *stream) {
+    *stream = &streams.emplace_back();
+    return hipSuccess;
+}
+
+hipError_t hipStreamSynchronize(hipStream_t stream) {
+    set_device_access(true);
+    for (const auto &work : stream->work) work();
+    stream->work.clear();
+    check_guards();
+    set_device_access(false);
+    return hipSuccess;
+}
+
+hipError_t hipMemcpyAsync(void *to, const void *from, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
+    bool to_device = kind == hipMemcpyHostToDevice;
+    if (is_device_memory(to, bytes) != to_device || is_device_memory(from, bytes) == to_device)
+        return hipErrorInvalidValue;
+    stream->work.emplace_back([=] { memcpy(to, from, bytes); });
+    return hipSuccess;
+}
+
+hipError_t hipMemsetAsync(void *memory, int byte, size_t bytes, hipStream_t stream) {
+    if (!is_device_memory(memory, bytes)) return hipErrorInvalidValue;
+    stream->work.emplace_back([=] { memset(memory, byte, bytes); });
+    return hipSuccess;
+}
+
+hipError_t emulator::enqueue_kernel(const void *kernel, dim3 grid, dim3 block, hipStream_t stream,
+                                    std::function<void()> thread) {
+    // AMD counts a grid in threads, in 32 bits; NVIDIA in blocks, in 31.
+    if (grid.x == 0 || block.x == 0 || block.x > 1024 || grid.x > INT32_MAX ||
+        uint64_t(grid.x) * block.x > UINT32_MAX)
+        return hipErrorInvalidConfiguration;
+    stream->work.emplace_back([=, thread = std::move(thread)] {
+        auto call = [](const void *closure) { (*static_cast<const std::function<void()> *>(closure))(); };
+        run({kernel, grid.x, block.x, call, &thread});
+    });
+    return hipSuccess;
+}
