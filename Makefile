@@ -74,7 +74,7 @@ ALL_TARGETS := gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201
 HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
 HIP_INSTALL := sudo apt install clang-19 lld-19 libamdhip64-dev (or install ROCm and set ROCM_PATH)
 
-ifneq ($(filter %amd gpu-check,$(GOALS)),)
+ifneq ($(filter %amd audit machine-code gpu-check,$(GOALS)),)
 AMD_GPUS := $(shell llmc/gpu/find_hip.sh gpus)
 comma := ,
 TARGETS := $(subst ;, ,$(subst $(comma), ,$(or $(AMDGPU_TARGETS),$(AMD_GPUS),gfx1100)))

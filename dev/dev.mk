@@ -8,7 +8,8 @@ DEFINES_gfx942 := -D__GFX9__ -D__gfx942__
 DEFINES_gfx1100 := -D__GFX11__
 DEFINES_gfx1201 := -D__gfx1201__
 DEFINES_sm80 := -DLLMHIP_NVIDIA
-COMMAND_emu = $(CXX) -x c++ -std=c++17 -fno-strict-aliasing -fno-exceptions $(CXXFLAGS) $(WARNINGS) -Wno-psabi $(SANITIZERS)
+COMMAND_emu = $(CXX) -x c++ -std=c++17 -fno-strict-aliasing -fno-exceptions $(CXXFLAGS) $(WARNINGS) -Wno-psabi \
+    -Wno-unknown-pragmas $(SANITIZERS)
 
 EMULATOR := $(patsubst %.cpp,$(BUILD)/emu/%.o,$(filter-out %/open.cpp,$(wildcard dev/emulator/*.cpp)))
 $(BUILD)/emu/%.o: %.cpp $(BUILD)/emu.command
@@ -36,6 +37,8 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	@touch $@
+
+-include dev/amd/amd.mk
 
 # ---- Tests and linters
 

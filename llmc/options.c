@@ -56,6 +56,7 @@ static const Flag flags[] = {
     {NULL, "--tokenizer", TEXT, FIELD(tokenizer), "FILE", NULL, "(tokenizer.bin beside the shards, or " DEFAULT_TOKENIZER ")", 0},
     {NULL, "--dump-state", TEXT, FIELD(dump_state), "FILE", NULL, "write the first step's logits, loss and gradients", 0},
     {NULL, "--json", SWITCH, FIELD(json), "", NULL, "print one JSON object a line", 0},
+    {NULL, "--self-test", SWITCH, FIELD(self_test), "", NULL, "check every GPU kernel against the CPU, and exit", 0},
 };
 
 // Defaults that suit the built-in text. The command line still wins.

@@ -26,7 +26,7 @@ typedef struct {
     DeviceChoice device;
     int precision; // a Precision, or UNSET
     int seed, threads;
-    int json;
+    int json, self_test;
     bool demo; // no files were named and llm.c's are absent, so the built-in text is the data
 } Options;
 
