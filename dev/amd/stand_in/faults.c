@@ -1,0 +1,126 @@
+// The machine that the stand-in plays, and what goes wrong on it.
+//
+// LLMHIP_STAND_IN_DEVICES  GPUs separated by ";", each a list of settings separated by ",". Empty for none.
+//     target=gfx1100       as in gcnArchName, with any features: gfx942:sramecc+:xnack-
+//     name=Stand-in GPU
+//     memory=24576         in MiB
+//     held=0               MiB that other processes hold
+//     units=48             compute units
+//     integrated=0
+//     atomics=1            0 refuses every kernel that declares a hostcall buffer, with error 401
+// LLMHIP_STAND_IN_FAULTS   faults separated by ";", each FUNCTION:WHEN:ERROR. Calls count from 1.
+//     hipMalloc:3:2              the third call fails with error 2
+//     hipLaunchKernel:5+:401     the fifth fails, and every later one
+//     hipLaunchKernel:5++:719    the fifth fails, and every later call of any function: the GPU is lost
+// LLMHIP_STAND_IN_VERSION  what hipRuntimeGetVersion gives; 60200000 unless set. Below 70000000:
+//     a call that succeeds erases the last error;
+//     a GPU that the binary has no code for leaves every GPU after it without code too, as in ROCm 6.2's
+//     FatBinaryInfo::ExtractFatBinaryUsingCOMGR. Which release changed that, if any, has not been checked.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "stand_in.h"
+
+enum { MOST_DEVICES = 16, MOST_FAULTS = 16, HIP_7 = 70000000 };
+
+typedef struct {
+    char function[64];
+    long first, calls;
+    int reach; // the number of "+"
+    hipError_t error;
+} Fault;
+
+static Device devices[MOST_DEVICES];
+static Fault faults[MOST_FAULTS];
+static int devices_listed, faults_listed, version;
+static hipError_t last_error;
+
+static void set(Device *device, const char *setting) {
+    char key[16], value[256];
+    if (sscanf(setting, "%15[^=]=%255[^\n]", key, value) != 2) give_up("\"%s\" is not KEY=VALUE.", setting);
+    long number = strtol(value, NULL, 10);
+    if (strcmp(key, "target") == 0)
+        snprintf(device->target, sizeof device->target, "%.63s", value);
+    else if (strcmp(key, "name") == 0)
+        strcpy(device->name, value);
+    else if (strcmp(key, "memory") == 0)
+        device->memory = (size_t)number << 20;
+    else if (strcmp(key, "held") == 0)
+        device->held = (size_t)number << 20;
+    else if (strcmp(key, "units") == 0)
+        device->compute_units = (int)number;
+    else if (strcmp(key, "integrated") == 0)
+        device->integrated = number;
+    else if (strcmp(key, "atomics") == 0)
+        device->atomics = number;
+    else
+        give_up("a device has no setting \"%s\".", key);
+}
+
+static void add_device(char *settings) {
+    if (devices_listed == MOST_DEVICES) give_up("more than %d devices.", MOST_DEVICES);
+    Device *device = &devices[devices_listed++];
+    *device = (Device){"gfx1100", "Stand-in GPU", (size_t)24 << 30, .compute_units = 48, .atomics = true};
+    while (settings) set(device, strsep(&settings, ","));
+}
+
+static void add_fault(char *text) {
+    if (faults_listed == MOST_FAULTS) give_up("more than %d faults.", MOST_FAULTS);
+    Fault *fault = &faults[faults_listed++];
+    char when[32], *pluses;
+    int error;
+    if (sscanf(text, "%63[^:]:%31[0-9+]:%d", fault->function, when, &error) != 3)
+        give_up("\"%s\" is not FUNCTION:WHEN:ERROR.", text);
+    fault->first = strtol(when, &pluses, 10);
+    fault->reach = (int)strlen(pluses);
+    fault->error = (hipError_t)error;
+}
+
+static void for_each_item(const char *variable, const char *fallback, void (*add)(char *)) {
+    char *list = strdup(getenv(variable) ? getenv(variable) : fallback);
+    for (char *rest = list, *item; (item = strsep(&rest, ";"));)
+        if (*item) add(item);
+    free(list);
+}
+
+__attribute__((constructor)) static void configure(void) {
+    for_each_item("LLMHIP_STAND_IN_DEVICES", "target=gfx1100", add_device);
+    for_each_item("LLMHIP_STAND_IN_FAULTS", "", add_fault);
+    const char *text = getenv("LLMHIP_STAND_IN_VERSION");
+    version = text ? (int)strtol(text, NULL, 10) : 60200000;
+}
+
+int device_count(void) { return devices_listed; }
+Device *device_at(int index) { return index >= 0 && index < devices_listed ? &devices[index] : NULL; }
+int runtime_version(void) { return version; }
+bool missing_code_spreads(void) { return version < HIP_7; }
+
+// ROCm 6's headers rename some calls, as in hipGetDevicePropertiesR0600.
+static bool is_named(const char *function, const char *name) {
+    size_t length = strlen(name);
+    return strncmp(function, name, length) == 0 &&
+           (!function[length] || !strncmp(function + length, "R0", 2));
+}
+
+hipError_t injected_fault(const char *function) {
+    hipError_t error = hipSuccess;
+    for (Fault *fault = faults; fault < faults + faults_listed; fault++) {
+        bool named = is_named(function, fault->function);
+        fault->calls += named;
+        bool due = fault->reach == 0 ? fault->calls == fault->first : fault->calls >= fault->first;
+        if (due && (named || fault->reach == 2) && !error) error = fault->error;
+    }
+    return error;
+}
+
+hipError_t remember(hipError_t status) {
+    if (status != hipSuccess || version < HIP_7) last_error = status;
+    return status;
+}
+
+hipError_t hipGetLastError(void) {
+    hipError_t error = last_error;
+    last_error = hipSuccess;
+    return error;
+}
