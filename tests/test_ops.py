@@ -1,10 +1,15 @@
 """Every operation of every back end against PyTorch in float64. The cases are in dev/opcheck/cases.py."""
 
+import math
+import os
 import platform
 from pathlib import Path
 
 import pytest
-from dev.opcheck import Server, check, contract, report, select
+import torch
+
+from dev.opcheck import Server, ServerError, check, contract, report, select
+from dev.opcheck.checker import FP32_LIMIT, judge
 
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]
 # The name that each instruction set reports, and the flags that it needs in /proc/cpuinfo.
@@ -26,6 +31,48 @@ def check_all(server):
 
 def test_every_operation_has_cases():
     assert {case.operation for case in select()} == contract.operations().keys()
+
+
+@pytest.mark.parametrize("wrong", [0.0, 1.01e-5, math.nan, math.inf])
+def test_one_wrong_element_fails_even_beside_a_large_one(wrong):
+    expected = torch.full((2, 50_000), 1e-5, dtype=torch.float64)
+    expected[0, 0] = -1
+    actual = expected.float()
+    assert judge(actual, expected, FP32_LIMIT)[1] == ""
+    actual[1, 7] = wrong
+    assert judge(actual, expected, FP32_LIMIT)[1].startswith("1 of 100,000 elements are off; [1, 7] is")
+
+
+@pytest.mark.parametrize(
+    ("misbehave", "fault"),
+    [
+        (lambda arguments, _: {**arguments, "count": arguments["count"] - 1}, "1 of 4,099 elements are off"),
+        (lambda arguments, _: {**arguments, "v": arguments["grads"]}, "should not have changed"),
+        (lambda arguments, call: {**arguments, "beta1": 0.9 + call * 1e-7}, "a second call gave other bits"),
+    ],
+)
+def test_the_checker_names_a_planted_fault(make, misbehave, fault):
+    class Faulty(Server):
+        calls = 0
+
+        def call(self, operation, arguments):
+            super().call(operation, misbehave(arguments, self.calls))
+            self.calls += 1
+
+    (case,) = select("adamw count=4099")
+    with Faulty([make("build/op_server_cpu")], "cpu") as server:
+        assert fault in report(check(server, case))
+
+
+def test_an_unknown_instruction_set_is_refused_with_the_choices(make):
+    with pytest.raises(ServerError, match=r"(?s)status 3.*LLMHIP_CPU_ISA=mmx.*portable"):
+        Server([make("build/op_server_cpu")], "cpu", env={"LLMHIP_CPU_ISA": "mmx"})
+
+
+def test_threads_default_to_the_affinity_mask(make, require_tool):
+    one_core = [require_tool("taskset"), "-c", str(min(os.sched_getaffinity(0)))]
+    with Server([*one_core, make("build/op_server_cpu")], "cpu") as server:
+        assert server.name.endswith(", 1 thread)")
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

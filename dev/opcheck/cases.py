@@ -46,6 +46,7 @@ ATTENTION_SHAPES: list[dict[str, Any]] = [
     dict(B=1, T=70, C=192, NH=2),
     dict(B=1, T=200, C=128, NH=1),
     dict(B=1, T=131, C=37, NH=1),
+    dict(B=1, T=385, C=8, NH=1),
     dict(B=1, T=70, C=128, NH=2, misaligned=True),
 ]
 

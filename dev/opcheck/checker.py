@@ -45,8 +45,8 @@ def report(results: Iterable[Result]) -> str:
 def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Each element's error, relative to its own size plus the tensor's mean size. NaN counts as infinite.
 
-    The mean forgives cancellation in a sum that comes out near zero. Unlike the maximum, it does not let a few
-    large elements, such as the targets in a softmax gradient, excuse all the others.
+    The mean forgives cancellation in a sum that comes out near zero. Unlike the maximum, it does not let
+    a few large elements, such as the targets in a softmax gradient, excuse all the others.
     """
     size = expected.abs()
     size += size.mean() + torch.finfo(torch.float32).tiny

@@ -152,13 +152,51 @@ static void attend(const AttentionForward *op, Head head, Index first, Index end
     }
 }
 
+// The last query alone, as when sampling. It uses each key once, so it reads them where they lie.
+static void attend_last(const AttentionForward *op, Head head) {
+    enum { KEYS_AHEAD = 8 };
+    Index T = op->T, C = op->C, size = head.size;
+    Matrix qkv = by_rows((const float *)op->qkv + head.qkv, 3 * C);
+    Vec out[MAX_HEAD_SIZE / LANES] = {0};
+    float peak = -INFINITY, total = 0;
+    for (Index first = 0; first < T; first += LANES) {
+        Index keys = min(T - first, LANES);
+        Vec scores = broadcast(-INFINITY);
+        for (Index key = 0; key < keys; key++) {
+            const float *k = from(qkv, first + key, C).data;
+            for (Index d = 0; d < size; d += LINE_FLOATS) {
+                prefetch(k, KEYS_AHEAD * qkv.row_stride + d);
+                prefetch(k, KEYS_AHEAD * qkv.row_stride + C + d); // the value
+            }
+            scores[key] = dot(from(qkv, T - 1, 0).data, k, size) * head.scale * LOG2_E;
+        }
+        float old_peak = peak;
+        peak = max_lane(maximum(broadcast(old_peak), scores));
+        Vec weights = power_of_two(scores - peak), decay = power_of_two(broadcast(old_peak - peak));
+        total = total * decay[0] + sum_lanes(weights);
+        for (Index d = 0; d < size; d += LANES) {
+            Vec sum = out[d / LANES] * decay;
+            for (Index key = 0; key < keys; key++)
+                sum += weights[key] * load_up_to(from(qkv, first + key, 2 * C + d).data, size - d);
+            out[d / LANES] = sum;
+        }
+    }
+    for (Index d = 0; d < size; d += LANES)
+        store_up_to((float *)op->out + head.out + (T - 1) * C + d, out[d / LANES] / total, size - d);
+    op->lse[head.statistics + T - 1] = peak + log2f(total);
+}
+
 // An item is one block of queries of one head.
 static void attend_blocks(const void *context, int begin, int end) {
     const AttentionForward *op = context;
     Index blocks = ceil_div(op->T - op->first, SPAN);
     for (Index item = begin; item < end; item++) {
         Index first = op->first + (blocks - 1 - item % blocks) * SPAN; // the most work first
-        attend(op, find_head(item / blocks, op->T, op->C, op->NH), first, min(first + SPAN, op->T));
+        Head head = find_head(item / blocks, op->T, op->C, op->NH);
+        if (first == op->T - 1)
+            attend_last(op, head);
+        else
+            attend(op, head, first, min(first + SPAN, op->T));
     }
 }
 

@@ -2,7 +2,7 @@
 #include <arm_neon.h>
 
 typedef float32x4_t Vec;
-enum { LANES = 4, TILE_ROWS = 8, TILE_VECTORS = 3 };
+enum { LANES = 4, TILE_ROWS = 4, TILE_VECTORS = 4 };
 
 static inline Vec maximum(Vec a, Vec b) { return vmaxq_f32(a, b); }
 static inline Vec square_root(Vec x) { return vsqrtq_f32(x); }

@@ -19,7 +19,6 @@ static void multiply_few_rows(const void *context, int begin, int end) {
                 Vec x = load_up_to(g->a.data + i * K + k, K - k);
                 UNROLL for (int c = 0; c < LANES; c++) {
                     const float *weights = g->b.data + (j + min(c, columns - 1)) * K + k;
-                    prefetch(weights, LANES * K);
                     sums[c] += x * load_up_to(weights, K - k);
                 }
             }

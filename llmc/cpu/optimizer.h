@@ -8,7 +8,21 @@
 #include "pool.h"
 #include "vector.h"
 
-enum { CHUNK = 4096, PREFETCH_DISTANCE = 1024 }; // floats
+enum { PAGE_FLOATS = 1024, STREAMS = 8, CHUNK = STREAMS * PAGE_FLOATS };
+
+// Reads its pages side by side: the hardware prefetches each on its own, so more loads are in flight.
+INLINE float chunk_squares(const float *values, Index count) {
+    if (count < CHUNK) return dot(values, values, count);
+    Vec sums[STREAMS] = {0};
+    for (Index i = 0; i < PAGE_FLOATS; i += LANES) {
+        UNROLL for (Index page = 0; page < STREAMS; page++) {
+            Vec x = load(values + page * PAGE_FLOATS + i);
+            sums[page] += x * x;
+        }
+    }
+    UNROLL for (int page = 1; page < STREAMS; page++) sums[0] += sums[page];
+    return sum_lanes(sums[0]);
+}
 
 static Index norm_parts(const GlobalNorm *op) { return min(ceil_div((Index)op->count, CHUNK), MAX_PARTS); }
 
@@ -18,15 +32,8 @@ static void sum_squares(const void *context, int begin, int end) {
     Index count = (Index)op->count, chunks = ceil_div(count, CHUNK), parts = norm_parts(op);
     for (Index part = begin; part < end; part++) {
         double total = 0;
-        for (Index chunk = part * chunks / parts; chunk < (part + 1) * chunks / parts; chunk++) {
-            Vec sum = {0};
-            for (Index i = chunk * CHUNK; i < min((chunk + 1) * CHUNK, count); i += LANES) {
-                prefetch(op->values, i + PREFETCH_DISTANCE);
-                Vec x = load_up_to(op->values + i, count - i);
-                sum += x * x;
-            }
-            total += sum_lanes(sum);
-        }
+        for (Index chunk = part * chunks / parts; chunk < (part + 1) * chunks / parts; chunk++)
+            total += chunk_squares(op->values + chunk * CHUNK, count - chunk * CHUNK);
         ((double *)shared_scratch())[part] = total;
     }
 }

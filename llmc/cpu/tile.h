@@ -18,6 +18,13 @@ typedef Vec Tile[TILE_ROWS][TILE_VECTORS];
 #define FOR_TILE(r, v, vectors)                                                                              \
     UNROLL for (Index r = 0; r < TILE_ROWS; r++) UNROLL for (Index v = 0; v < (vectors); v++)
 
+// Fixes a sum's place in the order of instructions. Left free, clang loads ahead and spills the tile.
+#if defined(__clang__) && defined(__x86_64__)
+#define PIN(x) __asm__ volatile("" : "+v"(x))
+#else
+#define PIN(x) (void)(x)
+#endif
+
 INLINE void clear_tile(int vectors, Tile tile) { FOR_TILE(r, v, vectors) tile[r][v] = (Vec){0}; }
 
 INLINE void add_to_tile(int vectors, Tile tile, const float *from, Index stride) {
@@ -34,6 +41,10 @@ INLINE void multiply_tile(int vectors, Tile tile, Matrix a, Index rows, const fl
     _Pragma("GCC unroll 4") for (Index k = begin; k < end; k++) {
         Vec right[TILE_VECTORS];
         UNROLL for (Index v = 0; v < vectors; v++) right[v] = load(b + k * b_stride + v * LANES);
-        FOR_TILE(r, v, vectors) tile[r][v] += *from(a, min(r, rows - 1), k).data * right[v];
+        UNROLL for (Index r = 0; r < TILE_ROWS; r++) {
+            float left = *from(a, min(r, rows - 1), k).data;
+            UNROLL for (Index v = 0; v < vectors; v++) tile[r][v] += left * right[v];
+            UNROLL for (Index v = 0; v < vectors; v++) PIN(tile[r][v]);
+        }
     }
 }
