@@ -23,6 +23,7 @@ from llmhip._trainer import Event, find_trainer, run_events, select, trainer_com
 ROOT = Path(__file__).resolve().parent.parent
 GPT2_124M = Config(layers=12, channels=768, heads=12, vocab=50257, context=1024)
 WARM_UP_STEPS = 2
+BUSY_LOAD = 0.7
 OURS = "llmhip"
 
 
@@ -126,6 +127,9 @@ def bench(options: argparse.Namespace, shard: Path) -> bool:
     print(
         f"{config.descriptor}\n{OURS} on {start['device']}, {start['precision']}; PyTorch on {torch_device}"
     )
+
+    if (load := os.getloadavg()[0]) > BUSY_LOAD and not on_gpu:
+        print(f"The load average is {load:.1f}. Figures from a busy machine mislead, mostly against PyTorch.")
 
     finished = True
     for B, T in options.shapes or ([(8, 1024)] if on_gpu else [(4, 64), (1, 1024)]):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from llmhip._model import Config, read_model
+from llmhip._model import Config, read_model, write_model
 from llmhip._reference import forward, token_losses
-from llmhip._synthetic import SMALL
+from llmhip._synthetic import SMALL, random_model
 from llmhip._trainer import batch_order
 from tests.helpers import llmhip, transformers_model
 
@@ -80,6 +80,16 @@ def faulty(tmp_path):
 def test_it_names_the_first_wrong_gradient_in_backward_order(make, faulty, scale, count, first):
     output = llmhip("parity", "--trainer", faulty(make("train_gpt2"), scale=scale), *SHORT, status=1)
     assert f"FAIL: {count} of 34 checks are off. The first is gradient of {first}." in output
+
+
+def test_a_trainer_that_stops_at_a_nan_still_gets_a_table(make, tmp_path):
+    model = random_model(SMALL)
+    model.weights["fcb[1]"][0] = np.nan
+    write_model(tmp_path / "nan.bin", model, "fp32")
+    options = ("--model", tmp_path / "nan.bin", "--plot", tmp_path / "nan.svg")
+    output = llmhip("parity", "--trainer", make("train_gpt2"), *options, *SHORT, status=1)
+    assert "diverged" in output
+    assert "The first is logits." in output
 
 
 @pytest.mark.parametrize("flags", [("-l", "1.1e-4"), ("-c", "30")], ids=["learning rate", "weight decay"])

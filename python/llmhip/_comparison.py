@@ -46,6 +46,7 @@ class Report:
     title: str
     first_step: list[Check]  # in the order computed, so the first that is off is nearest to the cause
     losses: list[Check]
+    early_stop: str = ""  # what the trainer said, if it did not finish
 
     @property
     def checks(self) -> list[Check]:
@@ -64,11 +65,11 @@ class Report:
 
     def __str__(self) -> str:
         heading = f"{'':26}{'trainer':>13}{'float64':>13}{'rel. error':>11}{'limit':>11}"
-        rows = map(str, self.checks)
+        rows = [*map(str, self.checks), *self.early_stop.splitlines()]
         return "\n".join([f"{self.title}, against PyTorch in float64", heading, *rows, self.verdict])
 
 
-def compare(title: str, config: Config, ours: Trace, exact: Trace, rival: Trace | None) -> Report:
+def compare(config: Config, ours: Trace, exact: Trace, rival: Trace | None) -> list[Check]:
     """`rival` is PyTorch in bf16, which sets the limits, or None for fp32."""
     errors = _tensor_errors(config, ours, exact)
     values = {NORM: (ours.norm, exact.norm)}
@@ -82,9 +83,7 @@ def compare(title: str, config: Config, ours: Trace, exact: Trace, rival: Trace 
     else:
         limits = dict.fromkeys(errors, FP32_LIMIT)
 
-    checks = [Check(name, error, limits[name], values.get(name)) for name, error in errors.items()]
-    steps = len(exact.losses)
-    return Report(title, checks[:-steps], checks[-steps:])
+    return [Check(name, error, limits[name], values.get(name)) for name, error in errors.items()]
 
 
 def _tensor_errors(config: Config, trace: Trace, exact: Trace) -> dict[str, float]:

@@ -67,7 +67,7 @@ def _read_config(source: str) -> Config:
         raise UserError(f"{source}: its model_type is {model_type!r}, not 'gpt2'. Choose a GPT-2 model.")
     config = Config(**{field: settings.get(key, default) for field, (key, default) in _SIZES.items()})
     if not config.is_valid:
-        raise UserError(f"{path}: describes no possible model: {config}. Correct its sizes.")
+        raise UserError(f"{path}: describes no possible model: {config.descriptor}. Correct its sizes.")
     for option, supported in (_OPTIONS | {"n_inner": [4 * config.channels, None]}).items():
         if settings.get(option, supported[0]) not in supported:
             raise UserError(

@@ -13,7 +13,15 @@ from llmhip._model import Array, Model, Precision, read_model, write_model
 from llmhip._reference import Optimizer, forward, token_losses
 from llmhip._shards import MAX_VOCAB, Tokens, read_shard, write_shard
 from llmhip._synthetic import SMALL, random_model, random_tokens
-from llmhip._trainer import batch_order, read_debug_state, run_events, select, trainer_command
+from llmhip._trainer import (
+    Event,
+    RunFailed,
+    batch_order,
+    read_debug_state,
+    run_events,
+    select,
+    trainer_command,
+)
 
 SHUFFLE_SEED = 42
 
@@ -62,11 +70,12 @@ def check_parity(trainer: Path, model: Model, tokens: Tokens, recipe: Recipe) ->
         folder = Path(scratch)
         write_model(folder / "model.bin", model, "fp32")
         write_shard(folder / "tokens.bin", tokens)
-        events = run_events(trainer_command(trainer, _flags(recipe)), folder)
+        events, early_stop = _run_trainer(trainer, recipe, folder)
         state = read_debug_state(folder / "state.bin", model.config)
+        if not np.array_equal(state.inputs, batches[0, 0, 0]):
+            raise UserError(f"{trainer}: read the batches in another order than llm.c's. Rebuild it.")
         steps = select(events, "step")
-        if len(steps) != recipe.steps or not np.array_equal(state.inputs, batches[0, 0, 0]):
-            raise UserError(f"{trainer}: did not train on the batches that it was given. Rebuild it.")
+        steps += [{"loss": np.nan, "norm": np.nan}] * (recipe.steps - len(steps))
         losses = np.array([[step["loss"]] for step in steps])
         ours = Trace(state.logits, state.gradients, steps[0]["norm"], losses)
 
@@ -75,7 +84,20 @@ def check_parity(trainer: Path, model: Model, tokens: Tokens, recipe: Recipe) ->
         rounded = precision == "bf16"
         exact = _train_reference(model, batches, recipe, torch.float64, rounded)
         rival = _train_reference(model, batches, recipe, torch.bfloat16, rounded) if rounded else None
-        return compare(f"{trainer.name} on {start['device']}, {precision}", model.config, ours, exact, rival)
+        checks = compare(model.config, ours, exact, rival)
+    title = f"{trainer.name} on {start['device']}, {precision}"
+    return Report(title, checks[: -recipe.steps], checks[-recipe.steps :], early_stop)
+
+
+def _run_trainer(trainer: Path, recipe: Recipe, folder: Path) -> tuple[list[Event], str]:
+    """A trainer stops at a NaN, but has by then written the gradients that show where it arose."""
+    try:
+        return run_events(trainer_command(trainer, _flags(recipe)), folder), ""
+    except RunFailed as failure:
+        unfinished = select(failure.events, "start") and len(select(failure.events, "step")) < recipe.steps
+        if unfinished and (folder / "state.bin").exists():
+            return failure.events, str(failure)
+        raise
 
 
 def _flags(recipe: Recipe) -> dict[str, object]:

@@ -61,7 +61,8 @@ def _read_blocks(path: Path, encoding: str) -> Iterator[str]:
             while block:
                 if bad := _NOT_TEXT.search(block):
                     line += block.count("\n", 0, bad.start())
-                    raise UserError(f"{path}: line {line} is not {encoding} text. {way_out}")
+                    cause = "it holds a NUL" if bad[0] == "\0" else f"byte {ord(bad[0]) & 0xFF:#x}"
+                    raise UserError(f"{path}: line {line} is not {encoding} text ({cause}). {way_out}")
                 line += block.count("\n")
                 yield block
                 block = file.read(BLOCK_CHARACTERS)

@@ -4,7 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,16 +36,22 @@ def trainer_command(trainer: Path, flags: Mapping[str, object]) -> list[str]:
     return [str(trainer), "--json", "-m", "0", "-s", "0", *pairs]
 
 
+class RunFailed(UserError):
+    def __init__(self, message: str, status: int = 1, events: Sequence[Event] = ()) -> None:
+        super().__init__(message, status)
+        self.events = list(events)  # as far as it came
+
+
 def run_events(command: list[str], folder: Path | None = None) -> list[Event]:
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if status := result.returncode:
-        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        message = f"{command[0]} failed ({ending}):\n{result.stderr.strip()}"
-        raise UserError(message, status if status == _UNUSABLE_DEVICE else 1)
     try:
         events = [json.loads(line) for line in result.stdout.split("\n") if line]
     except ValueError:
         events = []
+    if status := result.returncode:
+        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        message = f"{command[0]} failed ({ending}):\n{result.stderr.strip()}"
+        raise RunFailed(message, status if status == _UNUSABLE_DEVICE else 1, events)
     if not select(events, "start"):
         raise UserError(f"{command[0]}: did not answer --json with JSON lines. Name an llmhip trainer.")
     return events
