@@ -22,6 +22,15 @@ INSTRUCTION_SETS = {
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 
 
+@pytest.fixture(autouse=True)
+def _single_threaded_references():
+    """PyTorch's idle threads spin, which on a busy machine takes the cores from the server."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def check_all(server):
     results = [result for case in select() for result in check(server, case)]
     failures = [result for result in results if not result.passed]
