@@ -78,7 +78,7 @@ def take_turn(command: list[str], timing: Timing, on_gpu: bool) -> None:
         events, resident_mib = parent_of_one.submit(run_with_peak, command).result()
     timing.milliseconds += [step["ms"] for step in select(events, "step")[WARM_UP_STEPS:]]
     reported_mib = max(event.get("memory_mib") or 0 for event in events)
-    timing.memory_mib = max(timing.memory_mib, reported_mib if on_gpu else resident_mib)
+    timing.memory_mib = max(timing.memory_mib, reported_mib if on_gpu and reported_mib else resident_mib)
 
 
 def race(commands: dict[str, list[str]], rounds: int, on_gpu: bool) -> dict[str, Timing]:

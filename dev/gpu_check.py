@@ -28,7 +28,7 @@ TIME_LIMIT = 360  # seconds, which leaves two of eight minutes for the build
 # Model, B and T. The usual head size over several attention tiles, then sizes that fill no tile at all.
 WHOLE_STEPS = [
     (Config(layers=2, channels=128, heads=2, vocab=1000, context=320), 2, 300),
-    (Config(layers=2, channels=18, heads=3, vocab=65, context=9), 3, 7),
+    (Config(layers=2, channels=102, heads=3, vocab=65, context=9), 3, 7),
 ]
 
 
@@ -80,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m dev.gpu_check", description=__doc__, allow_abbrev=False)
     parser.add_argument("trainer", type=Path)
     parser.add_argument("op_server", type=Path, help="a GPU build of dev/op_server.c")
-    parser.add_argument("-k", metavar="PATTERN", default="", help="only the kernel cases that match")
+    parser.add_argument("-k", metavar="PATTERN", default="", help="only the small kernel cases that match")
     options, bench_options = parser.parse_known_args()
     try:
         trainer = find_trainer(options.trainer)
@@ -91,7 +91,9 @@ def main() -> None:
     opcheck = ["dev.opcheck", shlex.quote(str(options.op_server.absolute())), "--device=gpu", "-k", options.k]
     stages: dict[str, Callable[[], bool]] = {}
     for precision in PRECISIONS:
-        stages[f"kernels, {precision}"] = partial(run_module, [*opcheck, "--precision", precision], deadline)
+        sizes = ["--large"] if precision == "bf16" and not options.k else []  # GPT-2's own, as it is trained
+        command = [*opcheck, f"--precision={precision}", *sizes]
+        stages[f"kernels, {precision}"] = partial(run_module, command, deadline)
         stages[f"whole steps, {precision}"] = partial(check_whole_steps, trainer, precision)
     stages["speed"] = partial(check_speed, trainer, bench_options, deadline)
 

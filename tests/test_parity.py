@@ -84,7 +84,7 @@ def test_it_names_the_first_wrong_gradient_in_backward_order(make, faulty, scale
 
 def test_a_trainer_that_stops_at_a_nan_still_gets_a_table(make, tmp_path):
     model = random_model(SMALL)
-    model.weights["fcb[1]"][0] = np.nan
+    model.weights["fcb[1]"][:] = 3e38  # overflows in the next layer norm
     write_model(tmp_path / "nan.bin", model, "fp32")
     options = ("--model", tmp_path / "nan.bin", "--plot", tmp_path / "nan.svg")
     output = llmhip("parity", "--trainer", make("train_gpt2"), *options, *SHORT, status=1)
@@ -92,7 +92,7 @@ def test_a_trainer_that_stops_at_a_nan_still_gets_a_table(make, tmp_path):
     assert "The first is logits." in output
 
 
-@pytest.mark.parametrize("flags", [("-l", "1.1e-4"), ("-c", "30")], ids=["learning rate", "weight decay"])
+@pytest.mark.parametrize("flags", [("-l", "1.1e-3"), ("-c", "3")], ids=["learning rate", "weight decay"])
 def test_a_wrong_update_shows_in_the_losses(make, faulty, flags):
     output = llmhip("parity", "--trainer", faulty(make("train_gpt2"), flags), *SHORT, status=1)
     assert "The first is loss at step 2." in output
@@ -100,13 +100,13 @@ def test_a_wrong_update_shows_in_the_losses(make, faulty, flags):
 
 @pytest.mark.parametrize(
     ("fault", "first"),
-    [({"scale": {"fcw[0]": 1.05}}, "gradient of fcw[0]."), ({"flags": ("-l", "1.2e-4")}, "loss at step")],
+    [({"scale": {"fcw[0]": 1.05}}, "gradient of fcw[0]."), ({"flags": ("-l", "1.2e-3")}, "loss at step")],
     ids=["gradient", "update"],
 )
 def test_bf16_limits_are_tight_enough_to_catch_a_fault(make, faulty, monkeypatch, fault, first):
     monkeypatch.setenv("LLMHIP_EMU_ARCH", "gfx942")
     trainer = faulty(make("train_gpt2emu"), **fault)
-    output = llmhip("parity", "--trainer", trainer, *SHORT, "--device=gpu", "--precision=bf16", status=1)
+    output = llmhip("parity", "--trainer", trainer, "-x", 3, "--device=gpu", "--precision=bf16", status=1)
     assert f"The first is {first}" in output
 
 

@@ -29,7 +29,7 @@ def assert_parity(make, monkeypatch):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_sizes_that_fill_no_tile(assert_parity, target):
-    assert_parity(target, ODD, batch_size=3, seq_len=7, steps=5, learning_rate=1e-3)
+    assert_parity(target, ODD, batch_size=3, seq_len=7, steps=5)
 
 
 @pytest.mark.parametrize("head_size", [64, 80, 96, 128])
@@ -55,5 +55,5 @@ def test_the_width_of_gpt2_xl(assert_parity, target):
 @pytest.mark.parametrize("target", ["cpu-fp32", "gfx906-fp32", "gfx1100-bf16"])
 def test_accumulation_decay_and_recomputation(assert_parity, target, recompute):
     # Enough decay to move the losses well past their limits, were it applied to the wrong tensors.
-    update = {"accumulate": 3, "learning_rate": 1e-3, "weight_decay": 30.0, "recompute": recompute}
+    update = {"accumulate": 3, "weight_decay": 30.0, "recompute": recompute}
     assert_parity(target, ODD, batch_size=3, seq_len=7, steps=4, **update)

@@ -122,7 +122,7 @@ def convert(source: str, destination: Path, precision: Precision) -> None:
 @click.option("-t", "--seq-len", default=64, type=COUNT, help="Tokens in a sequence.")
 @click.option("-x", "--steps", default=10, type=COUNT, help="Training steps.")
 @click.option("--accumulate", default=1, type=COUNT, help="Micro-batches in a step.")
-@click.option("-l", "--learning-rate", default=1e-4, type=Number(min=0), help="Constant learning rate.")
+@click.option("-l", "--learning-rate", type=Number(min=0), help="[default: 1e-3, or 1e-4 with --model]")
 @click.option("-c", "--weight-decay", default=0.0, type=Number(min=0), help="AdamW's decay of the matrices.")
 @click.option("-r", "--recompute", type=click.IntRange(0, 2), help="The trainer's -r.")
 @click.option("--plot", metavar="FILE", type=PATH, callback=picture, help="Draw the result: PNG, SVG or PDF.")
@@ -141,6 +141,8 @@ def parity(
         raise UserError("parity needs PyTorch, and any build will do: pip install torch")
     from llmhip._parity import Recipe, check_parity, load_inputs
 
+    if settings["learning_rate"] is None:
+        settings["learning_rate"] = 1e-4 if model else Recipe.learning_rate
     recipe = Recipe(**settings)
     report = check_parity(trainer, *load_inputs(model, data, recipe), recipe)
     click.echo(report)

@@ -32,7 +32,7 @@ class Recipe:
     seq_len: int
     steps: int
     accumulate: int = 1  # micro-batches in a step
-    learning_rate: float = 1e-4
+    learning_rate: float = 1e-3  # at 1e-4, bf16 rounds away most of the first updates to a random model
     weight_decay: float = 0.0
     recompute: int | None = None  # None leaves each of these to the trainer
     device: str | None = None
