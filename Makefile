@@ -72,6 +72,8 @@ $(BUILD)/train_gpt2 $(BUILD)/op_server_cpu: $(NO_GPU)
 ALL_TARGETS := gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201
 # The kernels use compiler builtins alone, so they need neither ROCm's device libraries nor its device headers.
 HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
+# Packed fp32 instructions slow the matrix core down and spill. LEAST_WAVES is a register budget, not a promise.
+HIP_LANGUAGE += -fno-slp-vectorize -Wno-pass-failed
 HIP_INSTALL := sudo apt install clang-19 lld-19 libamdhip64-dev (or install ROCm and set ROCM_PATH)
 
 ifneq ($(filter %amd audit machine-code gpu-check,$(GOALS)),)

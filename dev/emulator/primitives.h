@@ -10,9 +10,8 @@
 #define LLMHIP_EMULATED
 #define KERNEL(threads) void
 #define DEVICE inline
-#define UNROLL
-#define UNROLL_BY(count)
-#define ROLLED
+#define INLINE
+#define UNROLLED(i, count) for (int i = 0; i < int(count); i++)
 
 namespace gpu {
 
@@ -38,6 +37,10 @@ inline void barrier(const char *file = __builtin_FILE(), int line = __builtin_LI
     emulator::barrier(file, line);
 }
 inline void schedule_fence() {}
+template <class T>
+T anchored(T value) {
+    return value;
+}
 
 inline uint32_t shuffle(uint32_t value, int source) {
     emulator::Exchange operands = {value, source, 0};

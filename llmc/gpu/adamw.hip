@@ -19,7 +19,7 @@ adamw_kernel(AdamW op, int blocks) {
         auto place = flat_place<ALIGNED>(index, op.count);
         Run grads = place.template load<float>(op.grads), master = place.template load<float>(op.master);
         Run m = place.template load<float>(op.m), v = place.template load<float>(op.v);
-        UNROLL for (int i = 0; i < RUN; i++) {
+        UNROLLED(i, RUN) {
             float g = grads[i] * clip;
             m[i] = op.beta1 * m[i] + (1 - op.beta1) * g;
             v[i] = op.beta2 * v[i] + (1 - op.beta2) * g * g;

@@ -59,13 +59,14 @@ struct Head {
     }
 
     // Writes the lane's m-th row, times `factor`, to the window that starts at the resident rows.
-    DEVICE void store(Source to, const Output &output, int m, float factor) const {
-        UNROLL for (int n = 0; n < D / Core::COLS; n++) {
+    template <int N>
+    DEVICE static void store(Source to, const Run (&output)[N][M], int m, float factor) {
+        UNROLLED(n, N) {
             int col = n * Core::COLS + Core::col();
-            if (row(m) >= to.rows || col >= size) continue;
+            if (row(m) >= to.rows || col >= to.cols) continue;
             Run run = output[n][m];
             run *= factor;
-            store_pack<ALIGNED>(const_cast<Real *>(to.origin) + row(m) * to.stride + col, size - col,
+            store_pack<ALIGNED>(const_cast<Real *>(to.origin) + row(m) * to.stride + col, to.cols - col,
                                 pack<Real>(run));
         }
     }
@@ -78,17 +79,19 @@ struct Head {
         Fragment held[HELD ? STEPS : 1][M];
 
         DEVICE explicit Resident(Source source) : source(source) {
-            if constexpr (HELD) UNROLL for (int i = 0; i < STEPS; i++) load(held[i], i * Core::DEPTH);
+            if constexpr (HELD)
+                UNROLLED(i, STEPS) load(held[i], i * Core::DEPTH);
         }
 
         // Zero past the head's size, so that the streamed tiles may hold anything finite there.
         DEVICE void load(Fragment (&fragments)[M], int k) const {
             using Stored = typename Core::Stored;
             constexpr int CHUNK = 16 / sizeof(Stored), CHUNKS = sizeof(Fragment) / 16;
-            UNROLL for (int m = 0; m < M; m++) {
+            UNROLLED(m, M) {
                 Pack<Stored, CHUNK> chunks[CHUNKS];
-                UNROLL for (int i = 0; i < CHUNKS; i++) chunks[i] = widen<Stored>(
-                    source.template load<Edge::Zero, CHUNK>(row(m), k + Core::depth() + i * CHUNK));
+                UNROLLED(i, CHUNKS)
+                    chunks[i] = widen<Stored>(
+                        source.template load<Edge::Zero, CHUNK>(row(m), k + Core::depth() + i * CHUNK));
                 fragments[m] = bit_cast<Fragment>(chunks);
             }
         }
@@ -97,35 +100,39 @@ struct Head {
         template <int N, class Tile>
         DEVICE void score(Run (&scores)[N][M], const Tile &tile) const {
             if constexpr (HELD) {
-                UNROLL for (int i = 0; i < STEPS; i++)
-                    multiply<Core>(scores, held[i], tile, 0, i * Core::DEPTH);
+                UNROLLED(i, STEPS) multiply<Core>(scores, held[i], tile, 0, i * Core::DEPTH);
             } else {
-                ROLLED for (int k = 0; k < D; k += Core::DEPTH) {
+#pragma unroll 1
+                for (int k = 0; k < D; k += Core::DEPTH) {
                     Fragment fragments[M];
                     load(fragments, k);
                     multiply<Core>(scores, fragments, tile, 0, k);
                 }
             }
+            settle(scores);
         }
     };
 
     // The second phase: output += scores tile^T
-    template <int N, class Tile>
-    DEVICE static void mix(Output &output, const Run (&scores)[N][M], const Tile &transposed) {
-        UNROLL for (int k = 0; k < N * Core::COLS; k += Core::DEPTH) {
+    template <int OUT, int N, class Tile>
+    DEVICE static void mix(Run (&output)[OUT][M], const Run (&scores)[N][M], const Tile &transposed) {
+#pragma unroll
+        for (int k = 0; k < N * Core::COLS; k += Core::DEPTH) {
             Fragment fragments[M];
-            UNROLL for (int m = 0; m < M; m++) fragments[m] =
-                Core::to_fragment(scores[k / Core::COLS][m], k % Core::COLS);
+            UNROLLED(m, M) fragments[m] = Core::to_fragment(scores[k / Core::COLS][m], k % Core::COLS);
             multiply<Core>(output, fragments, transposed, 0, k);
         }
+        settle(output);
     }
 
     // Takes away the score of each resident row and streamed column for which hidden(row, column) holds.
     template <int N, class Hidden>
     DEVICE static void mask(Run (&scores)[N][M], Hidden hidden) {
-        UNROLL for (int n = 0; n < N; n++) UNROLL for (int m = 0; m < M; m++)
-            UNROLL for (int i = 0; i < RUN; i++) if (hidden(row(m), n * Core::COLS + Core::col() + i))
-                scores[n][m][i] = LOWEST;
+        int first_col = anchored(Core::col()); // which keeps this behind its branch: few steps need it
+        UNROLLED(n, N)
+            UNROLLED(m, M)
+                UNROLLED(i, RUN)
+                    if (hidden(row(m), n * Core::COLS + first_col + i)) scores[n][m][i] = LOWEST;
     }
 };
 

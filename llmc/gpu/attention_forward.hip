@@ -8,8 +8,8 @@ KERNEL(THREADS)
 attention_forward_kernel(AttentionForward op) {
     using H = Head<Real, D, ALIGNED>;
     constexpr int M = H::M, STEP = step_tokens<Real>(D <= 64 ? 64 : 32), N = STEP / H::Core::COLS;
-    using Keys = Stage<Real, STEP, D, false>;
-    using Values = Stage<Real, D, STEP, true>;
+    using Keys = Stage<Real, STEP, D, false, ALIGNED>;
+    using Values = Stage<Real, D, STEP, true, ALIGNED>;
     struct Tiles {
         typename Keys::Target keys;
         typename Values::Target values;
@@ -23,48 +23,54 @@ attention_forward_kernel(AttentionForward op) {
     typename H::Resident queries(head.in(op.qkv, Q, first_query));
     typename H::Output output = {};
     float largest[M], sum[M] = {};
-    UNROLL for (int m = 0; m < M; m++) largest[m] = LOWEST;
+    UNROLLED(m, M) largest[m] = LOWEST;
 
     Keys keys;
     Values values;
     keys.fetch(head.in(op.qkv, K, 0));
-    ROLLED for (int key = 0; key < end; key += STEP) {
+#pragma unroll 1
+    for (int key = 0; key < end; key += STEP) {
         keys.commit(tiles.keys);
-        values.fetch(head.in(op.qkv, V, key));
         barrier();
+        values.fetch(head.in(op.qkv, V, key));
+        schedule_fence();
         Run scores[N][M] = {};
         queries.score(scores, tiles.keys);
         if (key + STEP > first_query)
             H::mask(scores, [&](int row, int col) { return key + col > first_query + row; });
 
-        UNROLL for (int m = 0; m < M; m++) {
+        UNROLLED(m, M) {
             float top = LOWEST;
-            UNROLL for (int n = 0; n < N; n++) UNROLL for (int i = 0; i < RUN; i++) top =
-                larger(top, scores[n][m][i]);
+            UNROLLED(n, N)
+                UNROLLED(i, RUN) top = larger(top, scores[n][m][i]);
             top = larger(largest[m], H::reduce_row(top, Largest()) * to_exponent);
             float shrink = fast_exp2(largest[m] - top);
             largest[m] = top;
             sum[m] *= shrink;
-            UNROLL for (auto &runs : output) runs[m] *= shrink;
-            UNROLL for (int n = 0; n < N; n++) UNROLL for (int i = 0; i < RUN; i++) {
-                scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - top);
-                sum[m] += scores[n][m][i];
-            }
+            UNROLLED(n, D / H::Core::COLS) output[n][m] *= shrink;
+            UNROLLED(n, N)
+                UNROLLED(i, RUN) {
+                    scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent - top);
+                    sum[m] += scores[n][m][i];
+                }
         }
 
         values.commit(tiles.values);
-        keys.fetch(head.in(op.qkv, K, min(key + STEP, end - 1)));
         barrier();
+        keys.fetch(head.in(op.qkv, K, min(key + STEP, end - 1)));
+        schedule_fence();
         H::mix(output, scores, tiles.values);
     }
 
-    UNROLL for (int m = 0; m < M; m++) {
+    UNROLLED(m, M) {
         float total = H::reduce_row(sum[m], Sum());
         int query = first_query + H::row(m);
         if (query < op.first) continue;
-        head.store(head.in(op.out, first_query), output, m, fast_reciprocal(total));
-        // In base 2. The padding gets one too, which lets the backward pass load whole Runs.
-        if (H::Core::col() == 0) op.lse[head.queries + query] = largest[m] + fast_log2(total);
+        H::store(head.in(op.out, first_query), output, m, fast_reciprocal(total));
+        // Negated, and in the units of a raw score: what the backward pass starts its accumulators from. The
+        // padding gets one too, which lets that pass load whole Runs.
+        if (H::Core::col() == 0)
+            op.lse[head.queries + query] = -(largest[m] + fast_log2(total)) / to_exponent;
     }
 }
 

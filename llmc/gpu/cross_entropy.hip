@@ -15,33 +15,35 @@ cross_entropy_kernel(CrossEntropy op) {
     int own = thread_index() * RUN, target = op.targets[block_index()];
 
     Pack<Real, RUN> held[HELD];
-    UNROLL for (int j = 0; j < HELD; j++) {
+    UNROLLED(j, HELD) {
         int col = own + j * STRIDE;
         held[j] = col < op.Vp ? load_pack<ALIGNED>(logits + col, op.Vp - col) : Pack<Real, RUN>{};
     }
     // Read by the thread that will overwrite it, so that the order of the two is certain.
     bool owns_target = target % STRIDE / RUN == int(thread_index());
-    float target_logit = owns_target ? load_pack<false>(logits + target, 1)[0] : 0;
+    float target_logit = owns_target ? float(logits[target]) : 0;
 
     // Calls body(col, run) on the thread's share of the row. What does not fit in registers is read again.
-    auto for_each_run = [&](auto body) {
-        auto visit = [&](int col, Pack<Real, RUN> packed) {
+    auto for_each_run = [&](auto body) INLINE {
+        auto visit = [&](int col, Pack<Real, RUN> packed) INLINE {
             Run run = unpack(packed);
             if (col + RUN > op.V)
-                UNROLL for (int i = 0; i < RUN; i++) run[i] = col + i < op.V ? run[i] : LOWEST;
+                UNROLLED(i, RUN) run[i] = col + i < op.V ? run[i] : LOWEST;
             body(col, run);
         };
-        UNROLL for (int j = 0; j < HELD; j++) if (own + j * STRIDE < op.Vp) visit(own + j * STRIDE, held[j]);
+        UNROLLED(j, HELD)
+            if (own + j * STRIDE < op.Vp) visit(own + j * STRIDE, held[j]);
         for (int col = own + HELD * STRIDE; col < op.Vp; col += STRIDE)
             visit(col, load_pack<ALIGNED>(logits + col, op.Vp - col));
     };
 
     float largest = LOWEST, sum = 0;
-    for_each_run(
-        [&](int, Run run) { UNROLL for (int i = 0; i < RUN; i++) largest = larger(largest, run[i]); });
+    for_each_run([&](int, Run run) INLINE {
+        UNROLLED(i, RUN) largest = larger(largest, run[i]);
+    });
     largest = reduce_block(largest, THREADS, Largest());
-    for_each_run([&](int, Run run) {
-        UNROLL for (int i = 0; i < RUN; i++) sum += fast_exp2((run[i] - largest) * LOG2_E);
+    for_each_run([&](int, Run run) INLINE {
+        UNROLLED(i, RUN) sum += fast_exp2((run[i] - largest) * LOG2_E);
     });
     sum = reduce_block(sum, THREADS, Sum());
 
@@ -51,9 +53,9 @@ cross_entropy_kernel(CrossEntropy op) {
     }
     if (op.dloss == 0) return;
     float factor = op.dloss / sum;
-    for_each_run([&](int col, Run run) {
-        UNROLL for (int i = 0; i < RUN; i++) run[i] =
-            fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
+    for_each_run([&](int col, Run run) INLINE {
+        UNROLLED(i, RUN)
+            run[i] = fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
         store_pack<ALIGNED>(logits + col, op.Vp - col, pack<Real>(run));
     });
 }

@@ -36,7 +36,7 @@ token_gradient_kernel(EmbeddingBackward op) {
     }
     for (int col = thread_index() * RUN; col < op.C; col += THREADS * RUN) {
         Run sum = At(token, col, op.C).template load<float>(op.dwte);
-        UNROLL_BY(8)
+#pragma unroll 8
         for (int i = first; i < end; i++) sum += At(op.order[i], col, op.C).template load<Real>(op.dout);
         At(token, col, op.C).template store<float>(op.dwte, sum);
     }
@@ -49,7 +49,7 @@ position_gradient_kernel(EmbeddingBackward op) {
     int t = block_index();
     for (int col = thread_index() * RUN; col < op.C; col += THREADS * RUN) {
         Run sum = op.accumulate ? At(t, col, op.C).template load<float>(op.dwpe) : Run{};
-        UNROLL_BY(4)
+#pragma unroll 4
         for (int b = 0; b < op.B; b++) sum += At(b * op.T + t, col, op.C).template load<Real>(op.dout);
         At(t, col, op.C).template store<float>(op.dwpe, sum);
     }

@@ -20,7 +20,7 @@ struct Gemm {
 
 // One operand's rows from `first` on, for a block.
 template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED>
-struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED> {
+struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED> {
     const Real *next;
     int stride, rows;
 
@@ -72,19 +72,28 @@ gemm_kernel(Gemm gemm, Product product) {
     B b(gemm.b, gemm.cols, gemm.depth, first_col, first_k);
 
     Run sums[N][M] = {};
-    auto multiply_buffer = [&](const Buffer &buffer) {
-        for_each_step<Core, DEPTH>([&](int k) {
+    auto multiply_buffer = [&](const Buffer &buffer) INLINE {
+        for_each_step<Core, DEPTH>([&](int k) INLINE {
             typename Core::Fragment rows[M];
             Position own = {unsigned(wave_row + Core::row()), unsigned(Core::depth())};
-            UNROLL for (int m = 0; m < M; m++) rows[m] = buffer.a.template fragment<typename Core::Fragment>(
-                own, {unsigned(m * Core::ROWS), unsigned(k)});
+            UNROLLED(m, M)
+                rows[m] = buffer.a.template fragment<typename Core::Fragment>(
+                    own, {unsigned(m * Core::ROWS), unsigned(k)});
             multiply<Core>(sums, rows, buffer.b, wave_col, k);
         });
     };
-    auto commit = [&](Buffer &buffer) {
+    auto commit = [&](Buffer &buffer) INLINE {
         a.commit(buffer.a);
         b.commit(buffer.b);
         barrier(); // this buffer is full, and every wave is done with the other
+    };
+    auto step = [&](const Buffer &current, Buffer &next) INLINE {
+        a.template fetch_next<Edge::Repeat>(DEPTH);
+        b.template fetch_next<Edge::Repeat>(DEPTH);
+        schedule_fence(); // to save registers, the compiler would sink the loads to where they are needed
+        multiply_buffer(current);
+        schedule_fence();
+        commit(next);
     };
 
     // The first tile takes the odd depth, which leaves the main loop with no edge to test.
@@ -92,26 +101,25 @@ gemm_kernel(Gemm gemm, Product product) {
     a.template fetch_next<Edge::Zero>(depth - whole_tiles * DEPTH);
     b.template fetch_next<Edge::Zero>(depth - whole_tiles * DEPTH);
     commit(buffers[0]);
-    ROLLED for (int i = 0; i < whole_tiles; i++) {
-        a.template fetch_next<Edge::Repeat>(DEPTH);
-        b.template fetch_next<Edge::Repeat>(DEPTH);
-        schedule_fence(); // to save registers, the compiler would sink the loads to where they are needed
-        multiply_buffer(buffers[i % 2]);
-        schedule_fence();
-        commit(buffers[(i + 1) % 2]);
+#pragma unroll 1
+    for (int left = whole_tiles; left > 0; left -= 2) { // in pairs, so that every LDS address is fixed
+        step(buffers[0], buffers[1]);
+        if (left > 1) step(buffers[1], buffers[0]);
     }
     multiply_buffer(buffers[whole_tiles % 2]);
+    settle(sums);
 
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int n = 0; n < N; n++) {
-        int row = first_row + wave_row + m * Core::ROWS + Core::row();
-        int col = first_col + wave_col + n * Core::COLS + Core::col();
-        if (row >= gemm.rows || col >= gemm.cols) continue;
-        if (gemm.partials)
-            Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
-                .template store<float>(gemm.partials, sums[n][m]);
-        else
-            product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sums[n][m]);
-    }
+    UNROLLED(m, M)
+        UNROLLED(n, N) {
+            int row = first_row + wave_row + m * Core::ROWS + Core::row();
+            int col = first_col + wave_col + n * Core::COLS + Core::col();
+            if (row >= gemm.rows || col >= gemm.cols) continue;
+            if (gemm.partials)
+                Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
+                    .template store<float>(gemm.partials, sums[n][m]);
+            else
+                product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sums[n][m]);
+        }
 }
 
 // Adds the slices of a split GEMM in order, and finishes as the GEMM would have.

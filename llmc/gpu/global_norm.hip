@@ -13,10 +13,10 @@ sum_squares_kernel(GlobalNorm op, int blocks, float *partials) {
            stride = size_t(blocks) * THREADS * RUN;
     for (size_t index = first; index < op.count; index += stride) {
         Run run = flat_place<ALIGNED>(index, op.count).template load<float>(op.values);
-        UNROLL for (int i = 0; i < RUN; i++) squares[i] += run[i] * run[i];
+        UNROLLED(i, RUN) squares[i] += run[i] * run[i];
     }
     float sum = 0;
-    UNROLL for (int i = 0; i < RUN; i++) sum += squares[i];
+    UNROLLED(i, RUN) sum += squares[i];
     sum = reduce_block(sum, THREADS, Sum());
     if (thread_index() == 0) partials[block_index()] = sum;
 }

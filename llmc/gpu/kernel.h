@@ -34,12 +34,13 @@ DEVICE Pack<Real, N> load_pack(const Real *from, int count) {
         return *reinterpret_cast<const Pack<Real, N> *>(from);
     } else {
         Pack<Real, N> packed = {};
-        UNROLL for (int i = 0; i < N; i++) {
+        UNROLLED(i, N) {
             Real element = from[min(i, count - 1)];
+            uint32_t keep = anchored(i < count ? ~0u : 0); // as a mask, or every element would get a branch
             if constexpr (std::is_same_v<Real, float>)
-                packed.words[i] = i < count ? bit_cast<uint32_t>(element) : 0;
+                packed.words[i] = bit_cast<uint32_t>(element) & keep;
             else
-                packed.words[i / 2] |= i < count ? uint32_t(element.bits) << i % 2 * 16 : 0;
+                packed.words[i / 2] |= (element.bits & keep) << i % 2 * 16;
         }
         return packed;
     }
@@ -50,7 +51,8 @@ DEVICE void store_pack(Real *to, int count, Pack<Real, RUN> packed) {
     if constexpr (ALIGNED) {
         *reinterpret_cast<Pack<Real, RUN> *>(to) = packed;
     } else {
-        UNROLL for (int i = 0; i < RUN; i++) if (i < count) to[i] = piece<Real>(packed, i);
+        UNROLLED(i, RUN)
+            if (i < count) to[i] = piece<Real>(packed, i);
     }
 }
 
@@ -80,8 +82,12 @@ DEVICE Place<ALIGNED> flat_place(size_t index, size_t count) {
     return place;
 }
 
-DEVICE void operator+=(Run &sum, Run run) { UNROLL for (int i = 0; i < RUN; i++) sum[i] += run[i]; }
-DEVICE void operator*=(Run &run, float factor) { UNROLL for (int i = 0; i < RUN; i++) run[i] *= factor; }
+DEVICE void operator+=(Run &sum, Run run) {
+    UNROLLED(i, RUN) sum[i] += run[i];
+}
+DEVICE void operator*=(Run &run, float factor) {
+    UNROLLED(i, RUN) run[i] *= factor;
+}
 
 struct Sum {
     DEVICE float operator()(float a, float b) const { return a + b; }
@@ -93,8 +99,9 @@ struct Largest {
 // Combines the values of LANES lanes that are STRIDE apart. All of them get the same bits.
 template <int LANES, int STRIDE, class Combine>
 DEVICE float reduce_lanes(float value, Combine combine) {
-    UNROLL for (int distance = STRIDE; distance < LANES * STRIDE; distance *= 2) value =
-        combine(value, bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane() ^ distance)));
+#pragma unroll
+    for (int distance = STRIDE; distance < LANES * STRIDE; distance *= 2)
+        value = combine(value, bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane() ^ distance)));
     return value;
 }
 
@@ -104,13 +111,14 @@ constexpr int MOST_THREADS = 512; // in a block that reduces
 template <int N, class Combine>
 DEVICE void reduce_block(float (&values)[N], int threads, Combine combine) {
     auto &per_wave = shared<float[MOST_THREADS / WAVE][N]>();
-    UNROLL for (int i = 0; i < N; i++) values[i] = reduce_lanes<WAVE, 1>(values[i], combine);
+    UNROLLED(i, N) values[i] = reduce_lanes<WAVE, 1>(values[i], combine);
     barrier(); // the last reduction has been read
-    if (lane() == 0) UNROLL for (int i = 0; i < N; i++) per_wave[wave()][i] = values[i];
+    if (lane() == 0)
+        UNROLLED(i, N) per_wave[wave()][i] = values[i];
     barrier();
-    UNROLL for (int i = 0; i < N; i++) values[i] = per_wave[0][i];
+    UNROLLED(i, N) values[i] = per_wave[0][i];
     for (int other = 1; other < threads / WAVE; other++)
-        UNROLL for (int i = 0; i < N; i++) values[i] = combine(values[i], per_wave[other][i]);
+        UNROLLED(i, N) values[i] = combine(values[i], per_wave[other][i]);
 }
 
 template <class Combine>

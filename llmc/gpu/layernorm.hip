@@ -33,25 +33,27 @@ layernorm_forward_kernel(LayerNormForward op, int threads) {
     float per_channel = 1.0f / op.C, sums[ROWS] = {}, squares[ROWS] = {};
 
     Run x[ROWS][RUNS];
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++) x[r][j] =
-        own.load(op.inp, min(first + r, op.N - 1), j);
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++)
-        UNROLL for (int i = 0; i < RUN; i++) sums[r] += x[r][j][i];
+    UNROLLED(r, ROWS)
+        UNROLLED(j, RUNS) x[r][j] = own.load(op.inp, min(first + r, op.N - 1), j);
+    UNROLLED(r, ROWS)
+        UNROLLED(j, RUNS)
+            UNROLLED(i, RUN) sums[r] += x[r][j][i];
     reduce_block(sums, threads, Sum());
 
-    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++)
-        UNROLL for (int i = 0; i < RUN; i++) {
-        x[r][j][i] = own.holds(j, i) ? x[r][j][i] - sums[r] * per_channel : 0;
-        squares[r] += x[r][j][i] * x[r][j][i];
-    }
+    UNROLLED(r, ROWS)
+        UNROLLED(j, RUNS)
+            UNROLLED(i, RUN) {
+                x[r][j][i] = own.holds(j, i) ? x[r][j][i] - sums[r] * per_channel : 0;
+                squares[r] += x[r][j][i] * x[r][j][i];
+            }
     reduce_block(squares, threads, Sum());
 
-    UNROLL for (int j = 0; j < RUNS; j++) {
+    UNROLLED(j, RUNS) {
         Run weight = own.load(op.weight, 0, j), bias = own.load(op.bias, 0, j);
-        UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLLED(r, ROWS) {
             if (first + r >= op.N) break;
             float rstd = fast_rsqrt(squares[r] * per_channel + 1e-5f);
-            UNROLL for (int i = 0; i < RUN; i++) x[r][j][i] = x[r][j][i] * rstd * weight[i] + bias[i];
+            UNROLLED(i, RUN) x[r][j][i] = x[r][j][i] * rstd * weight[i] + bias[i];
             own.store(op.out, first + r, j, x[r][j]);
             if (own.col(j) != 0) continue;
             op.mean[first + r] = sums[r] * per_channel;
@@ -69,19 +71,19 @@ layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *
     Columns<Real, RUNS, ALIGNED> own = {op.C, threads};
     float per_channel = 1.0f / op.C;
     Run weight[RUNS], dweight[RUNS] = {}, dbias[RUNS] = {};
-    UNROLL for (int j = 0; j < RUNS; j++) weight[j] = own.load(op.weight, 0, j);
+    UNROLLED(j, RUNS) weight[j] = own.load(op.weight, 0, j);
 
     for (int first = block_index() * ROWS; first < op.N; first += blocks * ROWS) {
         Run n[ROWS][RUNS], g[ROWS][RUNS];
         float rstd[ROWS], sums[2 * ROWS] = {};
-        UNROLL for (int r = 0; r < ROWS; r++) {
+        UNROLLED(r, ROWS) {
             int row = min(first + r, op.N - 1);
             float mean = op.mean[row];
             rstd[r] = op.rstd[row];
-            UNROLL for (int j = 0; j < RUNS; j++) {
+            UNROLLED(j, RUNS) {
                 n[r][j] = own.load(op.inp, row, j);
                 g[r][j] = own.load(op.dout, row, j);
-                UNROLL for (int i = 0; i < RUN; i++) {
+                UNROLLED(i, RUN) {
                     float dout = first + r < op.N ? g[r][j][i] : 0;
                     n[r][j][i] = (n[r][j][i] - mean) * rstd[r];
                     g[r][j][i] = dout * weight[j][i];
@@ -94,15 +96,17 @@ layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *
         }
         reduce_block(sums, threads, Sum());
 
-        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < RUNS; j++) {
-            if (first + r >= op.N) break;
-            Run dinp = op.dresidual ? own.load(op.dresidual, first + r, j) : Run{};
-            UNROLL for (int i = 0; i < RUN; i++) dinp[i] +=
-                rstd[r] * (g[r][j][i] - (sums[2 * r] + n[r][j][i] * sums[2 * r + 1]) * per_channel);
-            own.store(op.dinp, first + r, j, dinp);
-        }
+        UNROLLED(r, ROWS)
+            UNROLLED(j, RUNS) {
+                if (first + r >= op.N) break;
+                Run dinp = op.dresidual ? own.load(op.dresidual, first + r, j) : Run{};
+                UNROLLED(i, RUN)
+                    dinp[i] +=
+                        rstd[r] * (g[r][j][i] - (sums[2 * r] + n[r][j][i] * sums[2 * r + 1]) * per_channel);
+                own.store(op.dinp, first + r, j, dinp);
+            }
     }
-    UNROLL for (int j = 0; j < RUNS; j++) {
+    UNROLLED(j, RUNS) {
         own.template store<float>(partials, 2 * block_index(), j, dweight[j]);
         own.template store<float>(partials, 2 * block_index() + 1, j, dbias[j]);
     }

@@ -13,7 +13,7 @@ struct InputGradientProduct : LinearBackwardInput {
     DEVICE void finish(Place<ALIGNED> place, int, Run run) const {
         if (pre_gelu) {
             Run x = place.template load<Real>(pre_gelu);
-            UNROLL for (int i = 0; i < RUN; i++) {
+            UNROLLED(i, RUN) {
                 float gate = gelu_gate(x[i]);
                 run[i] *= gelu_slope(x[i], gate);
                 x[i] *= gate;

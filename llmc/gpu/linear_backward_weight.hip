@@ -28,14 +28,14 @@ bias_gradient_kernel(LinearBackwardWeight op, float *partials, int strip_rows) {
 
     Run sum = {};
     if (first_col + own < op.OC)
-        UNROLL_BY(4)
-        for (int row = strip * strip_rows + team; row < end; row += TEAMS) sum +=
-            Place<ALIGNED>(row, first_col + own, op.OC).template load<Real>(op.dout);
-    UNROLL for (int i = 0; i < RUN; i++) per_team[team][own + i] = sum[i];
+#pragma unroll 4
+        for (int row = strip * strip_rows + team; row < end; row += TEAMS)
+            sum += Place<ALIGNED>(row, first_col + own, op.OC).template load<Real>(op.dout);
+    UNROLLED(i, RUN) per_team[team][own + i] = sum[i];
     barrier();
 
     float total = 0;
-    UNROLL for (int other = 0; other < TEAMS; other++) total += per_team[other][thread_index()];
+    UNROLLED(other, TEAMS) total += per_team[other][thread_index()];
     int col = first_col + thread_index();
     if (col < op.OC) partials[size_t(strip) * op.OC + col] = total;
 }

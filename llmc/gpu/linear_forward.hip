@@ -16,7 +16,7 @@ struct ForwardProduct : LinearForward {
         place.template store<Real>(out, run);
         if (!gelu) return;
         run = unpack(pack<Real>(run)); // as stored, so that recomputing it gives the same bits
-        UNROLL for (int i = 0; i < RUN; i++) run[i] *= gelu_gate(run[i]);
+        UNROLLED(i, RUN) run[i] *= gelu_gate(run[i]);
         place.template store<Real>(gelu, run);
     }
 };

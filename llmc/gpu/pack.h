@@ -8,6 +8,8 @@ namespace gpu {
 
 struct bf16 {
     uint16_t bits;
+
+    DEVICE explicit operator float() const;
 };
 
 // Piece number `index` of `whole`, reinterpreted.
@@ -23,6 +25,8 @@ DEVICE To bit_cast(const From &from) {
     static_assert(sizeof(To) == sizeof(From));
     return piece<To>(from, 0);
 }
+
+DEVICE bf16::operator float() const { return bit_cast<float>(uint32_t(bits) << 16); }
 
 // N consecutive elements as they are in memory. They move in one instruction for each 16 bytes.
 template <class Real, int N>
@@ -53,8 +57,7 @@ DEVICE Pack<Real, RUN> pack(Run run) {
         return bit_cast<Pack<float, RUN>>(run);
     } else {
         Pack<bf16, RUN> packed;
-        UNROLL for (int i = 0; i < RUN / 2; i++) packed.words[i] =
-            round_to_bf16_pair(run[2 * i], run[2 * i + 1]);
+        UNROLLED(i, RUN / 2) packed.words[i] = round_to_bf16_pair(run[2 * i], run[2 * i + 1]);
         return packed;
     }
 }
@@ -62,7 +65,7 @@ DEVICE Pack<Real, RUN> pack(Run run) {
 template <class Real>
 DEVICE Run unpack(Pack<Real, RUN> packed) {
     Run run;
-    UNROLL for (int i = 0; i < RUN; i++) run[i] = packed[i];
+    UNROLLED(i, RUN) run[i] = packed[i];
     return run;
 }
 
@@ -73,7 +76,7 @@ DEVICE Pack<Stored, N> widen(Pack<Real, N> packed) {
         return packed;
     } else {
         Pack<float, N> wide;
-        UNROLL for (int i = 0; i < N; i++) wide.words[i] = bit_cast<uint32_t>(packed[i]);
+        UNROLLED(i, N) wide.words[i] = bit_cast<uint32_t>(packed[i]);
         return wide;
     }
 }

@@ -11,11 +11,13 @@ sum_partials_kernel(float *out, const float *partials, int count, int width, int
     int own = thread_index() % COLUMNS, team = thread_index() / COLUMNS, col = block_index() * COLUMNS + own;
     float sum = 0;
     if (col < width)
-        UNROLL_BY(4) for (int p = team; p < count; p += TEAMS) sum += partials[size_t(p) * stride + col];
+#pragma unroll 4
+        for (int p = team; p < count; p += TEAMS) sum += partials[size_t(p) * stride + col];
     per_team[team][own] = sum;
     barrier();
     if (team != 0 || col >= width) return;
-    UNROLL for (int other = 1; other < TEAMS; other++) sum += per_team[other][own];
+#pragma unroll
+    for (int other = 1; other < TEAMS; other++) sum += per_team[other][own];
     out[col] = accumulate ? out[col] + sum : sum;
 }
 

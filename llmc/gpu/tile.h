@@ -20,14 +20,20 @@ struct Window {
     const Real *origin;
     int stride, rows, cols;
 
+    DEVICE Window from_col(int col) const { return {origin + col, stride, rows, cols - col}; }
+
     template <Edge EDGE, int N>
     DEVICE Pack<Real, N> load(int row, int col) const {
         int near_row = min(row, rows - 1), near_col = min(col, cols - (ALIGNED ? N : 1));
-        uint32_t bytes = uint32_t(near_row * stride + near_col) * uint32_t(sizeof(Real));
+        uint32_t element = (near_row & 0xffff) * (stride & 0xffffff) + near_col; // a 24-bit multiply is fast
+        // Left free, this is widened outside the loop, and the load loses its scalar base address.
+        uint32_t bytes = anchored(element * uint32_t(sizeof(Real)));
         auto from = reinterpret_cast<const Real *>(reinterpret_cast<const char *>(origin) + bytes);
         Pack<Real, N> packed = load_pack<ALIGNED, N>(from, cols - near_col);
-        if constexpr (EDGE == Edge::Zero)
-            UNROLL for (uint32_t &word : packed.words) word = row < rows && col < cols ? word : 0;
+        if constexpr (EDGE == Edge::Zero) {
+            uint32_t keep = anchored(row < rows && col < cols ? ~0u : 0);
+            UNROLLED(i, packed.WORDS) packed.words[i] &= keep;
+        }
         return packed;
     }
 };
@@ -59,8 +65,9 @@ struct Tile {
     template <class Fragment>
     DEVICE Fragment fragment(Position own, Position step) const {
         Pack<Stored, CHUNK> chunks[sizeof(Fragment) / 16];
-        UNROLL for (unsigned i = 0; i < sizeof(Fragment) / 16; i++) chunks[i] =
-            shared_load<Pack<Stored, CHUNK>>(bytes + offset(own, {step.row, step.k + i * CHUNK}));
+        UNROLLED(i, sizeof(Fragment) / 16)
+            chunks[i] = shared_load<Pack<Stored, CHUNK>>(
+                bytes + offset(own, {step.row, step.k + unsigned(i) * CHUNK}));
         return bit_cast<Fragment>(chunks);
     }
 };
@@ -68,7 +75,7 @@ struct Tile {
 // A tile on its way from global memory to LDS, held in the block's registers so that the load overlaps with
 // arithmetic. A TRANSPOSED one has k running down the rows of memory, and is turned as it is stored: LDS only
 // ever holds one layout, and no core needs a transposing load.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED>
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED>
 struct Stage {
     using Stored = typename CoreFor<Real>::Stored;
     using Target = Tile<Stored, ROWS, DEPTH>;
@@ -90,23 +97,25 @@ struct Stage {
             return {line % ROWS, (line / ROWS * 4 + chunk) * CHUNK};
     }
 
-    template <Edge EDGE = Edge::Repeat, class Source>
-    DEVICE void fetch(Source source) {
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+    template <Edge EDGE = Edge::Repeat>
+    DEVICE void fetch(Window<Real, true> source) {
+        UNROLLED(pass, PASSES) {
             Position own = position(thread_index()), step = position(pass * THREADS);
             int row = own.row + step.row, k = own.k + step.k;
-            UNROLL for (int line = 0; line < LINES; line++) held[pass][line] =
-                source.template load<EDGE, CHUNK>(TRANSPOSED ? k + line : row, TRANSPOSED ? row : k);
+            UNROLLED(line, LINES)
+                held[pass][line] =
+                    source.template load<EDGE, CHUNK>(TRANSPOSED ? k + line : row, TRANSPOSED ? row : k);
         }
     }
 
     DEVICE void commit(Target &tile) const {
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        UNROLLED(pass, PASSES) {
             if (UNITS % THREADS && int(thread_index()) >= UNITS - pass * THREADS) break;
             Position own = position(thread_index()), step = position(pass * THREADS);
             if constexpr (TRANSPOSED) {
-                UNROLL for (int i = 0; i < CHUNK; i++) shared_store(
-                    tile.bytes + Target::offset(own, {step.row + i, step.k}), column(held[pass], i));
+                UNROLLED(i, CHUNK)
+                    shared_store(tile.bytes + Target::offset(own, {step.row + i, step.k}),
+                                 column(held[pass], i));
             } else {
                 shared_store(tile.bytes + Target::offset(own, step), widen<Stored>(held[pass][0]));
             }
@@ -116,7 +125,7 @@ struct Stage {
     // Element i of each line.
     DEVICE static auto column(const Pack<Real, CHUNK> (&lines)[LINES], int i) {
         Pack<Stored, LINES> turned;
-        UNROLL for (int w = 0; w < WORDS; w++) {
+        UNROLLED(w, WORDS) {
             if constexpr (PER_WORD == 1) {
                 turned.words[w] = bit_cast<uint32_t>(lines[w][i]);
             } else {
@@ -128,16 +137,52 @@ struct Stage {
     }
 };
 
+// Rows that are not aligned are copied an element at a time, with no overlap and with zeros past every edge.
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED>
+struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false> {
+    using Stored = typename CoreFor<Real>::Stored;
+    using Target = Tile<Stored, ROWS, DEPTH>;
+    Window<Real, false> source;
+
+    template <Edge = Edge::Repeat>
+    DEVICE void fetch(Window<Real, false> window) {
+        source = window;
+    }
+
+    DEVICE void commit(Target &tile) const {
+        constexpr int WIDTH = TRANSPOSED ? ROWS : DEPTH;
+#pragma unroll 1
+        for (int pass = 0; pass < ROWS * DEPTH / THREADS; pass++) {
+            int i = pass * THREADS + thread_index(), row = i / WIDTH, col = i % WIDTH;
+            Real element =
+                source.origin[min(row, source.rows - 1) * source.stride + min(col, source.cols - 1)];
+            if (row >= source.rows || col >= source.cols) element = {};
+            Position at = {unsigned(TRANSPOSED ? col : row), unsigned(TRANSPOSED ? row : col)};
+            shared_store(tile.bytes + Target::offset(at), Stored(element));
+        }
+    }
+};
+
 // d += a b^T for one step of the core at depth k: the wave's M tiles of rows, against N tiles of b's rows
 // from `first_row` on.
 template <class Core, int N, int M, class BTile>
 DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], const BTile &b, int first_row,
                      int k) {
     Position own = {unsigned(first_row + Core::b_row()), unsigned(Core::depth())};
-    UNROLL for (int n = 0; n < N; n++) UNROLL for (int part = 0; part < Core::PARTS; part++) {
-        Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
-        Core::multiply(d[n], a, b.template fragment<typename Core::Fragment>(own, step), part);
-    }
+    UNROLLED(n, N)
+        UNROLLED(part, Core::PARTS) {
+            Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
+            Core::multiply(d[n], a, b.template fragment<typename Core::Fragment>(own, step), part);
+        }
+}
+
+// Ends a run of products here. LLVM 19 would sink WMMAs into later blocks: their operands then spill, and in
+// a divergent branch some of the lanes that they need are off.
+template <int N, int M>
+DEVICE void settle(Run (&d)[N][M]) {
+    UNROLLED(n, N)
+        UNROLLED(m, M)
+            UNROLLED(i, RUN) d[n][m][i] = anchored(d[n][m][i]);
 }
 
 // Calls body(k) for each step of the core through DEPTH. The FMA core's steps are many and long, so they
@@ -145,9 +190,11 @@ DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], cons
 template <class Core, int DEPTH, class Body>
 DEVICE void for_each_step(Body body) {
     if constexpr (std::is_same_v<Core, FmaCore>) {
-        ROLLED for (int k = 0; k < DEPTH; k += Core::DEPTH) body(k);
+#pragma unroll 1
+        for (int k = 0; k < DEPTH; k += Core::DEPTH) body(k);
     } else {
-        UNROLL for (int k = 0; k < DEPTH; k += Core::DEPTH) body(k);
+#pragma unroll
+        for (int k = 0; k < DEPTH; k += Core::DEPTH) body(k);
     }
 }
 

@@ -10,13 +10,10 @@
 #endif
 
 #define KERNEL(threads)                                                                                      \
-    __attribute__((global, flatten, amdgpu_flat_work_group_size(1, threads),                                 \
-                   amdgpu_waves_per_eu(LEAST_WAVES))) void
+    __attribute__((global, amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(LEAST_WAVES))) void
 #define DEVICE __attribute__((device, always_inline)) inline
-#define UNROLL _Pragma("unroll")
-#define PRAGMA(text) _Pragma(#text)
-#define UNROLL_BY(count) PRAGMA(unroll count)
-#define ROLLED UNROLL_BY(1)
+#define INLINE __attribute__((always_inline)) // for a lambda, whose captures would otherwise go to scratch
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < int(count); i++)
 
 namespace gpu {
 
@@ -54,6 +51,15 @@ DEVICE void barrier() {
 
 // Keeps the compiler from moving instructions across this point.
 DEVICE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
+
+// The same value, fixed at this point: the compiler cannot compute it later, nor what comes of it earlier.
+template <class T>
+DEVICE T anchored(T value) {
+#if defined(__HIP_DEVICE_COMPILE__)
+    asm volatile("" : "+v"(value));
+#endif
+    return value;
+}
 
 // The `value` that lane `source` holds.
 DEVICE uint32_t shuffle(uint32_t value, int source) {

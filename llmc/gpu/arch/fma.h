@@ -19,14 +19,14 @@ struct FmaCore {
 
     template <int M>
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int part) {
-        UNROLL for (int k = 0; k < DEPTH; k++) UNROLL for (int m = 0; m < M; m++) d[m][part] +=
-            a[m][k] * b[k];
+        UNROLLED(k, DEPTH)
+            UNROLLED(m, M) d[m][part] += a[m][k] * b[k];
     }
 
     DEVICE static Fragment to_fragment(Run run, int k) {
         Fragment fragment;
-        UNROLL for (int i = 0; i < DEPTH; i++) fragment.words[i] =
-            shuffle(bit_cast<uint32_t>(run[k % 8 + i]), row() + k / 8 * GROUP_STRIDE);
+        UNROLLED(i, DEPTH)
+            fragment.words[i] = shuffle(bit_cast<uint32_t>(run[k % 8 + i]), row() + k / 8 * GROUP_STRIDE);
         return fragment;
     }
 };

@@ -24,15 +24,16 @@ struct MatrixCore {
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int) {
         using Operand = short __attribute__((vector_size(32)));
         using Sum = float __attribute__((vector_size(32)));
-        UNROLL for (int m = 0; m < M; m++) d[m] = bit_cast<Run>(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(
-            bit_cast<Operand>(b), bit_cast<Operand>(a[m]), bit_cast<Sum>(d[m])));
+        UNROLLED(m, M)
+            d[m] = bit_cast<Run>(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(
+                bit_cast<Operand>(b), bit_cast<Operand>(a[m]), bit_cast<Sum>(d[m])));
     }
 
     // The other half of the row is in the other half-wave.
     DEVICE static Fragment to_fragment(Run run, int) {
         Pack<bf16, 8> own = pack<bf16>(run);
         Fragment fragment;
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLLED(i, 4) {
             uint32_t mine = own.words[i];
             uint32_t other = __builtin_amdgcn_permlanex16(mine, mine, 0x76543210, 0xfedcba98, false, false);
             fragment.words[i] = lane() < 16 ? mine : other;

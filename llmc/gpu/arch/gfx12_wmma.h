@@ -23,8 +23,8 @@ struct MatrixCore {
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int) {
         using Operand = short __attribute__((vector_size(16)));
         using Sum = float __attribute__((vector_size(32)));
-        UNROLL for (int m = 0; m < M; m++) d[m] =
-            bit_cast<Run>(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(
+        UNROLLED(m, M)
+            d[m] = bit_cast<Run>(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(
                 bit_cast<Operand>(b), bit_cast<Operand>(a[m]), bit_cast<Sum>(d[m])));
     }
 

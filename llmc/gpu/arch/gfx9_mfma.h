@@ -24,11 +24,12 @@ struct MatrixCore {
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int part) {
         using Operand = short __attribute__((vector_size(8)));
         using Sum = float __attribute__((vector_size(16)));
-        UNROLL for (int half = 0; half < 2; half++) UNROLL for (int m = 0; m < M; m++) {
-            Sum sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
-                piece<Operand>(b, half), piece<Operand>(a[m], half), piece<Sum>(d[m], part), 0, 0, 0);
-            UNROLL for (int i = 0; i < 4; i++) d[m][4 * part + i] = sum[i];
-        }
+        UNROLLED(half, 2)
+            UNROLLED(m, M) {
+                Sum sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
+                    piece<Operand>(b, half), piece<Operand>(a[m], half), piece<Sum>(d[m], part), 0, 0, 0);
+                UNROLLED(i, 4) d[m][4 * part + i] = sum[i];
+            }
     }
 
     DEVICE static Fragment to_fragment(Run run, int) { return pack<bf16>(run); }

@@ -6,10 +6,8 @@
 #define LLMHIP_NVIDIA
 #define KERNEL(threads) __global__ void __launch_bounds__(threads)
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define PRAGMA(text) _Pragma(#text)
-#define UNROLL_BY(count) PRAGMA(unroll count)
-#define ROLLED UNROLL_BY(1)
+#define INLINE
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < int(count); i++)
 
 namespace gpu {
 
@@ -33,6 +31,10 @@ DEVICE void shared_store(void *address, T value) {
 
 DEVICE void barrier() { __syncthreads(); }
 DEVICE void schedule_fence() {}
+template <class T>
+DEVICE T anchored(T value) {
+    return value;
+}
 DEVICE uint32_t shuffle(uint32_t value, int source) { return __shfl_sync(0xffffffff, value, source); }
 
 DEVICE float fast_exp2(float x) {

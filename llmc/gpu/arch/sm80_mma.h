@@ -24,9 +24,13 @@ struct MatrixCore {
     DEVICE static void multiply(Run (&d)[M], const Fragment (&a)[M], Fragment b, int part) {
         static_assert(M % 2 == 0);
         int j = 2 * part;
-        UNROLL for (int w = 0; w < 4; w += 2) UNROLL for (int m = 0; m < M; m += 2)
-            mma_m16n8k16(d[m][j], d[m][j + 1], d[m + 1][j], d[m + 1][j + 1], a[m].words[w], a[m + 1].words[w],
-                         a[m].words[w + 1], a[m + 1].words[w + 1], b.words[w], b.words[w + 1]);
+#pragma unroll
+        for (int w = 0; w < 4; w += 2)
+#pragma unroll
+            for (int m = 0; m < M; m += 2)
+                mma_m16n8k16(d[m][j], d[m][j + 1], d[m + 1][j], d[m + 1][j + 1], a[m].words[w],
+                             a[m + 1].words[w], a[m].words[w + 1], a[m + 1].words[w + 1], b.words[w],
+                             b.words[w + 1]);
     }
 
     DEVICE static Fragment to_fragment(Run run, int) { return pack<bf16>(run); }
