@@ -69,6 +69,7 @@ $(BUILD)/train_gpt2 $(BUILD)/op_server_cpu: $(NO_GPU)
 
 # ---- AMD
 
+comma := ,
 ALL_TARGETS := gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201
 # The kernels use compiler builtins alone, so they need neither ROCm's device libraries nor its device headers.
 HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
@@ -78,11 +79,19 @@ HIP_INSTALL := sudo apt install clang-19 lld-19 libamdhip64-dev (or install ROCm
 
 ifneq ($(filter %amd audit machine-code gpu-check,$(GOALS)),)
 AMD_GPUS := $(shell llmc/gpu/find_hip.sh gpus)
-comma := ,
 TARGETS := $(subst ;, ,$(subst $(comma), ,$(or $(AMDGPU_TARGETS),$(AMD_GPUS),gfx1100)))
 TARGETS := $(sort $(patsubst all,$(ALL_TARGETS),$(TARGETS)))
-HIP := $(shell mkdir -p $(BUILD) && : > $(BUILD)/hip_probe.log && PROBE_LOG=$(BUILD)/hip_probe.log \
-    HIPCC='$(HIPCC)' ROCM_PATH='$(ROCM_PATH)' HIP_LANGUAGE='$(HIP_LANGUAGE)' llmc/gpu/find_hip.sh compiler $(TARGETS))
+$(shell mkdir -p $(BUILD) && : > $(BUILD)/hip_probe.log)
+find_hip = $(shell PROBE_LOG=$(BUILD)/hip_probe.log HIPCC='$(HIPCC)' ROCM_PATH='$(ROCM_PATH)' \
+    HIP_LANGUAGE='$(HIP_LANGUAGE)' llmc/gpu/find_hip.sh compiler $(TARGETS))
+HIP := $(find_hip)
+# An integrated GPU that the compiler does not know must not keep the card beside it from being used.
+DISCRETE := $(if $(HIP)$(AMDGPU_TARGETS),,$(shell llmc/gpu/find_hip.sh discrete))
+ifneq ($(and $(DISCRETE),$(filter-out $(DISCRETE),$(TARGETS))),)
+TARGETS := $(DISCRETE)
+HIP := $(find_hip)
+$(if $(HIP),$(info Leaving out the integrated $(filter-out $(TARGETS),$(AMD_GPUS)), which no compiler here knows.))
+endif
 ifeq ($(HIP),)
 ifneq ($(AMD_GPUS)$(AMDGPU_TARGETS)$(HIPCC),)
 $(error No HIP compiler can build for $(TARGETS); $(BUILD)/hip_probe.log has what was tried. $(HIP_INSTALL))
@@ -93,24 +102,27 @@ endif
 endif
 endif
 
-COMMAND_amd = HIP_PLATFORM=amd $(word 1,$(HIP)) $(HIP_LANGUAGE) -idirafter $(word 2,$(HIP))/include -fPIC \
-    -fno-exceptions $(TARGETS:%=--offload-arch=%) $(WARNINGS) $(HIPFLAGS)
+COMMAND_amd = HIP_PLATFORM=amd $(word 1,$(HIP)) $(HIP_LANGUAGE) $(word 4,$(HIP)) -fPIC -fno-exceptions \
+    $(TARGETS:%=--offload-arch=%) -DLLMHIP_TARGETS=$(subst $() ,$(comma),$(TARGETS)) $(WARNINGS) $(HIPFLAGS)
 HIP_LIBRARIES = $(if $(HIP),-L$(word 3,$(HIP)) -Xlinker -rpath=$(word 3,$(HIP)) -lamdhip64)
 
 $(BUILD)/amd/%.o: llmc/gpu/%.hip $(BUILD)/amd.command
 	$(call compile,$(COMMAND_amd))
+$(BUILD)/amd/absent.o: llmc/gpu/absent.c $(BUILD)/host.command
+	$(call compile,$(COMMAND_host) -DNO_HIP_COMPILER)
 $(BUILD)/train_gpt2amd: $(TRAINER)
 $(BUILD)/op_server_amd: $(OP_SERVER)
 $(BUILD)/train_gpt2amd $(BUILD)/op_server_amd: $(BUILD)/amd.command \
-    $(if $(HIP),$(KERNELS:llmc/gpu/%.hip=$(BUILD)/amd/%.o),$(NO_GPU))
+    $(if $(HIP),$(KERNELS:llmc/gpu/%.hip=$(BUILD)/amd/%.o),$(BUILD)/amd/absent.o)
 	$(call link,$(CC),$(HIP_LIBRARIES))
 
 # ---- NVIDIA
 
+# For a card before sm_80 this builds sm_80, and the trainer says why it cannot run.
 CUDA_ARCH ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
-    sed -n '1s/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p'),80)
+    sed -n '1s/^\([89]\|[1-9][0-9]\)\.\([0-9]\)$$/\1\2/p'),80)
 COMMAND_cu = $(NVCC) -x cu -std=c++17 --expt-relaxed-constexpr -O3 -arch=sm_$(CUDA_ARCH) $(WARNINGS:%=-Xcompiler=%) \
-    $(if $(CI),-Werror all-warnings) $(NVCCFLAGS)
+    -DLLMHIP_TARGETS=sm_$(CUDA_ARCH) $(if $(CI),-Werror all-warnings) $(NVCCFLAGS)
 
 $(BUILD)/cu/%.o: llmc/gpu/%.hip $(BUILD)/cu.command
 	$(call compile,$(COMMAND_cu))

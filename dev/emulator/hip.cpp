@@ -39,7 +39,15 @@ hipError_t hipSetDevice(int index) { return index == 0 ? hipSuccess : hipErrorIn
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "%s under the source emulator", family().name);
+    snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "%s", family().name);
+    properties->totalGlobalMem = MEMORY_BYTES;
     properties->multiProcessorCount = family().compute_units;
+    return hipSuccess;
+}
+
+// The back end asks before it allocates.
+hipError_t hipMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    *free_bytes = *total_bytes = MEMORY_BYTES;
     return hipSuccess;
 }
 

@@ -22,14 +22,16 @@ struct dim3 {
 };
 
 struct hipDeviceProp_t {
-    char name[256];
-    int multiProcessorCount;
+    char name[256], gcnArchName[256];
+    size_t totalGlobalMem;
+    int multiProcessorCount, integrated, pciDomainID, pciBusID, pciDeviceID;
 };
 
 const char *hipGetErrorName(hipError_t status);
 hipError_t hipGetDeviceCount(int *count);
 hipError_t hipSetDevice(int index);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int index);
+hipError_t hipMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 hipError_t hipMalloc(void **memory, size_t bytes);
 hipError_t hipFree(void *memory);
 hipError_t hipHostMalloc(void **memory, size_t bytes, unsigned flags);

@@ -1,7 +1,22 @@
-// Takes the GPU back end's place in a binary built without one.
+// Takes the GPU back end's place in a binary built without one: train_gpt2, or a train_gpt2amd for which
+// there was NO_HIP_COMPILER.
+#include "../gpu_failure.h"
+#include "../machine.h"
 #include "../ops.h"
 
 const Backend *gpu_open(int index, Precision precision) {
     (void)index, (void)precision;
+    const Machine *m = machine();
+    bool amd = m->kfd_count || m->withheld_count || m->amd_on_bus;
+#ifdef NO_HIP_COMPILER
+    if (amd)
+        gpu_unusable(
+            "This machine has an AMD GPU, but this binary was built without a HIP compiler. Install ROCm, "
+            "or \"sudo apt install clang-19 lld-19 libamdhip64-dev\", and run: make train_gpt2amd");
+    if (m->nvidia_driver)
+        gpu_unusable("This machine's GPU is NVIDIA's, and this binary is for AMD. Run: make train_gpt2cu");
+#endif
+    if (amd || m->nvidia_driver || m->wsl)
+        active_gpu.why_none = "This binary has no GPU code (make train_gpt2amd, or train_gpt2cu for NVIDIA)";
     return NULL;
 }

@@ -1,8 +1,10 @@
 // Opens a GPU, moves memory, and fills the table of operations.
 #include <string.h>
 
-#include "../fail.h"
+#include "../gpu_failure.h"
+#include "../preflight.h"
 #include "launch.h"
+#include "vendor.h"
 
 #define CHECK(call) check(call, #call)
 
@@ -10,13 +12,20 @@ namespace gpu {
 
 Context context;
 
-static void check(hipError_t status, const char *call) {
-    if (status != hipSuccess)
-        fail(EXIT_DEVICE, "%s: %s. To train without the GPU, add --device cpu.", call,
-             hipGetErrorName(status));
+static void check(hipError_t status, const char *call, const char *kernel = nullptr) {
+    if (status != hipSuccess) gpu_failed(call, kernel, status, hipGetErrorName(status));
 }
 
-void check_launch(hipError_t status, const char *kernel) { check(status, kernel); }
+static bool waits_for_each_kernel;
+
+void check_launch(hipError_t status, const char *kernel) {
+    check(status, "hipLaunchKernel", kernel);
+    gpu_suspect(kernel, waits_for_each_kernel);
+    if (active_gpu.on_launch) active_gpu.on_launch(kernel);
+    if (!waits_for_each_kernel) return;
+    CHECK(hipStreamSynchronize(context.stream));
+    gpu_suspect(nullptr, true);
+}
 
 // Uploads pass through pinned memory, so that the host can run ahead of the device.
 static constexpr size_t PINNED_BYTES = 16 << 20;
@@ -67,9 +76,10 @@ static void use_workspace(void *workspace, size_t bytes) {
     context.workspace_floats = bytes / sizeof(float);
 }
 
-static Backend make_backend(const char *name, Precision precision) {
+static Backend make_backend(const GpuInfo &info, Precision precision) {
     Backend backend = {};
-    backend.name = name;
+    backend.name = info.name;
+    backend.peak_flops = BUILT_FOR.vendor == VENDOR_EMULATED ? 0 : gpu_peak_flops(&info);
     backend.precision = precision;
     backend.allocate = allocate;
     backend.release = release;
@@ -93,25 +103,69 @@ static Backend make_backend(const char *name, Precision precision) {
     return backend;
 }
 
-} // namespace gpu
-
-extern "C" const Backend *gpu_open(int index, Precision precision) {
-    using namespace gpu;
-    int count = 0;
-    if (hipGetDeviceCount(&count) != hipSuccess || count == 0) return nullptr;
-    if (index >= count)
-        fail(EXIT_DEVICE, "--device gpu:%d: there are only %d GPUs, counted from 0.", index, count);
-    index = max(index, 0);
-
-    static hipDeviceProp_t properties;
-    CHECK(hipSetDevice(index));
+static GpuInfo describe_gpu(int index) {
+    hipDeviceProp_t properties = {};
     CHECK(hipGetDeviceProperties(&properties, index));
+    GpuInfo info = {};
+    snprintf(info.target, sizeof info.target, "%.31s", target_of(properties).text);
+    info.target[strcspn(info.target, ":")] = 0; // features follow, as in gfx90a:sramecc+:xnack-
+    // A card that is newer than libdrm has no name.
+    snprintf(info.name, sizeof info.name, "%.255s", *properties.name ? properties.name : "unnamed GPU");
+    info.compute_units = properties.multiProcessorCount;
+    info.memory_bytes = properties.totalGlobalMem;
+    info.pci_domain = properties.pciDomainID;
+    info.pci_bus = properties.pciBusID;
+    info.pci_device = properties.pciDeviceID;
+    info.integrated = properties.integrated;
+    return info;
+}
+
+// Returns false if the machine has no GPU.
+static bool select_gpu(int index) {
+    GpuRuntime *runtime = &(active_gpu.runtime = BUILT_FOR);
+    index = preflight_prepare(runtime, index);
+    gpu_explain_aborts(runtime->vendor == VENDOR_AMD);
+
+    int count = 0;
+    hipError_t status = hipGetDeviceCount(&count);
+    describe_version(runtime->version, sizeof runtime->version);
+    if (status == hipSuccess && count == 0) status = hipErrorNoDevice;
+    if (status != hipSuccess) {
+        preflight_explain_absence(runtime, status, hipGetErrorName(status));
+        gpu_explain_aborts(false);
+        return false;
+    }
+    GpuInfo gpus[MOST_GPUS];
+    count = min<int>(count, MOST_GPUS);
+    for (int i = 0; i < count; i++) gpus[i] = describe_gpu(i);
+    index = preflight_choose(runtime, gpus, count, index);
+    active_gpu.info = gpus[index];
+    CHECK(hipSetDevice(index));
+    return true;
+}
+
+static void start_gpu() {
+    size_t free_bytes, total_bytes;
+    CHECK(hipMemGetInfo(&free_bytes, &total_bytes));
+    preflight_check_memory(&active_gpu.info, free_bytes);
     CHECK(hipStreamCreate(&context.stream));
     CHECK(hipHostMalloc(reinterpret_cast<void **>(&pinned), PINNED_BYTES, 0));
-    context.precision = precision;
-    context.compute_units = properties.multiProcessorCount;
+    context.compute_units = active_gpu.info.compute_units;
+    active_gpu.compute_units = &context.compute_units;
+    waits_for_each_kernel = is_switched_on("LLMHIP_SYNC");
+}
 
+} // namespace gpu
+
+// A second call keeps the GPU and changes its precision.
+extern "C" const Backend *gpu_open(int index, Precision precision) {
+    using namespace gpu;
+    if (!context.stream) {
+        if (!select_gpu(index)) return nullptr;
+        start_gpu();
+    }
+    context.precision = precision;
     static Backend backend;
-    backend = make_backend(properties.name, precision);
+    backend = make_backend(active_gpu.info, precision);
     return &backend;
 }

@@ -12,10 +12,14 @@
 //     hipMalloc:3:2              the third call fails with error 2
 //     hipLaunchKernel:5+:401     the fifth fails, and every later one
 //     hipLaunchKernel:5++:719    the fifth fails, and every later call of any function: the GPU is lost
+//     hipStreamSynchronize:2:abort   the second aborts the process, as the runtime does at a memory fault
 // LLMHIP_STAND_IN_VERSION  what hipRuntimeGetVersion gives; 60200000 unless set. Below 70000000:
 //     a call that succeeds erases the last error;
 //     a GPU that the binary has no code for leaves every GPU after it without code too, as in ROCm 6.2's
 //     FatBinaryInfo::ExtractFatBinaryUsingCOMGR. Which release changed that, if any, has not been checked.
+//
+// Like the runtime, it reads ROCR_VISIBLE_DEVICES, HIP_ or CUDA_VISIBLE_DEVICES (numbers only) and
+// HSA_OVERRIDE_GFX_VERSION at the first call.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +33,7 @@ typedef struct {
     long first, calls;
     int reach; // the number of "+"
     hipError_t error;
+    bool aborts;
 } Fault;
 
 static Device devices[MOST_DEVICES];
@@ -68,13 +73,14 @@ static void add_device(char *settings) {
 static void add_fault(char *text) {
     if (faults_listed == MOST_FAULTS) give_up("more than %d faults.", MOST_FAULTS);
     Fault *fault = &faults[faults_listed++];
-    char when[32], *pluses;
-    int error;
-    if (sscanf(text, "%63[^:]:%31[0-9+]:%d", fault->function, when, &error) != 3)
+    char when[32], error[32], *pluses;
+    if (sscanf(text, "%63[^:]:%31[0-9+]:%31s", fault->function, when, error) != 3)
         give_up("\"%s\" is not FUNCTION:WHEN:ERROR.", text);
     fault->first = strtol(when, &pluses, 10);
     fault->reach = (int)strlen(pluses);
-    fault->error = (hipError_t)error;
+    fault->error = (hipError_t)atoi(error);
+    fault->aborts = strcmp(error, "abort") == 0;
+    if (!fault->error && !fault->aborts) give_up("\"%s\" is neither an error's number nor \"abort\".", error);
 }
 
 static void for_each_item(const char *variable, const char *fallback, void (*add)(char *)) {
@@ -91,8 +97,38 @@ __attribute__((constructor)) static void configure(void) {
     version = text ? (int)strtol(text, NULL, 10) : 60200000;
 }
 
-int device_count(void) { return devices_listed; }
-Device *device_at(int index) { return index >= 0 && index < devices_listed ? &devices[index] : NULL; }
+// Keeps the listed devices, in the list's order, as far as the first entry that names none.
+static void keep_visible(const char *list) {
+    if (!list) return;
+    Device all[MOST_DEVICES];
+    memcpy(all, devices, sizeof all);
+    int count = devices_listed;
+    for (devices_listed = 0; devices_listed < count && *list >= '0' && *list <= '9'; list += *list == ',') {
+        long index = strtol(list, (char **)&list, 10);
+        if (index >= count) break;
+        devices[devices_listed++] = all[index];
+    }
+}
+
+static void apply_override(const char *value) {
+    unsigned major, minor, step;
+    if (!value) return;
+    if (sscanf(value, "%u.%u.%u", &major, &minor, &step) != 3) devices_listed = 0;
+    for (int i = 0; i < devices_listed; i++)
+        snprintf(devices[i].target, sizeof devices[i].target, "gfx%u%x%x", major, minor, step);
+}
+
+int device_count(void) {
+    static bool started;
+    if (started) return devices_listed;
+    started = true;
+    keep_visible(getenv("ROCR_VISIBLE_DEVICES"));
+    keep_visible(getenv(getenv("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES"));
+    apply_override(getenv("HSA_OVERRIDE_GFX_VERSION"));
+    return devices_listed;
+}
+
+Device *device_at(int index) { return index >= 0 && index < device_count() ? &devices[index] : NULL; }
 int runtime_version(void) { return version; }
 bool missing_code_spreads(void) { return version < HIP_7; }
 
@@ -109,6 +145,7 @@ hipError_t injected_fault(const char *function) {
         bool named = is_named(function, fault->function);
         fault->calls += named;
         bool due = fault->reach == 0 ? fault->calls == fault->first : fault->calls >= fault->first;
+        if (due && named && fault->aborts) abort();
         if (due && (named || fault->reach == 2) && !error) error = fault->error;
     }
     return error;

@@ -1,0 +1,53 @@
+// What plain C knows of a GPU and its runtime, so that choosing one and explaining it need no GPU compiler.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { VENDOR_AMD, VENDOR_NVIDIA, VENDOR_EMULATED } Vendor;
+
+typedef struct {
+    Vendor vendor;
+    const char *targets; // that this binary has code for, with commas between
+    const char *compiler;
+    char version[64]; // for people
+} GpuRuntime;
+
+enum { MOST_GPUS = 128 };
+
+typedef struct {
+    char name[256], target[32]; // gfx1100 or sm_90
+    int compute_units;          // as the runtime counts them: on RDNA, pairs of CUs
+    size_t memory_bytes;
+    int pci_domain, pci_bus, pci_device;
+    bool integrated;
+} GpuInfo;
+
+// What gpu_open found.
+typedef struct {
+    const char *why_none; // if it returned NULL
+    GpuRuntime runtime;
+    GpuInfo info;
+    // For the self-test: the size of GPU that launchers fit their tiles to, and who hears of each launch.
+    int *compute_units;
+    void (*on_launch)(const char *kernel);
+} ActiveGpu;
+extern ActiveGpu active_gpu;
+
+bool gpu_has_code(const GpuRuntime *runtime, const char *target);
+bool gpu_is_integrated(const GpuInfo *info);
+double gpu_peak_flops(const GpuInfo *info); // in bf16; 0 if unknown
+
+// Text from the environment or a device, cut short and with control codes escaped: printable(x).text
+typedef struct {
+    char text[160];
+} Printable;
+Printable printable(const char *text);
+
+#ifdef __cplusplus
+}
+#endif
