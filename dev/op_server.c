@@ -80,15 +80,16 @@ static void call(const char *name, size_t bytes) {
 }
 
 static void serve(const char *command, uint64_t x, uint64_t y) {
+    void *device = (void *)(uintptr_t)x; // NOLINT(performance-no-int-to-ptr)
     if (strcmp(command, "allocate") == 0) {
         uint64_t address = (uintptr_t)backend->allocate(x);
         reply(&address, sizeof address);
     } else if (strcmp(command, "release") == 0) {
-        backend->release((void *)(uintptr_t)x);
+        backend->release(device);
     } else if (strcmp(command, "upload") == 0) {
-        upload((void *)(uintptr_t)x, y);
+        upload(device, y);
     } else if (strcmp(command, "download") == 0) {
-        download((void *)(uintptr_t)x, y);
+        download(device, y);
     } else if (strcmp(command, "workspace") == 0) {
         replace_workspace((int)x);
     } else {
@@ -109,7 +110,8 @@ static const Backend *open_backend(int argc, char **argv) {
 
 int main(int argc, char **argv) {
     // Whatever a driver prints goes to stderr, where it cannot corrupt a reply.
-    replies = fdopen(dup(STDOUT_FILENO), "wb");
+    int output = dup(STDOUT_FILENO);
+    replies = output < 0 ? NULL : fdopen(output, "wb");
     if (!replies || dup2(STDERR_FILENO, STDOUT_FILENO) < 0) fail(EXIT_BAD_INPUT, "op_server: no stdout.");
 
     backend = open_backend(argc, argv);

@@ -26,7 +26,7 @@ typedef struct {
 
 enum {
     BLOCK_ROWS = 256,  // at most
-    BLOCK_DEPTH = 384, // at most; a block then fits the smallest second-level caches, of 512 KiB
+    BLOCK_DEPTH = 384, // at most; a block and a panel then fit in 512 KiB of cache
     PACK_DEPTH = 8,    // columns of a block that are packed together
     PANEL_COST = 24,   // to fetch and pack a panel takes about as long as to multiply this many rows
 };

@@ -89,8 +89,10 @@ static void work(void) {
     }
 }
 
-static void *worker(void *index) {
-    thread_index = (int)(intptr_t)index;
+static void *worker(void *unused) {
+    static atomic_int started;
+    (void)unused;
+    thread_index = ++started;
     set_float_mode(float_mode() | FLUSH_DENORMALS);
     for (;;) {
         wait_until(&unclaimed, false);
@@ -120,9 +122,9 @@ void pool_start(int threads) {
     int cores = usable_cores();
     thread_count = threads > 0 ? threads : cores;
     oversubscribed = thread_count > cores;
-    for (intptr_t index = 1; index < thread_count; index++) {
+    for (int i = 1; i < thread_count; i++) {
         pthread_t thread;
-        int error = pthread_create(&thread, NULL, worker, (void *)index);
+        int error = pthread_create(&thread, NULL, worker, NULL);
         if (error)
             fail(EXIT_DEVICE, "CPU: cannot start %d threads: %s. Lower --threads.", thread_count,
                  strerror(error));

@@ -11,12 +11,10 @@ typedef Vec Tile[TILE_ROWS][TILE_VECTORS];
 
 #define WITH_CONSTANT_VECTORS(vectors, function, ...)                                                        \
     do {                                                                                                     \
-        UNROLL for (int constant = 1; constant <= TILE_VECTORS; constant++) if (constant == (vectors))       \
-            function(constant, __VA_ARGS__);                                                                 \
+        UNROLL for (int constant = 1; constant <= TILE_VECTORS; constant++) {                                \
+            if (constant == (vectors)) function(constant, __VA_ARGS__);                                      \
+        }                                                                                                    \
     } while (0)
-
-#define FOR_TILE(r, v, vectors)                                                                              \
-    UNROLL for (Index r = 0; r < TILE_ROWS; r++) UNROLL for (Index v = 0; v < (vectors); v++)
 
 // Fixes a sum's place in the order of instructions. Left free, clang loads ahead and spills the tile.
 #if defined(__clang__) && defined(__x86_64__)
@@ -25,14 +23,22 @@ typedef Vec Tile[TILE_ROWS][TILE_VECTORS];
 #define PIN(x) (void)(x)
 #endif
 
-INLINE void clear_tile(int vectors, Tile tile) { FOR_TILE(r, v, vectors) tile[r][v] = (Vec){0}; }
+INLINE void clear_tile(int vectors, Tile tile) {
+    UNROLL for (Index r = 0; r < TILE_ROWS; r++) {
+        UNROLL for (Index v = 0; v < vectors; v++) tile[r][v] = (Vec){0};
+    }
+}
 
-INLINE void add_to_tile(int vectors, Tile tile, const float *from, Index stride) {
-    FOR_TILE(r, v, vectors) tile[r][v] += load(from + r * stride + v * LANES);
+INLINE void add_to_tile(int vectors, Tile tile, const float *addend, Index stride) {
+    UNROLL for (Index r = 0; r < TILE_ROWS; r++) {
+        UNROLL for (Index v = 0; v < vectors; v++) tile[r][v] += load(addend + r * stride + v * LANES);
+    }
 }
 
 INLINE void store_tile(int vectors, Tile tile, float *to, Index stride) {
-    FOR_TILE(r, v, vectors) store(to + r * stride + v * LANES, tile[r][v]);
+    UNROLL for (Index r = 0; r < TILE_ROWS; r++) {
+        UNROLL for (Index v = 0; v < vectors; v++) store(to + r * stride + v * LANES, tile[r][v]);
+    }
 }
 
 // tile += a[:, begin:end] @ b[begin:end]. Where a has too few rows, its last one stands in for the rest.

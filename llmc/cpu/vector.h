@@ -28,6 +28,7 @@ INLINE void store(float *to, Vec x) { *(UnalignedVec *)to = (UnalignedVec)x; }
 
 // Into the second-level cache. The address need not be valid.
 INLINE void prefetch(const float *base, Index offset) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic past the tensor would be undefined
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset * sizeof(float)), 0, 2);
 }
 
@@ -92,7 +93,8 @@ INLINE float max_lane(Vec x) {
 INLINE void transpose(Vec rows[LANES]) {
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         Vec shuffled[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) interleave(rows[i], rows[i + LANES / 2], &shuffled[2 * i]);
+        UNROLL for (Index i = 0; i < LANES / 2; i++)
+            interleave(rows[i], rows[i + LANES / 2], &shuffled[2 * i]);
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = shuffled[i];
     }
 }
