@@ -34,21 +34,49 @@ def test_data():
     return Path(folder).resolve()
 
 
+def run_make(folder, *arguments):
+    # Under "make test" these would hand down its variables, and take away the parallel build.
+    environment = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "MAKELEVEL")}
+    result = subprocess.run(
+        ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 @pytest.fixture(scope="session")
 def make():
     """Build a target of the Makefile and return its path."""
     built = set()
 
     def build(target, **variables):
-        command = ("make", target, *(f"{name}={value}" for name, value in variables.items()))
+        command = (target, *(f"{name}={value}" for name, value in variables.items()))
         if command not in built:
             folder = ROOT / variables.get("BUILD", "build")
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # test processes share the folder
-                result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-            assert result.returncode == 0, result.stdout + result.stderr
+                run_make(ROOT, *command)
             built.add(command)
         return ROOT / target
+
+    return build
+
+
+@pytest.fixture
+def plant(make, tmp_path):
+    """Build an emulated program in a copy of the project, with one mistake planted in llmc/gpu."""
+
+    def build(program, family, source, right, wrong):
+        make(f"build/{program}")
+        for name in ("llmc", "dev", "docs", "build/host", "build/emu"):  # with their times, so little rebuilds
+            shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.bin", "__pycache__"))
+        for pattern in ("Makefile", "README.md", "train_gpt2.hip", "build/*.command", "build/*.c"):
+            for path in ROOT.glob(pattern):
+                shutil.copy2(path, tmp_path / path.relative_to(ROOT))
+        path = tmp_path / "llmc/gpu" / source
+        assert right in path.read_text()
+        path.write_text(path.read_text().replace(right, wrong, 1))
+        run_make(tmp_path, f"build/{program}", f"EMU_FAMILIES={family}")
+        return tmp_path / "build" / program
 
     return build
