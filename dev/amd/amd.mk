@@ -24,3 +24,22 @@ $(STAND_IN): FORCE
 stand-in-amd:
 	$(error The stand-in needs the HIP headers. $(HIP_INSTALL))
 endif
+
+# ---- The audit and the machine-code runner. They share a build for every target, apart from the usual one.
+
+.PHONY: audit machine-code
+ALL := $(BUILD)/all
+MAKE_ALL = +@$(MAKE) --no-print-directory BUILD=$(ALL) AMDGPU_TARGETS=all
+
+audit: $(VENV)/installed
+	$(MAKE_ALL) $(ALL)/train_gpt2amd
+	$(VENV)/bin/python -m dev.amd.audit $(ALL)/train_gpt2amd --trainer-for $(ALL_TARGETS)
+
+$(BUILD)/machine_code/dispatch.so: $(wildcard dev/amd/machine_code/*.[ch])
+	@mkdir -p $(@D) && echo "  link    $@"
+	$(Q)$(CC) -std=gnu11 -O2 $(WARNINGS) -shared -fPIC $(filter %.c,$^) -o $@
+
+machine-code: $(VENV)/installed
+	$(if $(TINYGRAD),,$(error Set TINYGRAD to a checkout of tinygrad: see docs/machine-code.md))
+	$(MAKE_ALL) $(addprefix $(ALL)/,train_gpt2amd op_server_amd stand_in/libamdhip64.so machine_code/dispatch.so)
+	$(VENV)/bin/python -m dev.amd.machine_code $(ALL) --tinygrad $(TINYGRAD) $(MACHINE_CODE_FLAGS)

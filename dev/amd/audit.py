@@ -1,0 +1,215 @@
+"""Reads what the compiler has made of each kernel, and fails on what a card would refuse or run slowly."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dev.amd.disassembly import Instruction, disassemble, plain_names
+from dev.amd.targets import Target, find_target
+from llmhip._code_objects import Kernel, read_code_objects
+from llmhip._errors import UserError
+
+# On these, the largest GEMM tile may issue only so many other instructions for each matrix instruction.
+TUNED_TARGETS = ("gfx1100", "gfx1201", "gfx942")
+FORWARD_LIMIT, TRANSPOSED_LIMIT = 3, 4
+LOAD_BYTES = 16
+
+MULTIPLYING = ("gemm_kernel", "attention_")
+ALIGNED_GEMM = re.compile(r"gemm_kernel<(?P<product>\w+)<bf16>, (?P<rows>\d+), (?P<cols>\d+),.* true>")
+LOAD = re.compile(r"(?:global|flat|buffer)_load_(?:d16_)?(?:hi_)?(\w+)")
+NARROWS_EXEC = re.compile(r"v_cmpx_|s_\w+_saveexec|s_(and|xor)\w* exec")
+WIDENS_EXEC = re.compile(r"s_(or|mov)_b\d+ exec")
+GFX9_LOAD_BYTES = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One kernel on one target."""
+
+    name: str
+    kernel: Kernel
+    code: list[Instruction]
+
+    @property
+    def needs_matrix_instruction(self) -> bool:
+        return self.name.startswith(MULTIPLYING) and "bf16" in self.name
+
+
+@dataclass(frozen=True)
+class Loop:
+    matrix: int
+    others: int  # every other instruction, waits and hints included
+    load_bytes: list[int]  # the sizes of its global loads
+
+    @property
+    def ratio(self) -> float:
+        return self.others / self.matrix
+
+
+def count_matrix(code: Sequence[Instruction], target: Target) -> int:
+    return sum(instruction.mnemonic == target.matrix_instruction for instruction in code)
+
+
+def load_bytes(kind: str) -> int:
+    if bits := re.fullmatch(r"[biu](\d+)", kind):
+        return int(bits[1]) // 8
+    return GFX9_LOAD_BYTES.get(kind, 2 if "short" in kind else 1)
+
+
+def loop_bodies(code: list[Instruction]) -> Iterator[list[Instruction]]:
+    """What lies between each backward branch and its destination."""
+    for branch in code:
+        if branch.mnemonic.startswith(("s_branch", "s_cbranch")) and branch.words[0] & 0x8000:
+            start = branch.address + 4 + 4 * ((branch.words[0] & 0xFFFF) - 0x10000)
+            yield [instruction for instruction in code if start <= instruction.address <= branch.address]
+
+
+def main_loop(code: list[Instruction], target: Target) -> Loop | None:
+    """Of the loops that both load and multiply, the densest in matrix instructions."""
+    loops = []
+    for body in loop_bodies(code):
+        matrix = count_matrix(body, target)
+        loads = {load_bytes(load[1]) for each in body if (load := LOAD.fullmatch(each.mnemonic))}
+        if matrix and loads:
+            loops.append(Loop(matrix, len(body) - matrix, sorted(loads)))
+    return min(loops, key=lambda loop: loop.ratio, default=None)
+
+
+def count_divergent_matrix(code: list[Instruction], target: Target) -> int:
+    """Matrix instructions that follow a switching-off of lanes.
+
+    They read every lane's operands whatever EXEC says, but LLVM did not know that of WMMA before late 2025,
+    and sinks one into a divergent branch if nothing outside it uses the result.
+    """
+    count, narrowed = 0, False
+    for instruction in code:
+        if NARROWS_EXEC.match(text := str(instruction)):
+            narrowed = True
+        elif WIDENS_EXEC.match(text):
+            narrowed = False
+        count += narrowed and instruction.mnemonic == target.matrix_instruction
+    return count
+
+
+def kernel_faults(entry: Entry, target: Target) -> Iterator[str]:
+    kernel = entry.kernel
+    if kernel.hostcall:
+        yield "declares a hostcall buffer, which needs PCIe atomics: remove assert, printf and malloc"
+    if kernel.scratch_bytes or kernel.dynamic_stack:
+        yield f"uses {kernel.scratch_bytes}{' or more' * kernel.dynamic_stack} bytes of scratch"
+    if kernel.lds_bytes > target.lds_limit:
+        yield f"uses {kernel.lds_bytes:,} bytes of LDS, over the limit of {target.lds_limit:,}"
+    if kernel.wave_size != target.wave_size:
+        yield f"has waves of {kernel.wave_size}, not {target.wave_size}"
+    if entry.needs_matrix_instruction and target.matrix_instruction and not count_matrix(entry.code, target):
+        yield f"lacks {target.matrix_instruction}"
+    # Other kernels have harmless branches that look the same here. The machine-code runner tells them apart.
+    if ALIGNED_GEMM.fullmatch(entry.name) and (count := count_divergent_matrix(entry.code, target)):
+        yield f"has {count} matrix instructions in divergent branches: use each result before the branch"
+
+
+def loop_faults(loop: Loop | None, limit: int) -> Iterator[str]:
+    if loop is None:
+        yield "has no loop that both loads and multiplies"
+        return
+    if loop.ratio > limit:
+        yield f"issues {loop.ratio:.2f} other instructions per matrix instruction, over the limit of {limit}"
+    if loop.load_bytes[0] < LOAD_BYTES:
+        yield f"loads {loop.load_bytes[0]} bytes at a time in its main loop, not {LOAD_BYTES}"
+
+
+def audit_kernels(processor: str, entries: list[Entry], target: Target) -> Iterator[str]:
+    width = max(len(entry.name) for entry in entries)
+    print(f"\n{processor:<{width}}  VGPRs  SGPRs     LDS  scratch  waves/SIMD  matrix")
+    for entry in entries:
+        kernel = entry.kernel
+        print(
+            f"{entry.name:<{width}}  {kernel.vector_registers:5}  {kernel.scalar_registers:5}  "
+            f"{kernel.lds_bytes:6}  {kernel.scratch_bytes:7}  {target.occupancy(kernel):10}  "
+            f"{count_matrix(entry.code, target):6}"
+        )
+        yield from (f"{entry.name} {fault}" for fault in kernel_faults(entry, target))
+
+
+def audit_main_loops(processor: str, entries: list[Entry], target: Target) -> Iterator[str]:
+    gemms = [(entry, match) for entry in entries if (match := ALIGNED_GEMM.fullmatch(entry.name))]
+    if not gemms or not target.matrix_instruction:
+        return
+    largest = max(int(match["rows"]) * int(match["cols"]) for _, match in gemms)
+    width = max(len(entry.name) for entry, _ in gemms)
+    print(f"\n{f'{processor}, main loops':<{width}}  matrix  others  ratio  bytes/load")
+    for entry, match in gemms:
+        if loop := main_loop(entry.code, target):
+            sizes = ", ".join(map(str, loop.load_bytes))
+            print(f"{entry.name:<{width}}  {loop.matrix:6}  {loop.others:6}  {loop.ratio:5.2f}  {sizes:>10}")
+        if processor in TUNED_TARGETS and int(match["rows"]) * int(match["cols"]) == largest:
+            limit = FORWARD_LIMIT if match["product"] == "ForwardProduct" else TRANSPOSED_LIMIT
+            yield from (f"{entry.name} {fault}" for fault in loop_faults(loop, limit))
+
+
+def missing_kernels(entries: list[Entry]) -> Iterator[str]:
+    """The checks above find their kernels by name, so a new name must not switch them off."""
+    if not any(ALIGNED_GEMM.fullmatch(entry.name) for entry in entries):
+        yield "there is no aligned bf16 gemm_kernel"
+    if not any(entry.needs_matrix_instruction and entry.name.startswith("attention_") for entry in entries):
+        yield "there is no bf16 attention kernel"
+
+
+def read_entries(paths: Sequence[Path]) -> dict[str, list[Entry]]:
+    """By target, with its features."""
+    code_objects = []
+    for path in paths:
+        found = read_code_objects(path)
+        if not any(code.kernels for code in found):
+            raise UserError(f"{path}: holds no AMD GPU kernels.")
+        code_objects += found
+    names = plain_names(code_objects)
+    entries: dict[str, list[Entry]] = {}
+    for code in code_objects:
+        functions = disassemble(code.image, code.processor)
+        for kernel in code.kernels:
+            entries.setdefault(code.target, []).append(
+                Entry(names[kernel.name], kernel, functions[kernel.name])
+            )
+    return entries
+
+
+def audit(paths: Sequence[Path], trainer_targets: Sequence[str]) -> list[str]:
+    """Prints the tables, and returns the faults."""
+    by_target = read_entries(paths)
+    faults = [f"{name}: there is no code for it" for name in trainer_targets if name not in by_target]
+    for name, entries in by_target.items():
+        processor = name.partition(":")[0]
+        target = find_target(processor)
+        found = [*audit_kernels(processor, entries, target), *audit_main_loops(processor, entries, target)]
+        if name in trainer_targets:
+            found += missing_kernels(entries)
+        faults += [f"{name}: {fault}" for fault in found]
+    print(f"\n{sum(map(len, by_target.values()))} kernels for {', '.join(by_target)}; faults: {len(faults)}")
+    return faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m dev.amd.audit", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="programs, libraries, bundles or code objects")
+    parser.add_argument(
+        "--trainer-for",
+        nargs="+",
+        default=[],
+        metavar="TARGET",
+        help="require our GEMM and attention for these",
+    )
+    options = parser.parse_args()
+    try:
+        faults = audit(options.files, options.trainer_for)
+    except (UserError, OSError) as error:
+        sys.exit(str(error))
+    sys.stdout.flush()
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()
