@@ -20,7 +20,7 @@ _BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 _COMPRESSED = b"CCOB"
 # By version: the fields between the method and the data. The first is the total size, except in version 1.
 _COMPRESSED_FIELDS = {1: "<IQ", 2: "<IIQ", 3: "<QQQ"}
-_METADATA_NOTE = 32
+_METADATA_NOTE = (32, "NT_AMDGPU_METADATA")  # pyelftools names only the types that it knows
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def parse_code_object(image: bytes) -> CodeObject:
         for section in ELFFile(io.BytesIO(image)).iter_sections()
         if isinstance(section, NoteSection)
         for note in section.iter_notes()
-        if note["n_name"] == "AMDGPU" and note["n_type"] == _METADATA_NOTE
+        if note["n_name"] == "AMDGPU" and note["n_type"] in _METADATA_NOTE
     ]
     metadata = msgpack.unpackb(notes[0]["n_descdata"]) if notes else {}
     if "amdhsa.target" not in metadata:

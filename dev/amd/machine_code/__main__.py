@@ -1,0 +1,141 @@
+"""Runs every kernel, and two training steps, as emulated machine code, and checks them against PyTorch."""
+
+import argparse
+import ctypes
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from dev.amd.disassembly import plain_names
+from dev.opcheck import Case, Server, ServerError, check, problems, select
+from dev.opcheck.cases import case
+from llmhip._code_objects import read_code_objects
+from llmhip._errors import UserError
+from llmhip._model import Config, Precision
+from llmhip._parity import Recipe, check_parity
+from llmhip._synthetic import random_model, random_tokens
+
+from .corrections import correction
+from .executor import Executor
+from .program import Machine
+from .tinygrad_isa import ARCHITECTURES, Compiler
+
+PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32")
+MODEL, B, T = Config(layers=2, channels=128, heads=2, vocab=300, context=80), 2, 80
+
+# With one compute unit a GEMM takes its largest tile. With many it takes a smaller one, and splits its depth.
+FEW_UNITS, MANY_UNITS = 1, 304
+
+# For the kernels that no default case reaches.
+MORE_CASES = [
+    case(problems.layernorm_forward, N=2, C=8201),
+    case(problems.layernorm_backward, N=2, C=8201, residual=True),
+    case(problems.linear_forward, N=21, C=1031, OC=18, bias=True, gelu=True),
+    case(problems.linear_forward, N=5, C=1032, OC=24, bias=True, gelu=True),
+    case(problems.linear_backward_input, N=5, C=24, OC=1032, pre_gelu=True, gelu=True),
+    case(problems.global_norm, count=4096),
+]
+
+
+def play(processor: str, compute_units: int) -> None:
+    os.environ["LLMHIP_STAND_IN_DEVICES"] = (
+        f"target={processor},name=emulated {processor},units={compute_units}"
+    )
+
+
+def check_cases(build: Path, precision: Precision, cases: list[Case]) -> Iterator[str]:
+    for each in cases:
+        try:
+            with Server([build / "op_server_amd"], "gpu", precision) as server:  # a fault ends only one case
+                results = check(server, each)
+            yield from (f"{each.name}: {one.output}: {one.fault}" for one in results if not one.passed)
+        except ServerError as error:
+            yield " ".join(str(error).split())
+
+
+def check_steps(build: Path, precision: Precision) -> Iterator[str]:
+    recipe = Recipe(B, T, steps=2, weight_decay=0.1, device="gpu", precision=precision)
+    tokens = random_tokens(MODEL.vocab, recipe.tokens)
+    try:
+        report = check_parity(build / "train_gpt2amd", random_model(MODEL), tokens, recipe)
+    except UserError as error:
+        yield f"two steps: {error}"
+    else:
+        if report.failures:
+            yield f"two steps:\n{report}"
+
+
+def check_target(build: Path, executor: Executor, processor: str, pattern: str) -> Iterator[str]:
+    cases = select(pattern) + [each for each in MORE_CASES if re.search(pattern, each.name)]
+    gemms = [each for each in cases if each.operation.startswith("linear")]
+    code_objects = [
+        code for code in read_code_objects(build / "train_gpt2amd") if code.processor == processor
+    ]
+    if not cases or not code_objects:
+        raise UserError(
+            f"{build}: has no code for {processor}." if cases else f"no case matches {pattern!r}."
+        )
+
+    for precision in PRECISIONS:
+        start = time.monotonic()
+        play(processor, FEW_UNITS)
+        faults = [f"on one compute unit, {fault}" for fault in check_cases(build, precision, gemms)]
+        play(processor, MANY_UNITS)
+        faults += check_cases(build, precision, cases)
+        if not pattern:
+            faults += check_steps(build, precision)
+        what = f"{len(gemms) + len(cases)} cases{'' if pattern else ' and two steps'}"
+        print(
+            f"{processor} {precision}: {what}, {len(faults)} faults, {time.monotonic() - start:.0f} s",
+            flush=True,
+        )
+        yield from (f"{precision}: {fault}" for fault in faults)
+
+    names = plain_names(code_objects)
+    yield from (f"{names[kernel]}: {fault}" for kernel, fault in dict.fromkeys(executor.faults))
+    print(
+        f"{processor}: {len(executor.launched)} of {len(names)} kernels launched, "
+        f"{executor.instructions:,} instructions executed"
+    )
+    if not pattern:
+        yield from (
+            f"{names[kernel]} was never launched" for kernel in names if kernel not in executor.launched
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m dev.amd.machine_code", description=__doc__)
+    parser.add_argument("build", type=Path, help="the folder that `make machine-code` has built")
+    parser.add_argument("--tinygrad", type=Path, required=True, help="a checkout")
+    parser.add_argument("--targets", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    parser.add_argument("-k", metavar="PATTERN", default="", help="only the cases that match, and no steps")
+    options = parser.parse_args()
+
+    build = options.build.resolve()
+    torch.set_num_threads(1)
+    os.environ.update(LD_LIBRARY_PATH=str(build / "stand_in"), LLMHIP_SKIP_SELF_TEST="1")
+    faults = []
+    try:
+        library = ctypes.CDLL(str(build / "machine_code/dispatch.so"))
+        machine = Machine(library, Compiler(options.tinygrad, build / "machine_code"), correction)
+        for processor in options.targets:
+            executor = Executor(machine)
+            with executor.listening() as path:
+                os.environ["LLMHIP_STAND_IN_EXECUTOR"] = path
+                faults += [
+                    f"{processor}: {fault}" for fault in check_target(build, executor, processor, options.k)
+                ]
+    except (UserError, OSError) as error:
+        sys.exit(str(error))
+    if faults:
+        sys.exit("\n".join(faults))
+    print("All passed.")
+
+
+if __name__ == "__main__":
+    main()
