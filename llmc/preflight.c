@@ -148,8 +148,11 @@ int preflight_choose(const GpuRuntime *runtime, const GpuInfo *gpus, int count, 
     return index;
 }
 
-void preflight_check_memory(const GpuInfo *info, size_t free_bytes) {
-    if (free_bytes >= info->memory_bytes / 4 * 3) return;
+void preflight_check_memory(const GpuInfo *info, size_t free_bytes, size_t wanted) {
+    static bool warned;
+    bool in_the_way = free_bytes < wanted && wanted <= info->memory_bytes;
+    if (warned || (!in_the_way && free_bytes >= info->memory_bytes / 4 * 3)) return;
+    warned = true;
     char *holders = machine_memory_holders(machine_find(info));
     gpu_warn("other programs hold %zu of the %zu MiB on %s%s%s. Stop them if this run does not fit.",
              (info->memory_bytes - free_bytes) >> 20, info->memory_bytes >> 20, printable(info->name).text,

@@ -16,8 +16,8 @@ void preflight_explain_absence(const GpuRuntime *runtime, int error, const char 
 // Returns `index`, or the best of the runtime's GPUs if that is -1.
 int preflight_choose(const GpuRuntime *runtime, const GpuInfo *gpus, int count, int index);
 
-// Warns if other programs hold much of a GPU's memory.
-void preflight_check_memory(const GpuInfo *info, size_t free_bytes);
+// Warns, once, if other programs hold much of a GPU's memory, or what an allocation of `wanted` bytes lacks.
+void preflight_check_memory(const GpuInfo *info, size_t free_bytes, size_t wanted);
 
 #ifdef __cplusplus
 }

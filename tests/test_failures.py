@@ -288,6 +288,14 @@ def test_memory_held_by_other_processes(amd, machine):
     assert amd(gpus="held=900").stderr == ""  # a desktop
 
 
+def test_a_little_held_memory_is_blamed_only_if_it_makes_the_difference(amd):
+    needed = int(re.search(r"using (\d+) MiB", amd().stdout)[1])
+    assert "other programs hold 2 of" in amd(gpus=f"memory={needed},held=2").stderr
+    result = amd(gpus=f"memory={needed - 2},held=2")
+    assert "has no room" in result.stderr
+    assert "other programs" not in result.stderr
+
+
 @pytest.mark.parametrize("skip_self_test", ["1", ""])
 def test_out_of_memory_at_each_allocation(amd, skip_self_test):
     assert_stops(amd(faults="hipHostMalloc:1:2"), "hipHostMalloc", "hipErrorOutOfMemory (2)", "pinned")

@@ -53,10 +53,15 @@ static void download(void *host, const void *device, size_t bytes) {
     synchronize();
 }
 
+static size_t free_at_start; // what other programs leave
+
 static void *allocate(size_t bytes) {
     void *memory;
     hipError_t status = hipMalloc(&memory, bytes);
-    if (status == hipErrorOutOfMemory) return nullptr;
+    if (status == hipErrorOutOfMemory) {
+        preflight_check_memory(&active_gpu.info, free_at_start, bytes);
+        return nullptr;
+    }
     check(status, "hipMalloc");
     return memory;
 }
@@ -145,9 +150,9 @@ static bool select_gpu(int index) {
 }
 
 static void start_gpu() {
-    size_t free_bytes, total_bytes;
-    CHECK(hipMemGetInfo(&free_bytes, &total_bytes));
-    preflight_check_memory(&active_gpu.info, free_bytes);
+    size_t total_bytes;
+    CHECK(hipMemGetInfo(&free_at_start, &total_bytes));
+    preflight_check_memory(&active_gpu.info, free_at_start, 0);
     CHECK(hipStreamCreate(&context.stream));
     CHECK(hipHostMalloc(reinterpret_cast<void **>(&pinned), PINNED_BYTES, 0));
     context.compute_units = active_gpu.info.compute_units;
