@@ -20,7 +20,7 @@ GOALS := $(or $(MAKECMDGOALS),$(.DEFAULT_GOAL))
 Q := $(if $(V),,@)
 
 # Runs the compiler in $1 on $<. V=1 shows the command.
-compile = $(Q)mkdir -p $(@D) && echo "  compile $@" && $1 -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+compile = $(Q)mkdir -p $(@D) && echo "  compile $@" && $1 $(FLAGS_$(*F)) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 link = $(Q)echo "  link    $@" && $1 $(LDFLAGS) $(SANITIZERS) $(filter %.o,$^) $2 -lm -pthread -o $@
 
 # Objects depend on a file that holds their command, so that a change of variables rebuilds them.
@@ -38,8 +38,8 @@ $(TRAINERS): %: $(BUILD)/% FORCE
 COMMAND_host = $(CC) -std=gnu11 -D_GNU_SOURCE -Illmc -ffp-contract=fast -pthread $(CFLAGS) $(WARNINGS) $(SANITIZERS)
 MACHINE := $(shell $(CC) -dumpmachine)
 ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
-ISA_FLAGS_isa_avx2 := -mavx2 -mfma
-ISA_FLAGS_isa_avx512 := -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma
+FLAGS_isa_avx2 := -mavx2 -mfma
+FLAGS_isa_avx512 := -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma
 
 HOST_SOURCES := $(wildcard llmc/*.c llmc/io/*.c) $(filter-out llmc/cpu/isa_%,$(wildcard llmc/cpu/*.c)) \
     $(ISAS:%=llmc/cpu/isa_%.c)
@@ -49,8 +49,13 @@ OP_SERVER := $(BUILD)/host/dev/op_server.o $(HOST)
 NO_GPU := $(BUILD)/host/llmc/gpu/absent.o
 KERNELS := $(wildcard llmc/gpu/*.hip)
 
+# The tuner's cache is good for one version of the kernels.
+KERNEL_SOURCES := $(sort $(KERNELS) $(wildcard llmc/gpu/*.h llmc/gpu/arch/*.h))
+FLAGS_tuner = -DLLMHIP_KERNELS_CHECKSUM=$(firstword $(shell cat $(KERNEL_SOURCES) | cksum))u
+$(BUILD)/amd/tuner.o $(BUILD)/cu/tuner.o: $(KERNEL_SOURCES)
+
 $(BUILD)/host/%.o: %.c $(BUILD)/host.command
-	$(call compile,$(COMMAND_host) $(ISA_FLAGS_$(*F)))
+	$(call compile,$(COMMAND_host))
 $(BUILD)/host/train_gpt2.o: train_gpt2.hip $(BUILD)/host.command
 	$(call compile,$(COMMAND_host) -x c)
 $(BUILD)/host/builtin_text.o: $(BUILD)/builtin_text.c $(BUILD)/host.command

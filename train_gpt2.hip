@@ -1,4 +1,4 @@
-// GPT-2 training, read top to bottom: memory, forward, backward, the update, sampling, the loop.
+// GPT-2 training, read top to bottom: forward, backward, the update, sampling, the loop.
 // This file is plain C. It reaches a device only through the table in llmc/ops.h, so the same model runs on
 // HIP kernels (llmc/gpu/) and on vector instructions (llmc/cpu/).
 //
@@ -6,203 +6,16 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-#include "llmc/arena.h"
+#include "llmc/clock.h"
 #include "llmc/device.h"
 #include "llmc/fail.h"
+#include "llmc/gpt2.h"
 #include "llmc/io/model_file.h"
 #include "llmc/io/report.h"
 #include "llmc/io/run_folder.h"
-#include "llmc/job.h"
-#include "llmc/precision.h"
+#include "llmc/profile.h"
 #include "llmc/sampler.h"
-
-// ---- Memory
-// ------------------------------------------------------------------------------------------------
-
-typedef struct {
-    void *out;          // (N, C)
-    float *mean, *rstd; // (N)
-} Normed;
-
-// What a block's forward pass keeps for its backward pass.
-typedef struct {
-    void *input; // (N, C) the residual stream
-    Normed ln1;
-    void *qkv;       // (N, 3C)
-    void *attention; // (N, C)
-    float *lse;      // (B, NH, Tp)
-    void *attended;  // (N, C) the residual stream after attention
-    Normed ln2;
-    void *fc, *gelu; // (N, 4C)
-} Block;
-
-typedef struct {
-    const Backend *ops;
-    Config config;
-    int B, T;
-    int head_rows; // the LM head takes this many tokens at a time, so the logits are never whole
-    Recompute recompute;
-    size_t parameter_count;
-    Arena arena;
-
-    void *params;  // (P) in the back end's precision
-    float *master; // (P) in fp32, where it is params itself
-    float *grads, *m, *v;
-
-    int32_t *tokens; // (N + 1) the inputs, and one further on their targets
-    int32_t *order;  // (N) the inputs' positions, sorted by token
-    Block *blocks;   // (L + 1) the last has only an input: the output of the one before
-    Normed lnf;
-    void *logits;   // (head_rows, Vp)
-    float *results; // (N + 1) each token's loss, then the gradient norm: one download fetches both
-
-    // Gradients of activations. Every block uses the same ones.
-    void *dresidual, *dnarrow; // (N, C)
-    void *dwide;               // (N, 4C)
-    float *delta;              // (B, NH, Tp)
-    void *workspace;
-
-    int32_t *host_order, *host_token_counts;
-    float *host_results;
-} GPT2;
-
-static int min(int a, int b) { return a < b ? a : b; }
-
-static size_t bytes_of(const GPT2 *model, size_t count) {
-    return count * precision_bytes(model->ops->precision);
-}
-
-// Where row `row` of a tensor that is `width` wide begins.
-static void *at_row(const GPT2 *model, void *tensor, int row, int width) {
-    return (char *)tensor + bytes_of(model, (size_t)row * (size_t)width);
-}
-
-static void *take_rows(GPT2 *model, int rows, int width) {
-    return arena_take(&model->arena, bytes_of(model, (size_t)rows * (size_t)width));
-}
-
-static void *take_words(GPT2 *model, size_t count) { return arena_take(&model->arena, 4 * count); }
-
-static Normed take_normed(GPT2 *model, const Normed *shared) {
-    int N = model->B * model->T;
-    Normed normed = {.out = shared ? shared->out : take_rows(model, N, model->config.C)};
-    normed.mean = take_words(model, (size_t)N);
-    normed.rstd = take_words(model, (size_t)N);
-    return normed;
-}
-
-// Gives every tensor its place in the arena. Runs twice: to measure, and then over real memory.
-static void lay_out(GPT2 *model) {
-    int N = model->B * model->T, C = model->config.C, L = model->config.L;
-    size_t P = model->parameter_count;
-    size_t padded_T = (size_t)(model->T + ATTENTION_PADDING - 1) / ATTENTION_PADDING * ATTENTION_PADDING;
-    size_t queries = (size_t)model->B * (size_t)model->config.NH * padded_T;
-
-    model->master = take_words(model, P);
-    bool is_fp32 = model->ops->precision == PRECISION_FP32;
-    model->params = is_fp32 ? model->master : arena_take(&model->arena, bytes_of(model, P));
-    model->grads = take_words(model, P);
-    model->m = take_words(model, P);
-    model->v = take_words(model, P);
-
-    model->tokens = take_words(model, (size_t)N + 1);
-    model->order = take_words(model, (size_t)N);
-    model->lnf = take_normed(model, NULL);
-    const Normed *shared_norm = model->recompute >= RECOMPUTE_LAYERNORM ? &model->lnf : NULL;
-    for (int l = 0; l < L; l++) {
-        Block *block = &model->blocks[l];
-        block->input = take_rows(model, N, C);
-        block->ln1 = take_normed(model, shared_norm);
-        block->qkv = take_rows(model, N, 3 * C);
-        block->attention = take_rows(model, N, C);
-        block->lse = take_words(model, queries);
-        block->attended = take_rows(model, N, C);
-        block->ln2 = take_normed(model, shared_norm);
-        block->fc = take_rows(model, N, 4 * C);
-        bool shares_gelu = l > 0 && model->recompute >= RECOMPUTE_GELU;
-        block->gelu = shares_gelu ? model->blocks[0].gelu : take_rows(model, N, 4 * C);
-    }
-    model->blocks[L].input = take_rows(model, N, C);
-    model->logits = take_rows(model, model->head_rows, model->config.Vp);
-    model->results = take_words(model, (size_t)N + 1);
-
-    model->dresidual = take_rows(model, N, C);
-    model->dnarrow = take_rows(model, N, C);
-    model->dwide = take_rows(model, N, 4 * C);
-    model->delta = take_words(model, queries);
-    model->workspace = arena_take(&model->arena, model->ops->workspace_bytes(C));
-}
-
-static GPT2 gpt2_create(const Backend *ops, const Job *job, Recompute recompute) {
-    int N = job->B * job->T;
-    // Each chunk of the head rewrites wte's whole gradient, which costs 3% of a GPU step at 4,096 tokens.
-    int head_rows = ops->precision == PRECISION_BF16 ? 4096 : 1024;
-    GPT2 model = {
-        .ops = ops,
-        .config = job->config,
-        .B = job->B,
-        .T = job->T,
-        .head_rows = min(N, head_rows),
-        .recompute = recompute,
-        .parameter_count = model_parameter_count(&job->config),
-        .arena = {.backend = ops},
-        .blocks = host_allocate((size_t)job->config.L + 1, sizeof(Block)),
-        .host_order = host_allocate((size_t)N, sizeof(int32_t)),
-        .host_token_counts = host_allocate((size_t)job->config.V + 1, sizeof(int32_t)),
-        .host_results = host_allocate((size_t)N + 1, sizeof(float)),
-    };
-    lay_out(&model);
-    size_t bytes = model.arena.used;
-    model.arena = (Arena){.backend = ops, .memory = ops->allocate(bytes)};
-    if (!model.arena.memory)
-        fail(EXIT_DEVICE,
-             "%s: has no room for the %zu MiB that this run needs. Lower -b (-d %d keeps the tokens in a "
-             "step), "
-             "add -r 2, or choose a smaller model.",
-             ops->name, bytes >> 20, N * job->batches_per_step);
-    lay_out(&model);
-    ops->use_workspace(model.workspace, ops->workspace_bytes(job->config.C));
-    return model;
-}
-
-// Takes over `parameters`, and frees them before the optimizer's memory is touched.
-static void gpt2_start_from(GPT2 *model, float *parameters) {
-    const Backend *ops = model->ops;
-    size_t P = model->parameter_count;
-    ops->upload(model->master, parameters, P * sizeof(float));
-    if (model->params != model->master) {
-        narrow_from_fp32(ops->precision, parameters, P);
-        ops->upload(model->params, parameters, bytes_of(model, P));
-    }
-    free(parameters);
-    ops->zero(model->grads, P * sizeof(float)); // positions past T never get a gradient
-    ops->zero(model->m, P * sizeof(float));
-    ops->zero(model->v, P * sizeof(float));
-}
-
-static void gpt2_free(GPT2 *model) {
-    model->ops->release(model->arena.memory);
-    free(model->blocks);
-    free(model->host_order);
-    free(model->host_token_counts);
-    free(model->host_results);
-}
-
-// One layer's tensor of one kind.
-typedef struct {
-    void *value;
-    float *grad;
-    int rows, columns;
-} Parameter;
-
-static Parameter parameter(const GPT2 *model, TensorKind kind, int layer) {
-    Tensor tensor = model_tensor(&model->config, kind);
-    size_t offset = tensor.offset + (size_t)layer * tensor_layer_size(tensor);
-    return (Parameter){(char *)model->params + bytes_of(model, offset), model->grads + offset, tensor.rows,
-                       tensor.columns};
-}
 
 // ---- Forward
 // -----------------------------------------------------------------------------------------------
@@ -407,13 +220,29 @@ static void compute_gradients(const GPT2 *model, Loader *loader, int batches) {
     }
 }
 
-// AdamW on gradients clipped to a norm of 1. The norm stays on the device.
+static const float MAX_NORM = 1;
+
+static void update_by_muon(const GPT2 *model, TensorKind kind, const float *norm, float learning_rate,
+                           float weight_decay) {
+    for (int l = 0; l < model->config.L; l++) {
+        Parameter p = parameter(model, kind, l);
+        muon_step(model->ops, &model->muon,
+                  &(MuonStep){p.value, model->master + p.offset, model->m + p.offset, p.grad, norm, p.rows,
+                              p.columns, learning_rate, weight_decay, MAX_NORM});
+    }
+}
+
+// Gradients are clipped by their norm, which stays on the device.
 static void update(const GPT2 *model, int step, float learning_rate, float weight_decay) {
     const double beta1 = 0.9, beta2 = 0.95;
     float *norm = &model->results[(size_t)model->B * (size_t)model->T];
     model->ops->global_norm(&(GlobalNorm){norm, model->grads, model->parameter_count});
     for (TensorKind kind = WTE; kind < TENSOR_KINDS; kind++) {
         Tensor tensor = model_tensor(&model->config, kind);
+        if (model->optimizer == OPTIMIZER_MUON && tensor.is_matrix && kind != WTE && kind != WPE) {
+            update_by_muon(model, kind, norm, learning_rate, weight_decay);
+            continue;
+        }
         model->ops->adamw(&(AdamW){
             .params = parameter(model, kind, 0).value,
             .master = model->master + tensor.offset,
@@ -429,7 +258,7 @@ static void update(const GPT2 *model, int step, float learning_rate, float weigh
             .correction2 = (float)(1 - pow(beta2, step + 1)),
             .epsilon = 1e-8f,
             .weight_decay = tensor.is_matrix ? weight_decay : 0,
-            .max_norm = 1,
+            .max_norm = MAX_NORM,
         });
     }
 }
@@ -457,8 +286,10 @@ static float *download_logits(const GPT2 *model, int first, int rows) {
     return logits;
 }
 
-static void sample(const GPT2 *model, const Job *job, int length, int seed) {
-    uint64_t generator = (uint64_t)seed + 1295; // the default seed gives llm.c's 1337
+static void sample(const GPT2 *model, const Job *job, const Options *options) {
+    int length = options->sample_length;
+    double began = seconds_now();
+    uint64_t generator = (uint64_t)options->seed + 1295; // the default seed gives llm.c's 1337
     int32_t *tokens = host_allocate((size_t)length, sizeof *tokens);
     tokens[0] = job->start_token;
     // The model sees the tokens from `start` on, and has already been through the first `cached` of them.
@@ -473,11 +304,12 @@ static void sample(const GPT2 *model, const Job *job, int length, int seed) {
         forward(model, span);
         cached = span.T;
         float *logits = download_logits(model, span.T - 1, 1);
-        tokens[count] = sample_token(logits, model->config.V, xorshift_uniform(&generator));
+        tokens[count] =
+            sample_token(logits, model->config.V, options->temperature, xorshift_uniform(&generator));
         free(logits);
     }
     char *text = tokenizer_decode(&job->tokenizer, tokens + 1, length - 1);
-    report_sample(text);
+    report_sample(text, tokens + 1, length - 1, seconds_now() - began);
     free(text);
     free(tokens);
 }
@@ -527,12 +359,6 @@ static void dump_state(const GPT2 *model, Job *job, const char *path) {
 // ---- The loop
 // ----------------------------------------------------------------------------------------------
 
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 static void require_finite(double value, const char *what, int step) {
     if (!isfinite(value))
         fail(EXIT_BAD_INPUT, "step %d: the %s is %f, so the run has diverged. Lower -l, or warm up with -u.",
@@ -543,9 +369,11 @@ static void train_step(const GPT2 *model, Job *job, const Options *options, int 
     double start = seconds_now();
     float rate = learning_rate(&options->schedule, step, job->steps);
     if (options->overfit) loader_rewind(&job->train);
+    if (step > 0 || job->steps == 1) profile_begin_step(); // the first step pays for warming up
     compute_gradients(model, &job->train, job->batches_per_step);
     update(model, step, rate, options->weight_decay);
     Results results = download_results(model, job->batches_per_step);
+    profile_end_step();
     require_finite(results.loss, "loss", step + 1);
     require_finite(results.norm, "gradient norm", step + 1);
     report_step(step, results.loss, results.norm, rate, seconds_now() - start);
@@ -561,7 +389,7 @@ static void train(const GPT2 *model, Job *job, const Options *options) {
             report_validation(step, loss);
         }
         if (options->sample_every && (last || (step > 0 && step % options->sample_every == 0)))
-            sample(model, job, options->sample_length, options->seed);
+            sample(model, job, options);
         if (last) return;
         train_step(model, job, options, step);
     }
@@ -570,16 +398,19 @@ static void train(const GPT2 *model, Job *job, const Options *options) {
 int main(int argc, char **argv) {
     Options options = options_parse(argc, argv);
     report_as_json(options.json);
+    if (options.self_test) return device_self_test(&options);
     Job job = job_open(&options);
     const Backend *ops = device_open(&options);
+    if (options.profile) ops = profile_wrap(ops);
     if (options.output) run_folder_create(options.output, &job.tokenizer);
 
-    GPT2 model = gpt2_create(ops, &job, (Recompute)options.recompute);
+    GPT2 model = gpt2_create(ops, &job, &options);
     gpt2_start_from(&model, job_initial_parameters(&job, &options));
     report_start(&(RunSummary){ops, job.config, job.B, job.T, job.B * job.T * job.batches_per_step, job.steps,
                                model.arena.used});
     if (options.dump_state) dump_state(&model, &job, options.dump_state);
     train(&model, &job, &options);
+    profile_report();
     report_end();
     if (options.demo) job_suggest_gpt2(argv[0]);
 

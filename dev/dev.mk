@@ -43,7 +43,7 @@ $(VENV)/installed: pyproject.toml
 # ---- Tests and linters
 
 LLVM_TOOL = $(or $(shell command -v $1-19),$1)
-C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* tests,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
+C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* dev/amd/* tests,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
 
 test: $(VENV)/installed $(BUILD)/train_gpt2 $(BUILD)/train_gpt2emu
 	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(PYTEST_FLAGS)

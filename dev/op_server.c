@@ -63,18 +63,7 @@ static void call(const char *name, size_t bytes) {
         backend->operation(&arguments);                                                                      \
         return;                                                                                              \
     }
-    SERVE(embedding_forward, EmbeddingForward)
-    SERVE(embedding_backward, EmbeddingBackward)
-    SERVE(layernorm_forward, LayerNormForward)
-    SERVE(layernorm_backward, LayerNormBackward)
-    SERVE(linear_forward, LinearForward)
-    SERVE(linear_backward_input, LinearBackwardInput)
-    SERVE(linear_backward_weight, LinearBackwardWeight)
-    SERVE(attention_forward, AttentionForward)
-    SERVE(attention_backward, AttentionBackward)
-    SERVE(cross_entropy, CrossEntropy)
-    SERVE(global_norm, GlobalNorm)
-    SERVE(adamw, AdamW)
+    FOR_EACH_OPERATION(SERVE)
     fail(EXIT_BAD_INPUT, "op_server: no operation %s takes %zu bytes. If llmc/ops.h has changed, rebuild.",
          name, bytes);
 }

@@ -4,7 +4,25 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fail.h"
+
 ActiveGpu active_gpu = {.why_none = "No GPU was found"};
+
+const char *const gemm_tile_names[] = {"", "128x128", "256x128", "256x256"};
+
+GemmTile gemm_tile_named(const char *name) {
+    for (GemmTile tile = TILE_128X128; tile <= TILE_256X256; tile++)
+        if (strcmp(name, gemm_tile_names[tile]) == 0) return tile;
+    return TILE_TUNED;
+}
+
+GemmTile gemm_tile_from_environment(void) {
+    const char *name = getenv("LLMHIP_GEMM_TILE");
+    if (!name || !*name) return TILE_TUNED;
+    if (!gemm_tile_named(name))
+        fail(EXIT_USAGE, "LLMHIP_GEMM_TILE=%s: expected 128x128, 256x128 or 256x256.", printable(name).text);
+    return gemm_tile_named(name);
+}
 
 // An entry may go on with features, as in gfx90a:xnack-.
 static bool is_listed(const char *target, const char *list) {

@@ -27,12 +27,19 @@ typedef struct {
     bool integrated;
 } GpuInfo;
 
+// Rows by columns of a bf16 GEMM's tile. A family that lacks the one asked for uses its largest.
+typedef enum { TILE_TUNED, TILE_128X128, TILE_256X128, TILE_256X256 } GemmTile;
+extern const char *const gemm_tile_names[];
+GemmTile gemm_tile_named(const char *name); // TILE_TUNED if there is none
+GemmTile gemm_tile_from_environment(void);
+
 // What gpu_open found.
 typedef struct {
     const char *why_none; // if it returned NULL
     GpuRuntime runtime;
     GpuInfo info;
-    // For the self-test: the size of GPU that launchers fit their tiles to, and who hears of each launch.
+    GemmTile gemm_tile;
+    // For the self-test: the size of GPU that launchers split products for, and who hears of each launch.
     int *compute_units;
     void (*on_launch)(const char *kernel);
 } ActiveGpu;

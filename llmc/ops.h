@@ -142,6 +142,56 @@ typedef struct {
     float learning_rate, beta1, beta2, correction1, correction2, epsilon, weight_decay, max_norm;
 } AdamW;
 
+// Muon's Nesterov momentum. With g clipped as for AdamW:
+//   m = beta m + (1 - beta) g,  and then grads = beta m + (1 - beta) g
+// Changes nothing if *norm is not finite.
+typedef struct {
+    float *m, *grads;
+    const float *norm;
+    size_t count;
+    float beta, max_norm;
+} Momentum;
+
+// out = factor * inp / max(*divisor, 1e-7) + diagonal * I
+typedef struct {
+    void *out;       // (rows, cols), square unless diagonal is 0
+    const void *inp; // or NULL, for:
+    const float *inp_fp32;
+    const float *divisor; // or NULL
+    int rows, cols;
+    float factor, diagonal;
+} Rescale;
+
+// master -= step_size * direction + decay * master
+// Changes nothing if *norm is not finite.
+typedef struct {
+    void *params; // as for AdamW
+    float *master;
+    const void *direction;
+    const float *norm;
+    size_t count;
+    float step_size, decay;
+} Descend;
+
+// clang-format off
+#define FOR_EACH_OPERATION(X)                       \
+    X(embedding_forward, EmbeddingForward)          \
+    X(embedding_backward, EmbeddingBackward)        \
+    X(layernorm_forward, LayerNormForward)          \
+    X(layernorm_backward, LayerNormBackward)        \
+    X(linear_forward, LinearForward)                \
+    X(linear_backward_input, LinearBackwardInput)   \
+    X(linear_backward_weight, LinearBackwardWeight) \
+    X(attention_forward, AttentionForward)          \
+    X(attention_backward, AttentionBackward)        \
+    X(cross_entropy, CrossEntropy)                  \
+    X(global_norm, GlobalNorm)                      \
+    X(adamw, AdamW)                                 \
+    X(momentum, Momentum)                           \
+    X(rescale, Rescale)                             \
+    X(descend, Descend)
+// clang-format on
+
 typedef struct {
     const char *name; // of the device, for people
     Precision precision;
@@ -159,18 +209,15 @@ typedef struct {
     size_t (*workspace_bytes)(int C);
     void (*use_workspace)(void *workspace, size_t bytes);
 
-    void (*embedding_forward)(const EmbeddingForward *);
-    void (*embedding_backward)(const EmbeddingBackward *);
-    void (*layernorm_forward)(const LayerNormForward *);
-    void (*layernorm_backward)(const LayerNormBackward *);
-    void (*linear_forward)(const LinearForward *);
-    void (*linear_backward_input)(const LinearBackwardInput *);
-    void (*linear_backward_weight)(const LinearBackwardWeight *);
-    void (*attention_forward)(const AttentionForward *);
-    void (*attention_backward)(const AttentionBackward *);
-    void (*cross_entropy)(const CrossEntropy *);
-    void (*global_norm)(const GlobalNorm *);
-    void (*adamw)(const AdamW *);
+    // Times the work between a start and its stop on the device. Reading waits for that work, and frees the
+    // timer.
+    void *(*start_timer)(void);
+    void (*stop_timer)(void *timer);
+    double (*read_timer)(void *timer); // in seconds
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define OPERATION_FIELD(name, Arguments) void (*name)(const Arguments *);
+    FOR_EACH_OPERATION(OPERATION_FIELD)
 } Backend;
 
 // fp32 on `threads` threads; 0 means every core that this process may use.

@@ -51,11 +51,14 @@ static const Flag flags[] = {
     {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2", "1", "to save memory: 1 GELU, 2 layer norms too", 0},
     {NULL, "--device", DEVICE, FIELD(device), "auto|cpu|gpu|gpu:N", "auto", "where to train", 0},
     {NULL, "--precision", CHOICE, FIELD(precision), "fp32|bf16", NULL, "(bf16 on a GPU, fp32 on the CPU)", 0},
+    {NULL, "--optimizer", CHOICE, FIELD(optimizer), "adamw|muon", "adamw", "muon takes the blocks' matrices from AdamW", 0},
+    {NULL, "--temperature", NUMBER, FIELD(temperature), "X", "1", "of samples; 0 takes the likeliest token", 0},
     {NULL, "--seed", INTEGER, FIELD(seed), "N", "42", "for initial weights, data order and samples", 0},
     {NULL, "--threads", INTEGER, FIELD(threads), "N", "0", "CPU threads; 0 is one a core", 0},
     {NULL, "--tokenizer", TEXT, FIELD(tokenizer), "FILE", NULL, "(tokenizer.bin beside the shards, or " DEFAULT_TOKENIZER ")", 0},
     {NULL, "--dump-state", TEXT, FIELD(dump_state), "FILE", NULL, "write the first step's logits, loss and gradients", 0},
     {NULL, "--json", SWITCH, FIELD(json), "", NULL, "print one JSON object a line", 0},
+    {NULL, "--profile", SWITCH, FIELD(profile), "", NULL, "print each operation's time, FLOP/s and bytes/s", 0},
     {NULL, "--self-test", SWITCH, FIELD(self_test), "", NULL, "check every GPU kernel against the CPU, and exit", 0},
 };
 

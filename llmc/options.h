@@ -14,19 +14,22 @@ typedef struct {
     int index; // of the GPU, or UNSET
 } DeviceChoice;
 
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } Optimizer;
+
 typedef enum { RECOMPUTE_NOTHING, RECOMPUTE_GELU, RECOMPUTE_LAYERNORM } Recompute;
 
 typedef struct {
     const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
     int B, T, tokens_per_step, steps;
     Schedule schedule;
-    float weight_decay;
+    int optimizer; // an Optimizer
+    float weight_decay, temperature;
     int val_every, val_batches, sample_every, sample_length;
     int overfit, recompute;
     DeviceChoice device;
     int precision; // a Precision, or UNSET
     int seed, threads;
-    int json, self_test;
+    int json, self_test, profile;
     bool demo; // no files were named and llm.c's are absent, so the built-in text is the data
 } Options;
 

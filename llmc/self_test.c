@@ -134,9 +134,12 @@ static void note_launch(const char *kernel) {
 static Verdict run_case(const Backend *gpu, const Backend *cpu, const Operation *operation, Shape shape) {
     launched[0] = 0;
     active_gpu.on_launch = note_launch;
+    GemmTile usual_tile = active_gpu.gemm_tile;
+    active_gpu.gemm_tile = shape.rows > 384 ? TILE_256X256 : shape.rows > 256 ? TILE_256X128 : TILE_128X128;
     if (shape.compute_units) *active_gpu.compute_units = shape.compute_units;
     Trial tested = run_trial(gpu, gpu->precision, operation, shape);
     *active_gpu.compute_units = active_gpu.info.compute_units;
+    active_gpu.gemm_tile = usual_tile;
     active_gpu.on_launch = NULL;
     Trial reference = run_trial(cpu, gpu->precision, operation, shape);
 

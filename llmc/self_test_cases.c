@@ -123,6 +123,16 @@ static void global_norm(Trial *trial, const Backend *ops, Shape shape) {
     ops->global_norm(&(GlobalNorm){FLOATS(norm, 1), FLOATS(values, shape.rows), (size_t)shape.rows});
 }
 
+// In fp32 the two are one tensor, so the result is copied to where a bf16 run leaves it.
+static void mirror_master(const Backend *ops, void *params, const float *master, int count) {
+    if (ops->precision != PRECISION_FP32) return;
+    size_t bytes = (size_t)count * sizeof(float);
+    float *values = host_allocate(bytes, 1);
+    ops->download(values, master, bytes);
+    ops->upload(params, values, bytes);
+    free(values);
+}
+
 static void adamw(Trial *trial, const Backend *ops, Shape shape) {
     int count = shape.rows;
     AdamW op = {REALS(params, count),   FLOATS(master, count),
@@ -133,29 +143,53 @@ static void adamw(Trial *trial, const Backend *ops, Shape shape) {
                 .correction1 = 0.3f,    .correction2 = 0.2f,
                 .epsilon = 1e-8f,       .weight_decay = 0.1f,
                 .max_norm = 1};
-    // In fp32 the two are one tensor, so the result is copied to where a bf16 run leaves it.
     void *params = op.params;
     if (ops->precision == PRECISION_FP32) op.params = op.master;
     ops->adamw(&op);
-    if (ops->precision != PRECISION_FP32) return;
-    size_t bytes = (size_t)count * sizeof(float);
-    float *master = host_allocate(bytes, 1);
-    ops->download(master, op.master, bytes);
-    ops->upload(params, master, bytes);
-    free(master);
+    mirror_master(ops, params, op.master, count);
+}
+
+static void momentum(Trial *trial, const Backend *ops, Shape shape) {
+    int count = shape.rows;
+    ops->momentum(&(Momentum){FLOATS(m, count), FLOATS(grads, count),
+                              .norm = trial_floats(trial, "norm", 1, 2, 3), (size_t)count, 0.9f, 1});
+}
+
+static void rescale(Trial *trial, const Backend *ops, Shape shape) {
+    int n = shape.rows;
+    ops->rescale(&(Rescale){REALS(out, n * n), REALS(inp, n * n), .rows = n, n, 1.5f, 2});
+    ops->rescale(&(Rescale){REALS(out, n * n), FLOATS(inp_fp32, n * n),
+                            .divisor = trial_floats(trial, "divisor", 1, 2, 3), n, n, 1, 0});
+}
+
+static void descend(Trial *trial, const Backend *ops, Shape shape) {
+    int count = shape.rows;
+    Descend op = {REALS(params, count),
+                  FLOATS(master, count),
+                  REALS(direction, count),
+                  FLOATS(norm, 1),
+                  (size_t)count,
+                  0.5f,
+                  0.1f};
+    void *params = op.params;
+    if (ops->precision == PRECISION_FP32) op.params = op.master;
+    ops->descend(&op);
+    mirror_master(ops, params, op.master, count);
 }
 
 // Odd widths reach the kernels that take any alignment. No size is a whole number of tiles.
 // clang-format off
 #define EMBEDDINGS {{19, 1032, 7, 0}, {19, 37, 7, 0}}
 #define LAYERNORMS {{67, 776, 0, 0}, {67, 37, 0, 0}, {3, 4104, 0, 0}, {3, 4101, 0, 0}}
-#define PRODUCTS   {{264, 264, 104, 1},   /* the largest tiles, since the GPU is full */ \
-                    {136, 136, 104, 304}, /* small ones, since it is not */              \
+#define PRODUCTS   {{392, 264, 104, 0},   /* rows choose the tile: 256x256 above 384, */   \
+                    {264, 136, 104, 0},   /* 256x128 above 256, */                       \
+                    {136, 136, 104, 0},   /* and otherwise 128x128 */                    \
                     {40, 24, 1096, 304},  /* cut along the depth */                      \
                     {67, 69, 37, 0}, {19, 21, 1091, 304}}
 #define ATTENTIONS {{150, 64, 2, 0}, {150, 80, 1, 0}, {150, 128, 1, 0}, {150, 37, 2, 0}}
 #define LOGITS     {{3, 47, 50257, 0}, {2, 31, 60001, 0}, {5, 2, 67, 0}}
 #define COUNTS     {{20008, 0, 0, 0}, {4099, 0, 0, 0}}
+#define SQUARES    {{72, 0, 0, 0}, {5, 0, 0, 0}}
 
 const Operation self_test_operations[] = {
     {"embedding_forward",      "T, C, V",             embedding_forward,      1, EMBEDDINGS, {0}},
@@ -170,6 +204,9 @@ const Operation self_test_operations[] = {
     {"cross_entropy",          "N, padding, V",       cross_entropy,          1, LOGITS,     {0}},
     {"global_norm",            "count",               global_norm,            1, COUNTS,     {0}},
     {"adamw",                  "count",               adamw,                  1, COUNTS,     {0}},
+    {"momentum",               "count",               momentum,               1, COUNTS,     {0}},
+    {"rescale",                "side",                rescale,                1, SQUARES,    {0}},
+    {"descend",                "count",               descend,                1, COUNTS,     {0}},
     {0},
 };
 // clang-format on

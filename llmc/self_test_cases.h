@@ -14,7 +14,7 @@ int32_t *trial_integers(Trial *trial, const int32_t *values, int count);
 
 typedef struct {
     int rows, width, other; // the Operation's `sizes` names them
-    int compute_units;      // that the launchers are told of, to steer them to a tile shape; 0 is the truth
+    int compute_units;      // that the launchers are told of, to make them split a product; 0 is the truth
 } Shape;
 
 enum { MOST_SHAPES = 8 };

@@ -36,7 +36,9 @@ def test_data():
 
 def run_make(folder, *arguments):
     # Under "make test" these would hand down its variables, and take away the parallel build.
-    environment = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "MAKELEVEL")}
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "MAKELEVEL")
+    }
     result = subprocess.run(
         ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False
     )
@@ -68,8 +70,16 @@ def plant(make, tmp_path):
 
     def build(program, family, source, right, wrong):
         make(f"build/{program}")
-        for name in ("llmc", "dev", "docs", "build/host", "build/emu"):  # with their times, so little rebuilds
-            shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.bin", "__pycache__"))
+        for name in (
+            "llmc",
+            "dev",
+            "docs",
+            "build/host",
+            "build/emu",
+        ):  # with their times, so little rebuilds
+            shutil.copytree(
+                ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.bin", "__pycache__")
+            )
         for pattern in ("Makefile", "README.md", "train_gpt2.hip", "build/*.command", "build/*.c"):
             for path in ROOT.glob(pattern):
                 shutil.copy2(path, tmp_path / path.relative_to(ROOT))
@@ -80,3 +90,15 @@ def plant(make, tmp_path):
         return tmp_path / "build" / program
 
     return build
+
+
+@pytest.fixture(autouse=True)
+def tile_cache(tmp_path_factory, monkeypatch):
+    """Keeps the tuner's choices out of the user's cache, and the hub's models in it."""
+    hub = os.environ.get(
+        "HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"
+    )
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("HF_HOME", str(hub))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder / "llmhip/tiles.txt"

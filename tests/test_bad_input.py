@@ -68,7 +68,8 @@ def test_flags(run, flags, status, message):
 
 @pytest.mark.parametrize("name", ["data.bin", "model.bin", "tokenizer.bin"])
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:500], lambda data: data[:-2], lambda data: data + b"\1\2\3\4"]
+    "damage",
+    [lambda data: b"", lambda data: data[:500], lambda data: data[:-2], lambda data: data + b"\1\2\3\4"],
 )
 def test_files_of_the_wrong_length(run, tmp_path, name, damage):
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
@@ -79,7 +80,8 @@ def test_files_of_the_wrong_length(run, tmp_path, name, damage):
 @pytest.mark.parametrize("value", [0, -1, 2**31 - 1])
 @pytest.mark.parametrize(
     ("name", "slot"),
-    [("model.bin", slot) for slot in range(8)] + [(name, s) for name in ("data.bin", "tokenizer.bin") for s in range(3)],
+    [("model.bin", slot) for slot in range(8)]
+    + [(name, s) for name in ("data.bin", "tokenizer.bin") for s in range(3)],
 )
 def test_absurd_headers(run, tmp_path, name, slot, value):
     np.memmap(tmp_path / name, np.int32, "r+", shape=256)[slot] = value
@@ -96,7 +98,10 @@ def test_a_token_past_the_vocabulary_is_placed(run, tmp_path):
 
 def test_a_weight_that_is_not_finite(run, tmp_path):
     np.memmap(tmp_path / "model.bin", np.float32, "r+", offset=1024)[5] = np.inf
-    assert run() == (1, "error: model.bin: weight 5 is inf. Start from an earlier model, or convert it again.\n")
+    assert run() == (
+        1,
+        "error: model.bin: weight 5 is inf. Start from an earlier model, or convert it again.\n",
+    )
 
 
 def test_an_earlier_run_is_never_overwritten(run, tmp_path):

@@ -153,11 +153,19 @@ def test_address_sanitizer_sees_stray_reads(make, name):
 
 @pytest.mark.parametrize(
     ("device", "family", "precision"),
-    [("gpu", "gfx1100", "bf16"), ("gpu", "gfx942", "bf16"), ("gpu", "gfx942", "fp32"), ("cpu", "gfx942", "fp32")],
+    [
+        ("gpu", "gfx1100", "bf16"),
+        ("gpu", "gfx942", "bf16"),
+        ("gpu", "gfx942", "fp32"),
+        ("cpu", "gfx942", "fp32"),
+    ],
 )
 @pytest.mark.parametrize(
     "shape",
-    ["layers=2,channels=18,heads=3,vocab=257,context=7", "layers=1,channels=80,heads=1,vocab=257,context=133"],
+    [
+        "layers=2,channels=18,heads=3,vocab=257,context=7",
+        "layers=1,channels=80,heads=1,vocab=257,context=133",
+    ],
 )
 def test_training_is_clean_under_sanitizers(make, tmp_path, device, family, precision, shape):
     shard = tmp_path / "shard.bin"

@@ -42,11 +42,15 @@ def events(make, folder):
 
 
 def text_of(trainer, *flags, cwd):
-    return subprocess.run([trainer, *map(str, flags)], cwd=cwd, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [trainer, *map(str, flags)], cwd=cwd, capture_output=True, text=True, check=True
+    ).stdout
 
 
 def reference_logits(model, tokens):
-    weights = {name: torch.tensor(np.array(value), dtype=torch.float64) for name, value in model.weights.items()}
+    weights = {
+        name: torch.tensor(np.array(value), dtype=torch.float64) for name, value in model.weights.items()
+    }
     return _reference.forward(model.config, weights, torch.tensor(np.array(tokens, np.int64)))
 
 
@@ -78,7 +82,9 @@ def test_llm_cs_default_files_are_used_when_present(make, folder):
 
 def test_step_lines_and_main_log_are_llm_cs(make, folder):
     flags = ["-e", "model.bin", "-i", "data.bin", "-j", "data.bin", "-x", 140, "-v", 70, "-s", 0, "-o", "a/b"]
-    lines = [line for line in text_of(make("train_gpt2"), *flags, cwd=folder).split("\n") if line[:4] == "step"]
+    lines = [
+        line for line in text_of(make("train_gpt2"), *flags, cwd=folder).split("\n") if line[:4] == "step"
+    ]
     assert len(lines) == 140
     assert lines[0].startswith("step    1/140 | loss ")
     scores = [float(STEP_LINE.fullmatch(line)[1]) for line in lines]
@@ -106,12 +112,16 @@ def test_schedules(events, schedule, from_llm_c):
 
 
 def test_initial_weights_are_pytorchs(events, folder):
-    events("saved", "-e", "layers=2,channels=18,heads=3,vocab=300,context=9", "-x", 0, "-o", "run", "--seed", 7)
+    events(
+        "saved", "-e", "layers=2,channels=18,heads=3,vocab=300,context=9", "-x", 0, "-o", "run", "--seed", 7
+    )
     weights = read_model(folder / "run/model_00000000.bin").weights
     generator = torch.Generator().manual_seed(7)
     matrices = [f"{kind}[{layer}]" for layer in (0, 1) for kind in ("qkvw", "attprojw", "fcw", "fcprojw")]
     for name in ["wte", "wpe", *matrices]:
-        expected = torch.empty(weights[name].shape).normal_(0, 0.01 if "proj" in name else 0.02, generator=generator)
+        expected = torch.empty(weights[name].shape).normal_(
+            0, 0.01 if "proj" in name else 0.02, generator=generator
+        )
         np.testing.assert_allclose(weights.pop(name), expected, atol=1e-7)
     for name, values in weights.items():
         assert (values == (1 if re.match("ln.w", name) else 0)).all(), name
@@ -149,7 +159,9 @@ def coins(state=1337):
         yield (state * 0x2545F4914F6CDD1D % 2**64 >> 40) / 2**24
 
 
-@pytest.mark.parametrize(("trainer", "flags"), [("train_gpt2", ["-r", 2]), ("train_gpt2emu", ["--precision", "fp32"])])
+@pytest.mark.parametrize(
+    ("trainer", "flags"), [("train_gpt2", ["-r", 2]), ("train_gpt2emu", ["--precision", "fp32"])]
+)
 def test_a_sample_longer_than_the_context_is_what_pytorch_would_draw(events, folder, trainer, flags):
     assert next(coins()) == pytest.approx(0.23031723)  # llm.c's first
     model, tokens, start = read_model(folder / "model.bin"), [TINY.vocab - 1], 0
@@ -171,7 +183,7 @@ def test_sampling_survives_logits_far_below_zero(events, folder):
         model.weights["lnfb"][0] = shift
         write_model(folder / "model.bin", model, "fp32")
         samples += events("sample", "-x", 0, "-s", 1, "-g", 8)
-    assert samples[0] == samples[1]
+    assert samples[0]["tokens"] == samples[1]["tokens"]
 
 
 def test_samples_hold_no_control_codes(make, folder):
@@ -197,12 +209,16 @@ def test_more_tokens_than_one_chunk_of_the_head(events, folder):
     tokens = random_tokens(TINY.vocab, 1100 * 8 + 1)
     write_shard(folder / "data.bin", tokens)
     whole, sliced = (events("step", "-a", 1, "-b", B, "-d", 8800, "-x", 2, "-m", 0) for B in (1100, 100))
-    assert whole[0]["loss"] == pytest.approx(reference_loss(read_model(folder / "model.bin"), tokens, 0, 1100, 8))
+    assert whole[0]["loss"] == pytest.approx(
+        reference_loss(read_model(folder / "model.bin"), tokens, 0, 1100, 8)
+    )
     for key in ("loss", "norm"):
         assert [step[key] for step in whole] == pytest.approx([step[key] for step in sliced], rel=1e-5)
 
 
-@pytest.mark.parametrize(("trainer", "stored", "version"), [("train_gpt2", "bf16", 3), ("train_gpt2emu", "fp32", 5)])
+@pytest.mark.parametrize(
+    ("trainer", "stored", "version"), [("train_gpt2", "bf16", 3), ("train_gpt2emu", "fp32", 5)]
+)
 def test_a_model_in_either_precision_loads_on_either_device(events, folder, trainer, stored, version):
     original = random_model(TINY)
     write_model(folder / "model.bin", original, stored)
@@ -211,3 +227,26 @@ def test_a_model_in_either_precision_loads_on_either_device(events, folder, trai
     assert np.fromfile(path, np.int32, 2).tolist() == [20240326, version]
     for name, values in read_model(path).weights.items():
         assert values.astype(np.float32).tolist() == torch.tensor(original.weights[name]).bfloat16().tolist()
+
+
+def test_temperature_zero_takes_the_likeliest_token(events, folder):
+    model, tokens = read_model(folder / "model.bin"), [TINY.vocab - 1]
+    for _ in range(TINY.context):
+        tokens.append(int(reference_logits(model, [tokens])[0, -1].argmax()))
+    (sample,) = events("sample", "-x", 0, "-s", 1, "-g", len(tokens), "--temperature", 0)
+    assert sample["tokens"] == tokens[1:]
+
+
+@pytest.mark.parametrize("trainer", ["train_gpt2", "train_gpt2emu"])
+def test_the_profile_accounts_for_a_step(events, trainer):
+    rows = events("profile", "--profile", "-x", 3, "-m", 1, "-s", 2, "-g", 2, trainer=trainer)
+    assert sum(row["percent"] for row in rows) == pytest.approx(100, abs=0.01)
+    assert [row["calls"] for row in rows if row["operation"] == "layernorm_backward"] == [2 * TINY.layers + 1]
+    flops = sum(row["gflops"] * row["ms"] * 1e6 for row in rows if row["operation"].startswith("linear"))
+    weights = 12 * TINY.layers * TINY.channels**2 + TINY.padded_vocab * TINY.channels
+    assert flops == pytest.approx(6 * weights * 2 * TINY.context, rel=1e-4)
+    losses = [
+        [step["loss"] for step in events("step", *flags, trainer=trainer)]
+        for flags in (["-x", 2], ["-x", 2, "--profile"])
+    ]
+    assert losses[0] == losses[1]

@@ -184,7 +184,13 @@ def audit(paths: Sequence[Path], trainer_targets: Sequence[str]) -> list[str]:
     for name, entries in by_target.items():
         processor = name.partition(":")[0]
         target = find_target(processor)
-        found = [*audit_kernels(processor, entries, target), *audit_main_loops(processor, entries, target)]
+        used = [entry for entry in entries if target.uses(entry.name)]
+        found = [*audit_kernels(processor, used, target), *audit_main_loops(processor, used, target)]
+        found += [
+            f"{entry.name} is never used, but is not empty"
+            for entry in entries
+            if entry not in used and entry.kernel.lds_bytes
+        ]
         if name in trainer_targets:
             found += missing_kernels(entries)
         faults += [f"{name}: {fault}" for fault in found]

@@ -19,6 +19,17 @@ class Target:
     lds_limit: int = 64 << 10  # for one block
     matrix_instruction: str | None = None  # for 16x16x16 in bf16
 
+    @property
+    def gemm_tiles(self) -> tuple[str, ...]:
+        """Those that the tuner chooses among in bf16."""
+        count = 1 if not self.matrix_instruction else 3 if "mfma" in self.matrix_instruction else 2
+        return ("128x128", "256x128", "256x256")[:count]
+
+    def uses(self, kernel_name: str) -> bool:
+        """False for a GEMM tile that is too large for this target, and is compiled to nothing."""
+        tile = re.match(r"gemm_kernel<.*, (256), (\d+), true>", kernel_name)
+        return not tile or "x".join(tile.groups()) in self.gemm_tiles
+
     def occupancy(self, kernel: Kernel) -> int:
         """Waves on each SIMD, with blocks as large as the kernel allows."""
         steps = max(1, -(-kernel.vector_registers // self.register_step))

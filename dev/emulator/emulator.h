@@ -39,6 +39,15 @@ void execute_in_wave(WaveInstruction instruction, void *operands);
 // The block's LDS for the variable that `key` stands for. It starts as NaNs.
 void *shared_memory(const void *key, size_t bytes, size_t alignment);
 
+bool is_shared_memory(const void *address);
+
+// ---- Counting traffic (counters.cpp)
+
+extern const bool counting;
+void count_access(const void *address, size_t bytes, bool is_store);
+void count_wave(); // once all of its lanes have reached the same point
+void report_counts(const char *kernel, unsigned blocks);
+
 // ---- Instructions that cross lanes (instructions.cpp)
 
 struct Exchange {

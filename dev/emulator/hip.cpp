@@ -2,6 +2,7 @@
 // host that reads a result early or reuses a buffer early gets wrong numbers every time.
 #include "hip.h"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -91,6 +92,38 @@ hipError_t hipMemcpyAsync(void *to, const void *from, size_t bytes, hipMemcpyKin
 hipError_t hipMemsetAsync(void *memory, int byte, size_t bytes, hipStream_t stream) {
     if (!is_device_memory(memory, bytes)) return hipErrorInvalidValue;
     stream->work.emplace_back([=] { memset(memory, byte, bytes); });
+    return hipSuccess;
+}
+
+struct EmulatedEvent {
+    hipStream_t stream;
+    std::chrono::steady_clock::time_point time; // zero until the stream reaches it
+};
+
+hipError_t hipEventCreate(hipEvent_t *event) {
+    *event = new EmulatedEvent();
+    return hipSuccess;
+}
+
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+    *event = {stream, {}};
+    stream->work.emplace_back([=] { event->time = std::chrono::steady_clock::now(); });
+    return hipSuccess;
+}
+
+static bool has_happened(hipEvent_t event) { return event->time.time_since_epoch().count() != 0; }
+
+hipError_t hipEventSynchronize(hipEvent_t event) {
+    return has_happened(event) ? hipSuccess : hipStreamSynchronize(event->stream);
+}
+
+hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t stop) {
+    *milliseconds = std::chrono::duration<float, std::milli>(stop->time - start->time).count();
+    return has_happened(start) && has_happened(stop) ? hipSuccess : hipErrorInvalidValue;
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) {
+    delete event;
     return hipSuccess;
 }
 

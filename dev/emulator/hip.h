@@ -15,6 +15,7 @@ enum hipError_t {
 };
 enum hipMemcpyKind { hipMemcpyHostToDevice = 1, hipMemcpyDeviceToHost = 2 };
 using hipStream_t = struct EmulatedStream *;
+using hipEvent_t = struct EmulatedEvent *;
 
 struct dim3 {
     unsigned x;
@@ -39,6 +40,11 @@ hipError_t hipStreamCreate(hipStream_t *stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);
 hipError_t hipMemcpyAsync(void *to, const void *from, size_t bytes, hipMemcpyKind kind, hipStream_t stream);
 hipError_t hipMemsetAsync(void *memory, int byte, size_t bytes, hipStream_t stream);
+hipError_t hipEventCreate(hipEvent_t *event);
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
+hipError_t hipEventSynchronize(hipEvent_t event);
+hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t stop);
+hipError_t hipEventDestroy(hipEvent_t event);
 
 namespace emulator {
 

@@ -25,11 +25,13 @@ Layout &shared() {
 }
 
 template <class T>
-T shared_load(const void *address) {
+T memory_load(const void *address) {
+    if (emulator::counting) emulator::count_access(address, sizeof(T), false);
     return *static_cast<const T *>(address);
 }
 template <class T>
-void shared_store(void *address, T value) {
+void memory_store(void *address, T value) {
+    if (emulator::counting) emulator::count_access(address, sizeof(T), true);
     *static_cast<T *>(address) = value;
 }
 

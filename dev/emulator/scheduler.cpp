@@ -52,6 +52,16 @@ alignas(256) static char lds[1 << 17];
 static std::vector<SharedVariable> shared_variables;
 static size_t lds_used;
 
+static std::string kernel_name() {
+    Dl_info symbol = {};
+    dladdr(running->kernel, &symbol);
+    char *readable =
+        symbol.dli_sname ? abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr) : nullptr;
+    std::string name = readable ? readable : "a kernel with no symbol";
+    free(readable);
+    return name;
+}
+
 void fault(const char *format, ...) {
     fflush(stdout);
     fputs("emulator: ", stderr);
@@ -59,10 +69,9 @@ void fault(const char *format, ...) {
     va_start(arguments, format);
     vfprintf(stderr, format, arguments);
     va_end(arguments);
-    Dl_info symbol = {};
-    if (running && dladdr(running->kernel, &symbol) && symbol.dli_sname)
-        fprintf(stderr, "\n  in %s", abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr));
-    if (running) fprintf(stderr, "\n  at block %u, thread %u", current_block, current_thread);
+    if (running)
+        fprintf(stderr, "\n  in %s\n  at block %u, thread %u", kernel_name().c_str(), current_block,
+                current_thread);
     fputc('\n', stderr);
     _exit(1);
 }
@@ -99,6 +108,8 @@ void *shared_memory(const void *key, size_t bytes, size_t alignment) {
     return shared_variables.emplace_back(SharedVariable{key, lds + start}).memory;
 }
 
+bool is_shared_memory(const void *address) { return address >= lds && address < lds + sizeof lds; }
+
 static void require_same_stop(unsigned first, unsigned other) {
     if (stops[first] != stops[other])
         fault("divergence: thread %u is at %s, but thread %u at %s", first, stops[first].describe().c_str(),
@@ -112,6 +123,7 @@ static void run_wave(unsigned first) {
         current_thread = first;
         switch_fiber(host, fibers[first]);
         for (unsigned thread = first + 1; thread <= last_in_wave; thread++) require_same_stop(first, thread);
+        if (counting) count_wave();
         if (!stops[first].instruction) return;
         stops[first].instruction(operands + first);
     }
@@ -145,6 +157,7 @@ void run(const Launch &launch) {
         run_block(waves);
     }
     check_guards();
+    if (counting) report_counts(kernel_name().c_str(), launch.blocks);
     running = nullptr;
 }
 

@@ -117,15 +117,31 @@ DEFAULT = [
     case(op.cross_entropy, N=5, V=1000, Vp=1024, accumulate=True, misaligned=True),
     case(op.cross_entropy, N=3, V=50257, Vp=50304, mean=-110),  # where GPT-2's own logits lie
     case(op.cross_entropy, N=2, V=50257, Vp=50257, mean=110),
+    case(op.cross_entropy, N=2, V=50257, Vp=50304, peak=16.75),
     case(op.cross_entropy, N=2, V=70001, Vp=70016),
+    case(op.linear_forward, N=21, C=1031, OC=18, bias=True, gelu=True),  # these three are split
+    case(op.linear_forward, N=5, C=1032, OC=24, bias=True, gelu=True),
+    case(op.linear_backward_input, N=5, C=24, OC=1032, pre_gelu=True, gelu=True),
     case(op.global_norm, count=1),
+    case(op.global_norm, count=4104),
     case(op.global_norm, count=4099, misaligned=True),
     case(op.global_norm, count=1_100_003),
     case(op.adamw, count=1),
+    case(op.adamw, count=4104, weight_decay=0.5),
     case(op.adamw, count=4099, weight_decay=0.5, step=1, misaligned=True),
     case(op.adamw, count=100_003, norm=7.5, weight_decay=0.5),
     case(op.adamw, count=1000, norm=math.inf, weight_decay=0.5),
     case(op.adamw, count=1000, norm=math.nan, weight_decay=0.5),
+    case(op.momentum, count=10_008, norm=7.5),
+    case(op.momentum, count=4099, misaligned=True),
+    case(op.momentum, count=1000, norm=math.nan),
+    case(op.rescale, rows=72, cols=72, diagonal=-1.7),
+    case(op.rescale, rows=5, cols=5, fp32=True, diagonal=0.6),
+    case(op.rescale, rows=54, cols=18, fp32=True, divisor=3.0),
+    case(op.rescale, rows=16, cols=64, fp32=True, divisor=0.0),
+    case(op.descend, count=10_008),
+    case(op.descend, count=4099, misaligned=True),
+    case(op.descend, count=1000, norm=math.inf),
 ]
 
 # The shapes of GPT-2 124M.

@@ -14,14 +14,14 @@ HEADER = Path(__file__).resolve().parents[2] / "llmc" / "ops.h"
 def _ffi() -> FFI:
     without_cplusplus = re.sub(r"(?s)#ifdef __cplusplus.*?#endif", "", HEADER.read_text())
     ffi = FFI()
-    ffi.cdef(re.sub(r"(?m)^#.*", "", without_cplusplus))
+    ffi.cdef(re.sub(r"(?m)^ *(#|X\(|FOR_EACH).*", "", without_cplusplus))
     return ffi
 
 
 @cache
 def operations() -> dict[str, str]:
     """The name of each operation's struct, by the name of the operation."""
-    return dict(re.findall(r"void \(\*(\w+)\)\(const (\w+) \*\);", HEADER.read_text()))
+    return dict(re.findall(r"X\((\w+), (\w+)\)", HEADER.read_text()))
 
 
 def constant(name: str) -> int:

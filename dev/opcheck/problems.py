@@ -132,6 +132,11 @@ def layernorm_backward(
     return Problem({"layernorm_backward": call}, reference, C)
 
 
+def product_channels(width: int) -> int:
+    """Of a workspace with room for a bias this wide, and to split a product of GPT-2's."""
+    return max(768, math.ceil(width / 4))
+
+
 def linear_forward(
     dtype: torch.dtype,
     N: int,
@@ -152,7 +157,7 @@ def linear_forward(
 
     call: Arguments = dict(out=unwritten(dtype, N, OC), gelu=unwritten(dtype, N, OC) if gelu else None)
     call.update(inp=inp, weight=weight, bias=b, residual=r, N=N, C=C, OC=OC)
-    return Problem({"linear_forward": call}, reference, math.ceil(OC / 4) if bias else 1)
+    return Problem({"linear_forward": call}, reference, product_channels(OC))
 
 
 def linear_backward_input(
@@ -168,7 +173,7 @@ def linear_backward_input(
 
     call: Arguments = dict(dinp=unwritten(dtype, N, C), gelu=unwritten(dtype, N, C) if gelu else None)
     call.update(dout=dout, weight=weight, pre_gelu=inp if pre_gelu else None, N=N, C=C, OC=OC)
-    return Problem({"linear_backward_input": call}, reference)
+    return Problem({"linear_backward_input": call}, reference, product_channels(C))
 
 
 def linear_backward_weight(
@@ -184,7 +189,7 @@ def linear_backward_weight(
 
     call: Arguments = dict(dweight=dweight, dbias=dbias if bias else None, dout=dout, inp=inp)
     call.update(N=N, C=C, OC=OC, accumulate=accumulate)
-    return Problem({"linear_backward_weight": call}, reference, math.ceil(OC / 4) if bias else 1)
+    return Problem({"linear_backward_weight": call}, reference, product_channels(OC))
 
 
 def attend(qkv: Tensor, NH: int) -> Tensor:
@@ -237,9 +242,12 @@ def cross_entropy(
     mean: float = 0.0,
     dloss: float = 0.125,
     accumulate: bool = False,
+    peak: float = 0.0,
 ) -> Problem:
     logits, losses = unwritten(dtype, N, Vp), accumulator(accumulate, N)
     logits[:, :V] = normal(dtype, N, V, mean=mean, std=2.0)
+    if peak:  # one token stands this far above all the others, whose terms a long fp32 sum would drop
+        logits[:, :V], logits[:, 1] = mean, mean + peak
     targets = torch.randint(V, (N,), dtype=torch.int32)
     targets[0], targets[-1] = 0, V - 1
 
@@ -285,3 +293,51 @@ def adamw(
     call.update(beta1=beta1, beta2=beta2, correction1=1 - beta1**step, correction2=1 - beta2**step)
     call.update(weight_decay=weight_decay)
     return Problem({"adamw": call}, reference)
+
+
+def momentum(dtype: torch.dtype, count: int, norm: float = 0.5) -> Problem:
+    m, grads, beta = normal(FP32, count), normal(FP32, count), 0.95
+
+    def reference(t: torch.dtype) -> Tensors:
+        if not math.isfinite(norm):
+            return {}
+        clipped = grads.double() * min(1, 1 / norm)
+        average = m.double().lerp(clipped, 1 - beta)
+        return {"m": average, "grads": clipped.lerp(average, beta)}
+
+    call: Arguments = dict(m=m, grads=grads, norm=torch.tensor([norm]), count=count, beta=beta, max_norm=1)
+    return Problem({"momentum": call}, reference)
+
+
+def rescale(
+    dtype: torch.dtype,
+    rows: int,
+    cols: int,
+    fp32: bool = False,
+    divisor: float | None = None,
+    diagonal: float = 0,
+) -> Problem:
+    inp, factor = normal(FP32 if fp32 else dtype, rows, cols), 1.5
+
+    def reference(t: torch.dtype) -> Tensors:
+        scaled = factor * inp.double() / (1 if divisor is None else max(divisor, 1e-7))
+        return {"out": (scaled + diagonal * torch.eye(rows, cols)).to(t)}
+
+    call: Arguments = dict(
+        out=unwritten(dtype, rows, cols), rows=rows, cols=cols, factor=factor, diagonal=diagonal
+    )
+    call.update(inp=None if fp32 else inp, inp_fp32=inp if fp32 else None)
+    call.update(divisor=None if divisor is None else torch.tensor([divisor], dtype=FP32))
+    return Problem({"rescale": call}, reference)
+
+
+def descend(dtype: torch.dtype, count: int, norm: float = 0.5) -> Problem:
+    master, direction, step_size, decay = normal(FP32, count), normal(dtype, count), 0.3, 0.1
+
+    def reference(t: torch.dtype) -> Tensors:
+        after = master.double() * (1 - decay) - step_size * direction.double()
+        return {"params": after.to(t), "master": after} if math.isfinite(norm) else {}
+
+    call: Arguments = dict(params=master.to(dtype), master=master, direction=direction, count=count)
+    call.update(norm=torch.tensor([norm]), step_size=step_size, decay=decay)
+    return Problem({"descend": call}, reference)

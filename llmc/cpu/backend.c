@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "clock.h"
 #include "fail.h"
 #include "isa.h"
 #include "ops.h"
@@ -64,6 +65,20 @@ static void use_workspace(void *workspace, size_t bytes) {
     pool_use_workspace(workspace);
 }
 
+static void *start_timer(void) {
+    double *seconds = host_allocate(1, sizeof *seconds);
+    *seconds = -seconds_now();
+    return seconds;
+}
+
+static void stop_timer(void *timer) { *(double *)timer += seconds_now(); }
+
+static double read_timer(void *timer) {
+    double seconds = *(double *)timer;
+    free(timer);
+    return seconds;
+}
+
 const Backend *cpu_open(int threads) {
     static char name[64];
     static Backend backend = {
@@ -76,6 +91,9 @@ const Backend *cpu_open(int threads) {
         .download = copy,
         .workspace_bytes = workspace_bytes,
         .use_workspace = use_workspace,
+        .start_timer = start_timer,
+        .stop_timer = stop_timer,
+        .read_timer = read_timer,
     };
     InstructionSet set = choose_instruction_set();
     set.use_kernels(&backend);

@@ -19,13 +19,15 @@ static void cross_entropy_rows(const void *context, int begin, int end) {
         for (Index i = 0; i < V; i += LANES)
             peaks = maximum(peaks, load_padded(logits + i, V - i, -INFINITY));
         float peak = max_lane(peaks);
+        double total = 0; // one long fp32 sum would drop the smallest terms
         for (Index i = 0; i < V; i += LANES) {
             prefetch(logits, Vp + i); // the next row arrives during the arithmetic
             Vec e = power_of_two((load_padded(logits + i, V - i, -INFINITY) - peak) * LOG2_E);
             sums += e;
+            if (i % (16 * LANES) == 0) total += sum_lanes(sums), sums = (Vec){0};
             if (backward) store_up_to(logits + i, e, V - i);
         }
-        float sum = sum_lanes(sums), loss = logf(sum) + (peak - target_logit);
+        float sum = (float)(total + sum_lanes(sums)), loss = logf(sum) + (peak - target_logit);
         op->losses[n] = op->accumulate ? op->losses[n] + loss : loss;
         if (!backward) continue;
 

@@ -13,19 +13,10 @@
 #include "isa.h"
 #include "layernorm.h"
 #include "linear.h"
+#include "muon.h"
 #include "optimizer.h"
 
 void USE_KERNELS(Backend *backend) {
-    backend->embedding_forward = embedding_forward;
-    backend->embedding_backward = embedding_backward;
-    backend->layernorm_forward = layernorm_forward;
-    backend->layernorm_backward = layernorm_backward;
-    backend->linear_forward = linear_forward;
-    backend->linear_backward_input = linear_backward_input;
-    backend->linear_backward_weight = linear_backward_weight;
-    backend->attention_forward = attention_forward;
-    backend->attention_backward = attention_backward;
-    backend->cross_entropy = cross_entropy;
-    backend->global_norm = global_norm;
-    backend->adamw = adamw;
+#define USE_KERNEL(name, Arguments) backend->name = name;
+    FOR_EACH_OPERATION(USE_KERNEL)
 }

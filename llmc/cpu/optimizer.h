@@ -45,9 +45,11 @@ static void global_norm(const GlobalNorm *op) {
     *op->norm = (float)sqrt(total);
 }
 
+INLINE float clip_factor(float norm, float max_norm) { return norm > max_norm ? max_norm / norm : 1; }
+
 static void adamw_chunks(const void *context, int begin, int end) {
     const AdamW op = *(const AdamW *)context; // a copy, which the stores cannot alias
-    float clip = *op.norm > op.max_norm ? op.max_norm / *op.norm : 1;
+    float clip = clip_factor(*op.norm, op.max_norm);
     float m_scale = 1 / op.correction1, v_scale = 1 / op.correction2;
     Index stop = min((Index)end * CHUNK, (Index)op.count);
     for (Index i = (Index)begin * CHUNK; i < stop; i += LANES) {

@@ -1,6 +1,8 @@
 // Opens a GPU, moves memory, and fills the table of operations.
+#include <stdlib.h>
 #include <string.h>
 
+#include "../fail.h"
 #include "../gpu_failure.h"
 #include "../preflight.h"
 #include "launch.h"
@@ -48,7 +50,7 @@ static void upload(void *device, const void *host, size_t bytes) {
     }
 }
 
-static void download(void *host, const void *device, size_t bytes) {
+void download(void *host, const void *device, size_t bytes) {
     CHECK(hipMemcpyAsync(host, device, bytes, hipMemcpyDeviceToHost, context.stream));
     synchronize();
 }
@@ -81,6 +83,31 @@ static void use_workspace(void *workspace, size_t bytes) {
     context.workspace_floats = bytes / sizeof(float);
 }
 
+struct Timer {
+    hipEvent_t start, stop;
+};
+
+void *start_timer() {
+    auto *timer = static_cast<Timer *>(host_allocate(1, sizeof(Timer)));
+    CHECK(hipEventCreate(&timer->start));
+    CHECK(hipEventCreate(&timer->stop));
+    CHECK(hipEventRecord(timer->start, context.stream));
+    return timer;
+}
+
+void stop_timer(void *timer) { CHECK(hipEventRecord(static_cast<Timer *>(timer)->stop, context.stream)); }
+
+double read_timer(void *handle) {
+    auto *timer = static_cast<Timer *>(handle);
+    float milliseconds;
+    CHECK(hipEventSynchronize(timer->stop));
+    CHECK(hipEventElapsedTime(&milliseconds, timer->start, timer->stop));
+    CHECK(hipEventDestroy(timer->start));
+    CHECK(hipEventDestroy(timer->stop));
+    free(timer);
+    return 1e-3 * milliseconds;
+}
+
 static Backend make_backend(const GpuInfo &info, Precision precision) {
     Backend backend = {};
     backend.name = info.name;
@@ -93,18 +120,11 @@ static Backend make_backend(const GpuInfo &info, Precision precision) {
     backend.download = download;
     backend.workspace_bytes = workspace_bytes;
     backend.use_workspace = use_workspace;
-    backend.embedding_forward = embedding_forward;
-    backend.embedding_backward = embedding_backward;
-    backend.layernorm_forward = layernorm_forward;
-    backend.layernorm_backward = layernorm_backward;
-    backend.linear_forward = linear_forward;
-    backend.linear_backward_input = linear_backward_input;
-    backend.linear_backward_weight = linear_backward_weight;
-    backend.attention_forward = attention_forward;
-    backend.attention_backward = attention_backward;
-    backend.cross_entropy = cross_entropy;
-    backend.global_norm = global_norm;
-    backend.adamw = adamw;
+    backend.start_timer = start_timer;
+    backend.stop_timer = stop_timer;
+    backend.read_timer = read_timer;
+#define USE_LAUNCHER(name, Arguments) backend.name = name;
+    FOR_EACH_OPERATION(USE_LAUNCHER)
     return backend;
 }
 
@@ -157,6 +177,7 @@ static void start_gpu() {
     CHECK(hipHostMalloc(reinterpret_cast<void **>(&pinned), PINNED_BYTES, 0));
     context.compute_units = active_gpu.info.compute_units;
     active_gpu.compute_units = &context.compute_units;
+    active_gpu.gemm_tile = gemm_tile_from_environment();
     waits_for_each_kernel = is_switched_on("LLMHIP_SYNC");
 }
 

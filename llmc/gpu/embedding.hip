@@ -1,4 +1,4 @@
-// Token and position embeddings, both ways. A block takes one row.
+// Token and position embeddings, both ways. A block takes one position, or one token.
 #include "launch.h"
 
 namespace gpu {
@@ -9,11 +9,15 @@ template <class Real, bool ALIGNED>
 KERNEL(THREADS)
 embedding_forward_kernel(EmbeddingForward op) {
     using At = Place<ALIGNED>;
-    int row = block_index(), token = op.tokens[row];
+    int t = block_index();
     for (int col = thread_index() * RUN; col < op.C; col += THREADS * RUN) {
-        Run run = At(token, col, op.C).template load<Real>(op.wte);
-        run += At(row % op.T, col, op.C).template load<Real>(op.wpe);
-        At(row, col, op.C).template store<Real>(op.out, run);
+        Run position = At(t, col, op.C).template load<Real>(op.wpe);
+#pragma unroll 4
+        for (int row = t; row < op.B * op.T; row += op.T) {
+            Run run = At(op.tokens[row], col, op.C).template load<Real>(op.wte);
+            run += position;
+            At(row, col, op.C).template store<Real>(op.out, run);
+        }
     }
 }
 
@@ -57,8 +61,7 @@ position_gradient_kernel(EmbeddingBackward op) {
 
 void embedding_forward(const EmbeddingForward *op) {
     specialize(is_aligned(op->C, op->out, op->wte, op->wpe), [&](auto real, auto ALIGNED) {
-        launch("embedding_forward", embedding_forward_kernel<decltype(real), ALIGNED>, op->B * op->T, THREADS,
-               *op);
+        launch("embedding_forward", embedding_forward_kernel<decltype(real), ALIGNED>, op->T, THREADS, *op);
     });
 }
 

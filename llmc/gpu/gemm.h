@@ -7,6 +7,7 @@
 
 #include "launch.h"
 #include "tile.h"
+#include "tuner.h"
 
 namespace gpu {
 
@@ -19,8 +20,8 @@ struct Gemm {
 };
 
 // One operand's rows from `first` on, for a block.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED>
-struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED> {
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK>
+struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED, BLOCK> {
     const Real *next;
     int stride, rows;
 
@@ -38,36 +39,44 @@ struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED> {
     }
 };
 
-// Blocks that run together take a patch of the output, BAND tiles high, so that they share both operands in
-// L2.
-DEVICE Position tile_of_block(unsigned block, unsigned tile_rows, unsigned tile_cols) {
+struct Assignment {
+    unsigned slice, tile_row, tile_col;
+};
+
+// Blocks that share an L2 and run together take a patch of the output, BAND tiles high, so that they share
+// both operands.
+DEVICE Assignment assign(unsigned slices, unsigned tile_rows, unsigned tile_cols) {
     constexpr unsigned BAND = 8;
-    unsigned first = block / (BAND * tile_cols) * BAND, within = block - first * tile_cols;
+    unsigned tiles = tile_rows * tile_cols, per_chiplet = slices * tiles / CHIPLETS, block = block_index();
+    if (block < per_chiplet * CHIPLETS) block = block % CHIPLETS * per_chiplet + block / CHIPLETS;
+    unsigned tile = block % tiles, first = tile / (BAND * tile_cols) * BAND,
+             within = tile - first * tile_cols;
     unsigned height = min(BAND, tile_rows - first);
-    return {first + within % height, within / height};
+    return {block / tiles, first + within % height, within / height};
 }
 
+constexpr int tile_threads(int cols) { return cols > 128 ? 2 * THREADS : THREADS; }
+
 template <class Product, int ROWS, int COLS, bool ALIGNED>
-KERNEL(THREADS)
-gemm_kernel(Gemm gemm, Product product) {
+DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Real = typename Product::Real;
     using Core = CoreFor<Real>;
     constexpr int DEPTH = 64 / sizeof(typename Core::Stored);
-    constexpr int WAVE_ROWS = ROWS / (WAVES / 2), WAVE_COLS = COLS / 2;
+    constexpr int BLOCK = tile_threads(COLS), WAVE_COLS = min(COLS / 2, 64), WAVES_ACROSS = COLS / WAVE_COLS;
+    constexpr int WAVE_ROWS = ROWS / (BLOCK / WAVE / WAVES_ACROSS);
     constexpr int M = WAVE_ROWS / Core::ROWS, N = WAVE_COLS / Core::COLS;
-    using A = Operand<Real, ROWS, DEPTH, Product::A_TRANSPOSED, ALIGNED>;
-    using B = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED>;
+    using A = Operand<Real, ROWS, DEPTH, Product::A_TRANSPOSED, ALIGNED, BLOCK>;
+    using B = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED, BLOCK>;
     struct Buffer {
         typename A::Target a;
         typename B::Target b;
     };
     auto &buffers = shared<Buffer[2]>();
 
-    unsigned tile_rows = ceil_div(gemm.rows, ROWS), tile_cols = ceil_div(gemm.cols, COLS);
-    int slice = block_index() / (tile_rows * tile_cols);
-    Position tile = tile_of_block(block_index() % (tile_rows * tile_cols), tile_rows, tile_cols);
-    int first_row = tile.row * ROWS, first_col = tile.k * COLS, first_k = slice * gemm.slice;
-    int wave_row = wave() / 2 * WAVE_ROWS, wave_col = wave() % 2 * WAVE_COLS;
+    Assignment own_tile = assign(gemm.slices, ceil_div(gemm.rows, ROWS), ceil_div(gemm.cols, COLS));
+    int slice = own_tile.slice, first_k = slice * gemm.slice;
+    int first_row = own_tile.tile_row * ROWS, first_col = own_tile.tile_col * COLS;
+    int wave_row = wave() / WAVES_ACROSS * WAVE_ROWS, wave_col = wave() % WAVES_ACROSS * WAVE_COLS;
     A a(gemm.a, gemm.rows, gemm.depth, first_row, first_k);
     B b(gemm.b, gemm.cols, gemm.depth, first_col, first_k);
 
@@ -122,6 +131,15 @@ gemm_kernel(Gemm gemm, Product product) {
         }
 }
 
+// A tile too large for this family is left empty. The tuner never chooses it.
+template <class Product, int ROWS, int COLS, bool ALIGNED>
+KERNEL(tile_threads(COLS))
+gemm_kernel([[maybe_unused]] Gemm gemm, [[maybe_unused]] Product product) {
+    constexpr GemmTile TILE = COLS == 256 ? TILE_256X256 : ROWS == 256 ? TILE_256X128 : TILE_128X128;
+    if constexpr (TILE <= CoreFor<typename Product::Real>::LARGEST_TILE)
+        multiply_tile<Product, ROWS, COLS, ALIGNED>(gemm, product);
+}
+
 // Adds the slices of a split GEMM in order, and finishes as the GEMM would have.
 template <class Product, bool ALIGNED>
 KERNEL(THREADS)
@@ -143,7 +161,7 @@ inline size_t count_tiles(const Gemm &gemm, int rows, int cols) {
 // A weight gradient has few tiles and a great depth, so it is cut along k until it fills the GPU. The cut
 // does not depend on the tile shape, so every shape gives the same bits.
 inline void split_depth(Gemm &gemm) {
-    constexpr int LEAST_SLICE = 512, WHOLE_TILES = 32;
+    constexpr int LEAST_SLICE = 384, WHOLE_TILES = 32;
     size_t wanted = 2 * context.compute_units / count_tiles(gemm, 128, 128);
     size_t room = context.workspace_floats / (size_t(gemm.rows) * gemm.cols);
     int slices = max(1, min(int(min(wanted, room)), gemm.depth / LEAST_SLICE));
@@ -155,7 +173,7 @@ inline void split_depth(Gemm &gemm) {
 template <int ROWS, int COLS, bool ALIGNED, class Product>
 void launch_tiles(const char *name, Gemm gemm, Product product) {
     launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices,
-           THREADS, gemm, product);
+           tile_threads(COLS), gemm, product);
 }
 
 template <bool ALIGNED, class Product>
@@ -165,10 +183,13 @@ void launch_gemm(const char *name, Gemm gemm, Product product) {
         launch_tiles<64, 64, false>(name, gemm, product);
     } else if constexpr (std::is_same_v<typename Product::Real, float>) {
         launch_tiles<128, 128, true>(name, gemm, product);
-    } else if (gemm.rows > 128 && count_tiles(gemm, 256, 128) * gemm.slices >= 2u * context.compute_units) {
-        launch_tiles<256, 128, true>(name, gemm, product);
     } else {
-        launch_tiles<128, 128, true>(name, gemm, product);
+        TileChoice choice(name, gemm.rows, gemm.cols, gemm.depth);
+        switch (choice.tile) {
+        case TILE_256X256: launch_tiles<256, 256, true>(name, gemm, product); break;
+        case TILE_256X128: launch_tiles<256, 128, true>(name, gemm, product); break;
+        default: launch_tiles<128, 128, true>(name, gemm, product);
+        }
     }
     if (!gemm.partials) return;
     size_t runs = size_t(gemm.rows) * ceil_div(gemm.cols, RUN);

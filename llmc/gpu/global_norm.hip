@@ -1,20 +1,18 @@
 // The norm of all gradients, left on the device for AdamW to clip by.
-#include "launch.h"
+#include "elementwise.h"
 
 namespace gpu {
 
-constexpr int THREADS = MOST_THREADS, MOST_BLOCKS = 1024;
+constexpr int THREADS = ELEMENTWISE_THREADS, MOST_BLOCKS = 1024;
 
 template <bool ALIGNED>
 KERNEL(THREADS)
 sum_squares_kernel(GlobalNorm op, int blocks, float *partials) {
     Run squares = {};
-    size_t first = (size_t(block_index()) * THREADS + thread_index()) * RUN,
-           stride = size_t(blocks) * THREADS * RUN;
-    for (size_t index = first; index < op.count; index += stride) {
-        Run run = flat_place<ALIGNED>(index, op.count).template load<float>(op.values);
+    for_each_place<ALIGNED>(op.count, blocks, [&](Place<ALIGNED> place) INLINE {
+        Run run = place.template load<float>(op.values);
         UNROLLED(i, RUN) squares[i] += run[i] * run[i];
-    }
+    });
     float sum = 0;
     UNROLLED(i, RUN) sum += squares[i];
     sum = reduce_block(sum, THREADS, Sum());
@@ -29,7 +27,7 @@ KERNEL(THREADS) root_of_sum_kernel(float *norm, const float *partials, int count
 }
 
 void global_norm(const GlobalNorm *op) {
-    int blocks = int(min<size_t>(ceil_div(op->count, THREADS * RUN), MOST_BLOCKS));
+    int blocks = elementwise_blocks(op->count, MOST_BLOCKS);
     auto kernel = is_aligned(op->count, op->values) ? sum_squares_kernel<true> : sum_squares_kernel<false>;
     launch("sum_squares", kernel, blocks, THREADS, *op, blocks, context.workspace);
     launch("root_of_sum", root_of_sum_kernel, 1, THREADS, op->norm, context.workspace, blocks);

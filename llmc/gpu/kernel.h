@@ -31,11 +31,11 @@ constexpr T ceil_div(T a, int b) {
 template <bool ALIGNED, int N = RUN, class Real>
 DEVICE Pack<Real, N> load_pack(const Real *from, int count) {
     if constexpr (ALIGNED) {
-        return *reinterpret_cast<const Pack<Real, N> *>(from);
+        return memory_load<Pack<Real, N>>(from);
     } else {
         Pack<Real, N> packed = {};
         UNROLLED(i, N) {
-            Real element = from[min(i, count - 1)];
+            Real element = memory_load<Real>(from + min(i, count - 1));
             uint32_t keep = anchored(i < count ? ~0u : 0); // as a mask, or every element would get a branch
             if constexpr (std::is_same_v<Real, float>)
                 packed.words[i] = bit_cast<uint32_t>(element) & keep;
@@ -49,10 +49,10 @@ DEVICE Pack<Real, N> load_pack(const Real *from, int count) {
 template <bool ALIGNED, class Real>
 DEVICE void store_pack(Real *to, int count, Pack<Real, RUN> packed) {
     if constexpr (ALIGNED) {
-        *reinterpret_cast<Pack<Real, RUN> *>(to) = packed;
+        memory_store(to, packed);
     } else {
         UNROLLED(i, RUN)
-            if (i < count) to[i] = piece<Real>(packed, i);
+            if (i < count) memory_store(to + i, piece<Real>(packed, i));
     }
 }
 
@@ -73,14 +73,6 @@ struct Place {
         store_pack<ALIGNED>(static_cast<Real *>(tensor) + offset, count, pack<Real>(run));
     }
 };
-
-// The Run at `index` of a flat array of `count` elements.
-template <bool ALIGNED>
-DEVICE Place<ALIGNED> flat_place(size_t index, size_t count) {
-    Place<ALIGNED> place(0, 0, int(min<size_t>(count - index, RUN)));
-    place.offset = index;
-    return place;
-}
 
 DEVICE void operator+=(Run &sum, Run run) {
     UNROLLED(i, RUN) sum[i] += run[i];

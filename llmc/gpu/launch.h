@@ -49,17 +49,12 @@ void specialize(bool aligned, Body body) {
 // out[i] = or += the sum of partials[p * stride + i] over p.
 void sum_partials(float *out, const float *partials, int count, int width, int stride, bool accumulate);
 
-void embedding_forward(const EmbeddingForward *);
-void embedding_backward(const EmbeddingBackward *);
-void layernorm_forward(const LayerNormForward *);
-void layernorm_backward(const LayerNormBackward *);
-void linear_forward(const LinearForward *);
-void linear_backward_input(const LinearBackwardInput *);
-void linear_backward_weight(const LinearBackwardWeight *);
-void attention_forward(const AttentionForward *);
-void attention_backward(const AttentionBackward *);
-void cross_entropy(const CrossEntropy *);
-void global_norm(const GlobalNorm *);
-void adamw(const AdamW *);
+// These are as in the Backend.
+void download(void *host, const void *device, size_t bytes);
+void *start_timer();
+void stop_timer(void *timer);
+double read_timer(void *timer);
+#define DECLARE_LAUNCHER(name, Arguments) void name(const Arguments *);
+FOR_EACH_OPERATION(DECLARE_LAUNCHER)
 
 } // namespace gpu

@@ -1,62 +1,91 @@
-// Layer norm, both ways. A block is as wide as a row, so the row is read once and stays in registers, and a
-// thread keeps the same columns throughout, so the weight's gradient adds up in registers too.
+// Layer norm, both ways. A block is as wide as a row, a Run to a thread, so the row is read once and stays in
+// registers, and so do the weights and their gradients. Rows too wide for that, or not aligned, are not HELD:
+// the block walks along them, and reads them again from the cache.
 #include "launch.h"
 
 namespace gpu {
 
-// A thread's RUNS Runs of each row. Those past the row's end are zero.
-template <class Real, int RUNS, bool ALIGNED>
+// Loading an element at a time takes more registers than a large block leaves on gfx906.
+constexpr int most_threads(bool aligned) { return aligned ? MOST_THREADS : MOST_THREADS / 2; }
+
+// A thread's share of each row.
+template <class Real, bool HELD, bool ALIGNED>
 struct Columns {
+    static constexpr int ROWS = HELD ? 2 : 1; // at a time, to have more loads in flight between barriers
     int C, threads;
 
-    DEVICE int col(int j) const { return (j * threads + thread_index()) * RUN; }
-    DEVICE bool holds(int j, int i) const { return col(j) + (ALIGNED ? 0 : i) < C; }
+    DEVICE static int first() { return thread_index() * RUN; }
 
-    DEVICE Run load(const void *tensor, int row, int j) const {
-        return holds(j, 0) ? Place<ALIGNED>(row, col(j), C).template load<Real>(tensor) : Run{};
+    // Calls body(col) for each of the thread's Runs.
+    template <class Body>
+    DEVICE void each(Body body) const {
+        if constexpr (HELD) {
+            if (first() < C) body(first());
+        } else {
+#pragma unroll 1
+            for (int col = first(); col < C; col += threads * RUN) body(col);
+        }
     }
-    template <class As = Real>
-    DEVICE void store(void *tensor, int row, int j, Run run) const {
-        if (holds(j, 0)) Place<ALIGNED>(row, col(j), C).template store<As>(tensor, run);
+
+    DEVICE Place<ALIGNED> at(int row, int col) const { return {size_t(row), col, C}; }
+
+    // One row of a tensor: row(col) is the thread's Run there.
+    struct Row {
+        const Real *start;
+        int C;
+        Run held;
+
+        DEVICE Run load(int col) const { return unpack(load_pack<ALIGNED>(start + col, C - col)); }
+        DEVICE Run operator()(int col) const { return HELD ? held : load(col); }
+    };
+
+    DEVICE Row row(const void *tensor, int index) const {
+        Row row = {static_cast<const Real *>(tensor) + size_t(index) * C, C, {}};
+        if (HELD && first() < C) row.held = row.load(first());
+        return row;
     }
 };
 
-// Narrow rows go several at a time, to have more loads in flight between barriers.
-constexpr int rows_at_once(int runs) { return runs == 1 ? 2 : 1; }
+template <class Real, bool HELD, bool ALIGNED>
+KERNEL(most_threads(ALIGNED))
+layernorm_forward_kernel(LayerNormForward op, int threads, int blocks) {
+    using Own = Columns<Real, HELD, ALIGNED>;
+    constexpr int ROWS = Own::ROWS;
+    Own own = {op.C, threads};
+    auto weight = own.row(op.weight, 0), bias = own.row(op.bias, 0);
+    float per_channel = 1.0f / op.C;
 
-template <class Real, int RUNS, bool ALIGNED>
-KERNEL(MOST_THREADS)
-layernorm_forward_kernel(LayerNormForward op, int threads) {
-    constexpr int ROWS = rows_at_once(RUNS);
-    Columns<Real, RUNS, ALIGNED> own = {op.C, threads};
-    int first = block_index() * ROWS;
-    float per_channel = 1.0f / op.C, sums[ROWS] = {}, squares[ROWS] = {};
+    for (int first = block_index() * ROWS; first < op.N; first += blocks * ROWS) {
+        typename Own::Row inp[ROWS];
+        float mean[ROWS] = {}, squares[ROWS] = {};
+        UNROLLED(r, ROWS) inp[r] = own.row(op.inp, min(first + r, op.N - 1));
+        UNROLLED(r, ROWS)
+            own.each([&](int col) INLINE {
+                Run x = inp[r](col);
+                UNROLLED(i, RUN) mean[r] += x[i];
+            });
+        reduce_block(mean, threads, Sum());
 
-    Run x[ROWS][RUNS];
-    UNROLLED(r, ROWS)
-        UNROLLED(j, RUNS) x[r][j] = own.load(op.inp, min(first + r, op.N - 1), j);
-    UNROLLED(r, ROWS)
-        UNROLLED(j, RUNS)
-            UNROLLED(i, RUN) sums[r] += x[r][j][i];
-    reduce_block(sums, threads, Sum());
+        UNROLLED(r, ROWS) {
+            mean[r] *= per_channel;
+            own.each([&](int col) INLINE {
+                Run x = inp[r](col);
+                UNROLLED(i, RUN)
+                    squares[r] += ALIGNED || col + i < op.C ? (x[i] - mean[r]) * (x[i] - mean[r]) : 0;
+            });
+        }
+        reduce_block(squares, threads, Sum());
 
-    UNROLLED(r, ROWS)
-        UNROLLED(j, RUNS)
-            UNROLLED(i, RUN) {
-                x[r][j][i] = own.holds(j, i) ? x[r][j][i] - sums[r] * per_channel : 0;
-                squares[r] += x[r][j][i] * x[r][j][i];
-            }
-    reduce_block(squares, threads, Sum());
-
-    UNROLLED(j, RUNS) {
-        Run weight = own.load(op.weight, 0, j), bias = own.load(op.bias, 0, j);
         UNROLLED(r, ROWS) {
             if (first + r >= op.N) break;
             float rstd = fast_rsqrt(squares[r] * per_channel + 1e-5f);
-            UNROLLED(i, RUN) x[r][j][i] = x[r][j][i] * rstd * weight[i] + bias[i];
-            own.store(op.out, first + r, j, x[r][j]);
-            if (own.col(j) != 0) continue;
-            op.mean[first + r] = sums[r] * per_channel;
+            own.each([&](int col) INLINE {
+                Run x = inp[r](col), w = weight(col), b = bias(col);
+                UNROLLED(i, RUN) x[i] = (x[i] - mean[r]) * rstd * w[i] + b[i];
+                own.at(first + r, col).template store<Real>(op.out, x);
+            });
+            if (thread_index() != 0) continue;
+            op.mean[first + r] = mean[r];
             op.rstd[first + r] = rstd;
         }
     }
@@ -64,81 +93,93 @@ layernorm_forward_kernel(LayerNormForward op, int threads) {
 
 // With n the normalized input and g = dout * weight:  dinp = rstd * (g - mean(g) - n * mean(g * n))
 // Each block leaves two rows in `partials`: its share of dweight and of dbias.
-template <class Real, int RUNS, bool ALIGNED>
-KERNEL(MOST_THREADS)
+template <class Real, bool HELD, bool ALIGNED>
+KERNEL(most_threads(ALIGNED))
 layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *partials) {
-    constexpr int ROWS = rows_at_once(RUNS);
-    Columns<Real, RUNS, ALIGNED> own = {op.C, threads};
+    using Own = Columns<Real, HELD, ALIGNED>;
+    constexpr int ROWS = Own::ROWS;
+    Own own = {op.C, threads};
+    auto weight = own.row(op.weight, 0);
     float per_channel = 1.0f / op.C;
-    Run weight[RUNS], dweight[RUNS] = {}, dbias[RUNS] = {};
-    UNROLLED(j, RUNS) weight[j] = own.load(op.weight, 0, j);
+    Run dweight = {}, dbias = {};
+    int partial = 2 * block_index();
+    auto store_sums = [&](int col) INLINE {
+        own.at(partial, col).template store<float>(partials, dweight);
+        own.at(partial + 1, col).template store<float>(partials, dbias);
+    };
+    if (!HELD) own.each(store_sums);
 
     for (int first = block_index() * ROWS; first < op.N; first += blocks * ROWS) {
-        Run n[ROWS][RUNS], g[ROWS][RUNS];
-        float rstd[ROWS], sums[2 * ROWS] = {};
+        typename Own::Row inp[ROWS], dout[ROWS];
+        float mean[ROWS], rstd[ROWS], sums[2 * ROWS] = {};
         UNROLLED(r, ROWS) {
             int row = min(first + r, op.N - 1);
-            float mean = op.mean[row];
-            rstd[r] = op.rstd[row];
-            UNROLLED(j, RUNS) {
-                n[r][j] = own.load(op.inp, row, j);
-                g[r][j] = own.load(op.dout, row, j);
-                UNROLLED(i, RUN) {
-                    float dout = first + r < op.N ? g[r][j][i] : 0;
-                    n[r][j][i] = (n[r][j][i] - mean) * rstd[r];
-                    g[r][j][i] = dout * weight[j][i];
-                    dweight[j][i] += dout * n[r][j][i];
-                    dbias[j][i] += dout;
-                    sums[2 * r] += g[r][j][i];
-                    sums[2 * r + 1] += g[r][j][i] * n[r][j][i];
-                }
-            }
+            inp[r] = own.row(op.inp, row), dout[r] = own.row(op.dout, row);
+            mean[r] = op.mean[row], rstd[r] = op.rstd[row];
         }
+        UNROLLED(r, ROWS)
+            own.each([&](int col) INLINE {
+                Run x = inp[r](col), d = dout[r](col), w = weight(col);
+                UNROLLED(i, RUN) {
+                    sums[2 * r] += d[i] * w[i];
+                    sums[2 * r + 1] += d[i] * w[i] * ((x[i] - mean[r]) * rstd[r]);
+                }
+            });
         reduce_block(sums, threads, Sum());
 
-        UNROLLED(r, ROWS)
-            UNROLLED(j, RUNS) {
-                if (first + r >= op.N) break;
-                Run dinp = op.dresidual ? own.load(op.dresidual, first + r, j) : Run{};
-                UNROLLED(i, RUN)
-                    dinp[i] +=
-                        rstd[r] * (g[r][j][i] - (sums[2 * r] + n[r][j][i] * sums[2 * r + 1]) * per_channel);
-                own.store(op.dinp, first + r, j, dinp);
-            }
+        UNROLLED(r, ROWS) {
+            if (first + r >= op.N) break;
+            own.each([&](int col) INLINE {
+                if (!HELD) {
+                    dweight = own.at(partial, col).template load<float>(partials);
+                    dbias = own.at(partial + 1, col).template load<float>(partials);
+                }
+                Run x = inp[r](col), d = dout[r](col), w = weight(col);
+                Run dinp = op.dresidual ? own.at(first + r, col).template load<Real>(op.dresidual) : Run{};
+                UNROLLED(i, RUN) {
+                    float n = (x[i] - mean[r]) * rstd[r];
+                    dinp[i] += rstd[r] * (d[i] * w[i] - (sums[2 * r] + n * sums[2 * r + 1]) * per_channel);
+                    dweight[i] += d[i] * n;
+                    dbias[i] += d[i];
+                }
+                own.at(first + r, col).template store<Real>(op.dinp, dinp);
+                if (!HELD) store_sums(col);
+            });
+        }
     }
-    UNROLLED(j, RUNS) {
-        own.template store<float>(partials, 2 * block_index(), j, dweight[j]);
-        own.template store<float>(partials, 2 * block_index() + 1, j, dbias[j]);
-    }
+    if (HELD) own.each(store_sums);
 }
 
-// Calls body(Real(), RUNS, ALIGNED, threads) with a block that spans C channels.
+// Calls body(Real(), HELD, ALIGNED, threads) with a block that spans C channels if it can.
 template <class Body>
 static void specialize_width(int C, bool aligned, Body body) {
-    constexpr int MOST_RUNS = MAX_CHANNELS / (MOST_THREADS * RUN);
-    auto threads = [&](int runs) { return ceil_div(C, runs * RUN * 64) * 64; };
+    int spanning = ceil_div(C, RUN * 64) * 64;
     specialize(aligned, [&](auto real, auto ALIGNED) {
-        if (threads(1) <= MOST_THREADS)
-            return body(real, std::integral_constant<int, 1>(), ALIGNED, threads(1));
-        body(real, std::integral_constant<int, MOST_RUNS>(), ALIGNED, threads(MOST_RUNS));
+        if constexpr (ALIGNED) {
+            if (spanning <= MOST_THREADS) return body(real, std::true_type(), ALIGNED, spanning);
+        }
+        body(real, std::false_type(), ALIGNED, min(spanning, most_threads(ALIGNED)));
     });
 }
 
+// A block takes enough rows that its weights, and its partial sums, are a small part of its traffic.
+constexpr int FORWARD_ROWS = 16, BACKWARD_ROWS = 40;
+
 void layernorm_forward(const LayerNormForward *op) {
+    int blocks = ceil_div(op->N, FORWARD_ROWS);
     bool aligned = is_aligned(op->C, op->out, op->inp, op->weight, op->bias);
-    specialize_width(op->C, aligned, [&](auto real, auto RUNS, auto ALIGNED, int threads) {
-        launch("layernorm_forward", layernorm_forward_kernel<decltype(real), RUNS, ALIGNED>,
-               ceil_div(op->N, rows_at_once(RUNS)), threads, *op, threads);
+    specialize_width(op->C, aligned, [&](auto real, auto HELD, auto ALIGNED, int threads) {
+        launch("layernorm_forward", layernorm_forward_kernel<decltype(real), HELD, ALIGNED>, blocks, threads,
+               *op, threads, blocks);
     });
 }
 
 void layernorm_backward(const LayerNormBackward *op) {
-    constexpr int LEAST_ROWS = 32; // in a block, so that its partial sums are a small part of the traffic
     int room = int(context.workspace_floats / (2 * op->C));
-    int blocks = min(ceil_div(op->N, LEAST_ROWS), min(8 * context.compute_units, room));
+    int blocks = min(ceil_div(op->N, BACKWARD_ROWS), min(8 * context.compute_units, room));
     bool aligned = is_aligned(op->C, op->dinp, op->dresidual, op->dout, op->inp, op->weight);
-    specialize_width(op->C, aligned, [&](auto real, auto RUNS, auto ALIGNED, int threads) {
-        launch("layernorm_backward", layernorm_backward_kernel<decltype(real), RUNS, ALIGNED>, blocks,
+    specialize_width(op->C, aligned, [&](auto real, auto HELD, auto ALIGNED, int threads) {
+        launch("layernorm_backward", layernorm_backward_kernel<decltype(real), HELD, ALIGNED>, blocks,
                threads, *op, threads, blocks, context.workspace);
     });
     sum_partials(op->dweight, context.workspace, blocks, op->C, 2 * op->C, op->accumulate);

@@ -37,7 +37,7 @@ bias_gradient_kernel(LinearBackwardWeight op, float *partials, int strip_rows) {
     float total = 0;
     UNROLLED(other, TEAMS) total += per_team[other][thread_index()];
     int col = first_col + thread_index();
-    if (col < op.OC) partials[size_t(strip) * op.OC + col] = total;
+    if (col < op.OC) memory_store(partials + size_t(strip) * op.OC + col, total);
 }
 
 void linear_backward_weight(const LinearBackwardWeight *op) {

@@ -10,6 +10,12 @@
 #define hipError_t cudaError_t
 #define hipErrorNoDevice cudaErrorNoDevice
 #define hipErrorOutOfMemory cudaErrorMemoryAllocation
+#define hipEvent_t cudaEvent_t
+#define hipEventCreate cudaEventCreate
+#define hipEventDestroy cudaEventDestroy
+#define hipEventElapsedTime cudaEventElapsedTime
+#define hipEventRecord cudaEventRecord
+#define hipEventSynchronize cudaEventSynchronize
 #define hipFree cudaFree
 #define hipGetDeviceCount cudaGetDeviceCount
 #define hipGetDeviceProperties cudaGetDeviceProperties

@@ -12,7 +12,8 @@ sum_partials_kernel(float *out, const float *partials, int count, int width, int
     float sum = 0;
     if (col < width)
 #pragma unroll 4
-        for (int p = team; p < count; p += TEAMS) sum += partials[size_t(p) * stride + col];
+        for (int p = team; p < count; p += TEAMS)
+            sum += memory_load<float>(partials + size_t(p) * stride + col);
     per_team[team][own] = sum;
     barrier();
     if (team != 0 || col >= width) return;

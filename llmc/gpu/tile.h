@@ -6,7 +6,8 @@
 
 namespace gpu {
 
-constexpr int THREADS = 256, WAVES = THREADS / WAVE; // in a block that multiplies
+constexpr int THREADS = 256,
+              WAVES = THREADS / WAVE; // in a block that multiplies, but for the largest GEMM tile
 
 // What a load finds past the edge of a matrix.
 enum class Edge {
@@ -66,7 +67,7 @@ struct Tile {
     DEVICE Fragment fragment(Position own, Position step) const {
         Pack<Stored, CHUNK> chunks[sizeof(Fragment) / 16];
         UNROLLED(i, sizeof(Fragment) / 16)
-            chunks[i] = shared_load<Pack<Stored, CHUNK>>(
+            chunks[i] = memory_load<Pack<Stored, CHUNK>>(
                 bytes + offset(own, {step.row, step.k + unsigned(i) * CHUNK}));
         return bit_cast<Fragment>(chunks);
     }
@@ -75,7 +76,7 @@ struct Tile {
 // A tile on its way from global memory to LDS, held in the block's registers so that the load overlaps with
 // arithmetic. A TRANSPOSED one has k running down the rows of memory, and is turned as it is stored: LDS only
 // ever holds one layout, and no core needs a transposing load.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED>
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK = THREADS>
 struct Stage {
     using Stored = typename CoreFor<Real>::Stored;
     using Target = Tile<Stored, ROWS, DEPTH>;
@@ -83,9 +84,9 @@ struct Stage {
 
     // A thread's unit is a chunk from each of LINES consecutive rows of memory. Turned, that is one or two
     // words for each of CHUNK rows of the tile.
-    static constexpr int WORDS = ROWS * DEPTH >= 2 * PER_WORD * CHUNK * THREADS ? 2 : 1;
+    static constexpr int WORDS = ROWS * DEPTH >= 2 * PER_WORD * CHUNK * BLOCK ? 2 : 1;
     static constexpr int LINES = TRANSPOSED ? WORDS * PER_WORD : 1;
-    static constexpr int UNITS = ROWS * DEPTH / (CHUNK * LINES), PASSES = ceil_div(UNITS, THREADS);
+    static constexpr int UNITS = ROWS * DEPTH / (CHUNK * LINES), PASSES = ceil_div(UNITS, BLOCK);
     Pack<Real, CHUNK> held[PASSES][LINES];
 
     // Four neighbouring threads always read neighbouring chunks.
@@ -100,7 +101,7 @@ struct Stage {
     template <Edge EDGE = Edge::Repeat>
     DEVICE void fetch(Window<Real, true> source) {
         UNROLLED(pass, PASSES) {
-            Position own = position(thread_index()), step = position(pass * THREADS);
+            Position own = position(thread_index()), step = position(pass * BLOCK);
             int row = own.row + step.row, k = own.k + step.k;
             UNROLLED(line, LINES)
                 held[pass][line] =
@@ -110,14 +111,14 @@ struct Stage {
 
     DEVICE void commit(Target &tile) const {
         UNROLLED(pass, PASSES) {
-            if (UNITS % THREADS && int(thread_index()) >= UNITS - pass * THREADS) break;
-            Position own = position(thread_index()), step = position(pass * THREADS);
+            if (UNITS % BLOCK && int(thread_index()) >= UNITS - pass * BLOCK) break;
+            Position own = position(thread_index()), step = position(pass * BLOCK);
             if constexpr (TRANSPOSED) {
                 UNROLLED(i, CHUNK)
-                    shared_store(tile.bytes + Target::offset(own, {step.row + i, step.k}),
+                    memory_store(tile.bytes + Target::offset(own, {step.row + i, step.k}),
                                  column(held[pass], i));
             } else {
-                shared_store(tile.bytes + Target::offset(own, step), widen<Stored>(held[pass][0]));
+                memory_store(tile.bytes + Target::offset(own, step), widen<Stored>(held[pass][0]));
             }
         }
     }
@@ -138,8 +139,8 @@ struct Stage {
 };
 
 // Rows that are not aligned are copied an element at a time, with no overlap and with zeros past every edge.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED>
-struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false> {
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, int BLOCK>
+struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK> {
     using Stored = typename CoreFor<Real>::Stored;
     using Target = Tile<Stored, ROWS, DEPTH>;
     Window<Real, false> source;
@@ -152,13 +153,13 @@ struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false> {
     DEVICE void commit(Target &tile) const {
         constexpr int WIDTH = TRANSPOSED ? ROWS : DEPTH;
 #pragma unroll 1
-        for (int pass = 0; pass < ROWS * DEPTH / THREADS; pass++) {
-            int i = pass * THREADS + thread_index(), row = i / WIDTH, col = i % WIDTH;
+        for (int pass = 0; pass < ROWS * DEPTH / BLOCK; pass++) {
+            int i = pass * BLOCK + thread_index(), row = i / WIDTH, col = i % WIDTH;
             Real element =
                 source.origin[min(row, source.rows - 1) * source.stride + min(col, source.cols - 1)];
             if (row >= source.rows || col >= source.cols) element = {};
             Position at = {unsigned(TRANSPOSED ? col : row), unsigned(TRANSPOSED ? row : col)};
-            shared_store(tile.bytes + Target::offset(at), Stored(element));
+            memory_store(tile.bytes + Target::offset(at), Stored(element));
         }
     }
 };

@@ -83,3 +83,15 @@ void output_finish(OutputFile *file) {
     free(file->path);
     free(file->temporary_path);
 }
+
+bool make_folders(const char *folder) {
+    char *path = format_text("%s/", folder);
+    bool made = true;
+    for (char *slash = strchr(path + 1, '/'); slash && made; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        made = mkdir(path, 0777) == 0 || errno == EEXIST;
+        *slash = '/';
+    }
+    free(path);
+    return made;
+}

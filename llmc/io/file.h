@@ -1,6 +1,7 @@
 // llm.c's files: 256 little-endian int32 of header, then a payload. Every failure exits, naming the file.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 
@@ -38,3 +39,6 @@ typedef struct {
 OutputFile output_create(const char *path, const int32_t header[HEADER_INTS]);
 void output_write(OutputFile *file, const void *data, size_t bytes);
 void output_finish(OutputFile *file);
+
+// Like mkdir -p. Sets errno if it fails.
+bool make_folders(const char *folder);

@@ -46,14 +46,13 @@ static void print_text(const char *text) {
     }
 }
 
-static void print_event(const char *event, const char *key, const char *before, const char *text,
-                        const char *after) {
+static void print_event(const char *event, const char *key, const char *before, const char *text) {
     if (as_json)
         printf("{\"event\":\"%s\",\"%s\":\"", event, key);
     else
         fputs(before, stdout);
     print_text(text);
-    puts(as_json ? "\"}" : after);
+    puts(as_json ? "\"}" : "");
 }
 
 void report_note(const char *format, ...) {
@@ -62,11 +61,20 @@ void report_note(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    print_event("note", "text", "", text, "");
+    print_event("note", "text", "", text);
 }
 
-void report_sample(const char *text) { print_event("sample", "text", "generating:\n---\n", text, "\n---"); }
-void report_saved(const char *path) { print_event("saved", "path", "saved ", path, ""); }
+void report_sample(const char *text, const int32_t *tokens, int count, double seconds) {
+    if (as_json) {
+        printf("{\"event\":\"sample\",\"ms\":%.3f,\"tokens\":[", 1e3 * seconds);
+        for (int i = 0; i < count; i++) printf("%s%d", i ? "," : "", tokens[i]);
+    }
+    fputs(as_json ? "],\"text\":\"" : "generating:\n---\n", stdout);
+    print_text(text);
+    puts(as_json ? "\"}" : "\n---");
+}
+
+void report_saved(const char *path) { print_event("saved", "path", "saved ", path); }
 
 void report_start(const RunSummary *summary) {
     run = *summary;
@@ -122,6 +130,23 @@ void report_validation(int step, double loss) {
     else
         printf("val loss %f\n", loss);
     if (log_file) fprintf(log_file, "s:%d tel:%.4f\n", step, loss);
+}
+
+void report_profile(const ProfileRow *rows, int count, int steps) {
+    double total = 0;
+    for (int i = 0; i < count; i++) total += rows[i].seconds;
+    if (!as_json)
+        printf("\n%-23s %-17s %6s %9s %6s %9s %8s\n", "per step", "N x C x OC", "calls", "ms", "%", "GFLOP/s",
+               "GB/s");
+    for (const ProfileRow *row = rows; row < rows + count; row++) {
+        double seconds = fmax(row->seconds, 1e-9);
+        printf(as_json
+                   ? "{\"event\":\"profile\",\"operation\":\"%s\",\"shape\":\"%s\",\"calls\":%d,\"ms\":%.6g,"
+                     "\"percent\":%.6g,\"gflops\":%.6g,\"gbytes_per_second\":%.6g}\n"
+                   : "%-23s %-17s %6d %9.3f %6.1f %9.1f %8.1f\n",
+               row->operation, row->shape, row->calls / steps, 1e3 * seconds / steps,
+               100 * seconds / fmax(total, 1e-9), 1e-9 * row->flops / seconds, 1e-9 * row->bytes / seconds);
+    }
 }
 
 void report_end(void) {

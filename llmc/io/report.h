@@ -13,6 +13,14 @@ typedef struct {
     size_t memory_bytes;
 } RunSummary;
 
+// One operation, or one shape of a product, summed over the profiled steps.
+typedef struct {
+    const char *operation;
+    char shape[40];
+    int calls;
+    double seconds, flops, bytes;
+} ProfileRow;
+
 void report_as_json(bool json);
 void report_log_to(const char *path);
 
@@ -21,6 +29,7 @@ void report_start(const RunSummary *summary);
 void report_step(int step, double loss, double norm, double learning_rate,
                  double seconds); // step counts from 0
 void report_validation(int step, double loss);
-void report_sample(const char *text);
+void report_sample(const char *text, const int32_t *tokens, int count, double seconds);
+void report_profile(const ProfileRow *rows, int count, int steps);
 void report_saved(const char *path);
 void report_end(void);

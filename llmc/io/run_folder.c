@@ -5,23 +5,11 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "../fail.h"
+#include "file.h"
 #include "report.h"
-
-static void make_folders(const char *folder) {
-    char *path = format_text("%s/", folder);
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (mkdir(path, 0777) != 0 && errno != EEXIST)
-            fail(EXIT_BAD_INPUT, "%s: cannot be created: %s. Choose another folder with -o.", path,
-                 strerror(errno));
-        *slash = '/';
-    }
-    free(path);
-}
 
 static void refuse_earlier_run(const char *folder) {
     DIR *listing = opendir(folder);
@@ -48,7 +36,9 @@ static void keep_tokenizer(const Tokenizer *tokenizer, const char *path) {
 }
 
 void run_folder_create(const char *folder, const Tokenizer *tokenizer) {
-    make_folders(folder);
+    if (!make_folders(folder))
+        fail(EXIT_BAD_INPUT, "%s: cannot be created: %s. Choose another folder with -o.", folder,
+             strerror(errno));
     refuse_earlier_run(folder);
     char *tokenizer_path = format_text("%s/tokenizer.bin", folder),
          *log_path = format_text("%s/main.log", folder);

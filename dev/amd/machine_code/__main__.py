@@ -3,7 +3,6 @@
 import argparse
 import ctypes
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,8 +11,8 @@ from pathlib import Path
 import torch
 
 from dev.amd.disassembly import plain_names
-from dev.opcheck import Case, Server, ServerError, check, problems, select
-from dev.opcheck.cases import case
+from dev.amd.targets import find_target
+from dev.opcheck import Case, Server, ServerError, check, select
 from llmhip._code_objects import read_code_objects
 from llmhip._errors import UserError
 from llmhip._model import Config, Precision
@@ -28,24 +27,11 @@ from .tinygrad_isa import ARCHITECTURES, Compiler
 PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32")
 MODEL, B, T = Config(layers=2, channels=128, heads=2, vocab=300, context=80), 2, 80
 
-# With one compute unit a GEMM takes its largest tile. With many it takes a smaller one, and splits its depth.
-FEW_UNITS, MANY_UNITS = 1, 304
 
-# For the kernels that no default case reaches.
-MORE_CASES = [
-    case(problems.layernorm_forward, N=2, C=8201),
-    case(problems.layernorm_backward, N=2, C=8201, residual=True),
-    case(problems.linear_forward, N=21, C=1031, OC=18, bias=True, gelu=True),
-    case(problems.linear_forward, N=5, C=1032, OC=24, bias=True, gelu=True),
-    case(problems.linear_backward_input, N=5, C=24, OC=1032, pre_gelu=True, gelu=True),
-    case(problems.global_norm, count=4096),
-]
-
-
-def play(processor: str, compute_units: int) -> None:
-    os.environ["LLMHIP_STAND_IN_DEVICES"] = (
-        f"target={processor},name=emulated {processor},units={compute_units}"
-    )
+def play(processor: str, tile: str) -> None:
+    """With this many compute units, every product that is deep enough is split."""
+    os.environ["LLMHIP_STAND_IN_DEVICES"] = f"target={processor},name=emulated {processor},units=304"
+    os.environ["LLMHIP_GEMM_TILE"] = tile
 
 
 def check_cases(build: Path, precision: Precision, cases: list[Case]) -> Iterator[str]:
@@ -71,7 +57,7 @@ def check_steps(build: Path, precision: Precision) -> Iterator[str]:
 
 
 def check_target(build: Path, executor: Executor, processor: str, pattern: str) -> Iterator[str]:
-    cases = select(pattern) + [each for each in MORE_CASES if re.search(pattern, each.name)]
+    cases = select(pattern)
     gemms = [each for each in cases if each.operation.startswith("linear")]
     code_objects = [
         code for code in read_code_objects(build / "train_gpt2amd") if code.processor == processor
@@ -83,20 +69,25 @@ def check_target(build: Path, executor: Executor, processor: str, pattern: str) 
 
     for precision in PRECISIONS:
         start = time.monotonic()
-        play(processor, FEW_UNITS)
-        faults = [f"on one compute unit, {fault}" for fault in check_cases(build, precision, gemms)]
-        play(processor, MANY_UNITS)
+        larger_tiles = find_target(processor).gemm_tiles[1:] if precision == "bf16" else ()
+        faults = []
+        for tile in larger_tiles:
+            play(processor, tile)
+            faults += [f"with {tile} tiles, {fault}" for fault in check_cases(build, precision, gemms)]
+        play(processor, "128x128")
         faults += check_cases(build, precision, cases)
         if not pattern:
+            play(processor, "")  # the tuner's choice
             faults += check_steps(build, precision)
-        what = f"{len(gemms) + len(cases)} cases{'' if pattern else ' and two steps'}"
+        what = f"{len(larger_tiles) * len(gemms) + len(cases)} cases{'' if pattern else ' and two steps'}"
         print(
             f"{processor} {precision}: {what}, {len(faults)} faults, {time.monotonic() - start:.0f} s",
             flush=True,
         )
         yield from (f"{precision}: {fault}" for fault in faults)
 
-    names = plain_names(code_objects)
+    target = find_target(processor)
+    names = {kernel: name for kernel, name in plain_names(code_objects).items() if target.uses(name)}
     yield from (f"{names[kernel]}: {fault}" for kernel, fault in dict.fromkeys(executor.faults))
     print(
         f"{processor}: {len(executor.launched)} of {len(names)} kernels launched, "
@@ -119,6 +110,7 @@ def main() -> None:
     build = options.build.resolve()
     torch.set_num_threads(1)
     os.environ.update(LD_LIBRARY_PATH=str(build / "stand_in"), LLMHIP_SKIP_SELF_TEST="1")
+    os.environ["XDG_CACHE_HOME"] = str(build / "cache")  # an emulator's timings must not tune a card
     faults = []
     try:
         library = ctypes.CDLL(str(build / "machine_code/dispatch.so"))

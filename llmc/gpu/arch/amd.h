@@ -27,12 +27,13 @@ DEVICE Layout &shared() {
     return memory;
 }
 
+// Tensors and LDS tiles are reached through these two, which lets the emulator count their traffic.
 template <class T>
-DEVICE T shared_load(const void *address) {
+DEVICE T memory_load(const void *address) {
     return *static_cast<const T *>(address);
 }
 template <class T>
-DEVICE void shared_store(void *address, T value) {
+DEVICE void memory_store(void *address, T value) {
     *static_cast<T *>(address) = value;
 }
 

@@ -11,6 +11,7 @@ struct FmaCore {
     using Fragment = Pack<float, 4>;
     static constexpr int ROWS = 16, COLS = WAVE / 2, DEPTH = 4, GROUP_STRIDE = 16;
     static constexpr int PARTS = 8, PART_STRIDE = 1;
+    static constexpr GemmTile LARGEST_TILE = TILE_128X128;
 
     DEVICE static int row() { return lane() % 16; }
     DEVICE static int col() { return lane() / 16 * 8; }

@@ -14,6 +14,7 @@ struct MatrixCore {
     using Fragment = Pack<bf16, 16>;
     static constexpr int ROWS = 16, COLS = 16, DEPTH = 16, GROUP_STRIDE = 16;
     static constexpr int PARTS = 1, PART_STRIDE = 0;
+    static constexpr GemmTile LARGEST_TILE = TILE_256X128;
 
     DEVICE static int row() { return lane() % 16; }
     DEVICE static int col() { return lane() / 16 * 8; }

@@ -14,6 +14,7 @@ struct MatrixCore {
     using Fragment = Pack<bf16, 8>;
     static constexpr int ROWS = 16, COLS = 32, DEPTH = 32, GROUP_STRIDE = 16;
     static constexpr int PARTS = 2, PART_STRIDE = 4;
+    static constexpr GemmTile LARGEST_TILE = TILE_256X256; // all 64 KiB of LDS, and two waves on each SIMD
 
     DEVICE static int row() { return lane() % 16; }
     DEVICE static int col() { return lane() / 16 * 8; }

@@ -21,11 +21,11 @@ DEVICE Layout &shared() {
 }
 
 template <class T>
-DEVICE T shared_load(const void *address) {
+DEVICE T memory_load(const void *address) {
     return *static_cast<const T *>(address);
 }
 template <class T>
-DEVICE void shared_store(void *address, T value) {
+DEVICE void memory_store(void *address, T value) {
     *static_cast<T *>(address) = value;
 }
 

@@ -13,6 +13,8 @@
 //   to_fragment(run, k)   turns a result into an A operand, from column k on, without leaving registers.
 #pragma once
 
+#include "../../gpu_info.h"
+
 #if defined(LLMHIP_EMULATED) // the emulator has already declared its own primitives
 #elif defined(__CUDACC__)
 #include "nvidia.h"
@@ -25,6 +27,11 @@ namespace gpu {
 constexpr int WAVE = 64;
 #else
 constexpr int WAVE = 32; // also in the host pass, where nothing depends on it
+#endif
+#if defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
+constexpr int CHIPLETS = 8; // each has its own L2, and they are dealt blocks in turn
+#else
+constexpr int CHIPLETS = 1;
 #endif
 DEVICE int lane() { return thread_index() % WAVE; }
 DEVICE int wave() { return thread_index() / WAVE; }

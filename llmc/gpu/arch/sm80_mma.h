@@ -14,6 +14,7 @@ struct MatrixCore {
     using Fragment = Pack<bf16, 8>;
     static constexpr int ROWS = 8, COLS = 32, DEPTH = 32, GROUP_STRIDE = 1;
     static constexpr int PARTS = 4, PART_STRIDE = 2;
+    static constexpr GemmTile LARGEST_TILE = TILE_256X128;
 
     DEVICE static int row() { return lane() / 4; }
     DEVICE static int col() { return lane() % 4 * 8; }

@@ -1,0 +1,22 @@
+// Chooses the GEMM's tile for each product on the user's own card.
+//
+// Every tile gives the same bits, so nothing runs twice: the first few real calls of a product take turns
+// with the tiles, under a timer. The fastest is kept, and remembered on disk for this device and build.
+#pragma once
+
+#include "../gpu_info.h"
+
+namespace gpu {
+
+// Lives for the length of one launch.
+class TileChoice {
+public:
+    TileChoice(const char *product, int rows, int cols, int depth);
+    ~TileChoice();
+    GemmTile tile = TILE_128X128;
+
+private:
+    void *timer = nullptr;
+};
+
+} // namespace gpu

@@ -1,0 +1,80 @@
+#include "tuner.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "../io/tile_cache.h"
+#include "launch.h"
+
+namespace gpu {
+
+// Only the device code knows which tiles its family can hold.
+KERNEL(64) largest_tile_kernel(int *tile) {
+    if (thread_index() == 0) *tile = MatrixCore::LARGEST_TILE;
+}
+
+static GemmTile largest_tile() {
+    static int tile;
+    if (!tile) {
+        launch("largest_tile", largest_tile_kernel, 1, 64, reinterpret_cast<int *>(context.workspace));
+        download(&tile, context.workspace, sizeof tile);
+        // A device that cannot answer computes nothing, and the self-test should say so of every tile.
+        if (tile < TILE_128X128 || tile > TILE_256X256) tile = TILE_256X256;
+    }
+    return GemmTile(tile);
+}
+
+constexpr int ROUNDS = 3; // the best counts, so the first may pay for loading the code
+constexpr int MOST_CONTESTS = 256;
+
+struct Contest {
+    char product[96];
+    GemmTile winner; // TILE_TUNED until there is one
+    int calls;
+    void *timers[ROUNDS * TILE_256X256];
+};
+
+static Contest *contest_for(const char *product) {
+    static Contest contests[MOST_CONTESTS];
+    for (Contest &contest : contests) {
+        if (!contest.product[0]) {
+            snprintf(contest.product, sizeof contest.product, "%s", product);
+            contest.winner = tile_cache_find(&active_gpu, LLMHIP_KERNELS_CHECKSUM, product);
+        }
+        if (strcmp(contest.product, product) == 0) return &contest;
+    }
+    return nullptr;
+}
+
+static GemmTile tile_of_call(int call) { return GemmTile(TILE_128X128 + call % largest_tile()); }
+
+static void decide(Contest &contest) {
+    double best = INFINITY;
+    for (int call = 0; call < contest.calls; call++) {
+        double seconds = read_timer(contest.timers[call]);
+        if (seconds < best) best = seconds, contest.winner = tile_of_call(call);
+    }
+    tile_cache_add(&active_gpu, LLMHIP_KERNELS_CHECKSUM, contest.product, contest.winner);
+}
+
+TileChoice::TileChoice(const char *name, int rows, int cols, int depth) {
+    GemmTile wanted = active_gpu.gemm_tile;
+    if (rows <= 128 || wanted == TILE_128X128 || largest_tile() == TILE_128X128) return;
+    if (wanted == TILE_TUNED) {
+        char product[sizeof Contest::product];
+        snprintf(product, sizeof product, "%s:%dx%dx%d", name, rows, cols, depth);
+        Contest *contest = contest_for(product);
+        if (!contest) return;
+        if (!contest->winner && contest->calls == ROUNDS * largest_tile()) decide(*contest);
+        wanted = contest->winner ? contest->winner : tile_of_call(contest->calls);
+        if (!contest->winner) timer = contest->timers[contest->calls++] = start_timer();
+    }
+    tile = min(wanted, largest_tile());
+}
+
+TileChoice::~TileChoice() {
+    if (timer) stop_timer(timer);
+}
+
+} // namespace gpu
