@@ -7,7 +7,7 @@ import io
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import click
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 PRECISION = click.Choice(["fp32", "bf16"])
+JSON_FLAG = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 class Command(click.Command):
@@ -152,3 +153,35 @@ def parity(
         plot_report(report, plot)
     if report.failures:
         raise SystemExit(1)
+
+
+@main.command(cls=Command)
+@click.option("--sysroot", metavar="DIR", default="/", type=PATH, help="Inspect the machine copied to DIR.")
+@click.option("--binary", metavar="FILE", type=PATH, help="Also inspect a HIP program or library.")
+@JSON_FLAG
+def doctor(sysroot: Path, binary: Path | None, as_json: bool) -> None:
+    """Say why this machine cannot train on its AMD GPU.
+
+    Needs no root, ROCm or PyTorch, and changes nothing. Exits with status 1 if it finds an error.
+    """
+    from llmhip._doctor import examine, print_report
+
+    report = examine(sysroot, binary)
+    print_report(report, as_json)
+    if any(finding.severity == "error" for finding in report.findings):
+        raise SystemExit(1)
+
+
+@main.command(cls=Command)
+@click.argument("log", metavar="[FILE]", default="-", type=click.Path(allow_dash=True, readable=False))
+@JSON_FLAG
+def explain(log: str, as_json: bool) -> None:
+    """Name the cause of a failure in the log of any ROCm or CUDA program.
+
+    Reads standard input if FILE is absent or "-".
+    """
+    from llmhip import _explain
+    from llmhip._findings import print_findings
+
+    with click.open_file(log, "rb") as stream:
+        print_findings(_explain.explain(cast(BinaryIO, stream)), as_json)

@@ -1,0 +1,48 @@
+"""What `doctor` and `explain` conclude, and how it is shown."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Literal, get_args
+
+import click
+
+Severity = Literal["error", "warning", "note"]
+_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+_LABEL_WIDTH = len("  evidence: ")
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    cause: str
+    evidence: str
+    fix: str
+
+
+def print_findings(findings: Iterable[Finding], as_json: bool, **extra: object) -> None:
+    """Errors first, and otherwise in the order given. `extra` holds further keys for the JSON object."""
+    ranked = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    if as_json:
+        click.echo(json.dumps({"findings": [asdict(finding) for finding in ranked], **extra}, indent=2))
+    elif ranked:
+        click.echo("\n\n".join(map(_paragraph, ranked)))
+
+
+def printable(text: str) -> str:
+    """Spells out whatever a terminal would obey rather than show, except line ends."""
+    return re.sub(
+        r"[^\n -~]", lambda match: match[0] if match[0].isprintable() else ascii(match[0])[1:-1], text
+    )
+
+
+def _paragraph(finding: Finding) -> str:
+    severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
+    lines = [f"{severity}: {printable(finding.cause)} [{printable(finding.id)}]"]
+    for label, text in (("evidence", finding.evidence), ("fix", finding.fix)):
+        if text:  # never wrapped, so that a command can be pasted
+            indented = printable(text).replace("\n", "\n" + " " * _LABEL_WIDTH)
+            lines.append(f"  {label}:".ljust(_LABEL_WIDTH) + indented)
+    return "\n".join(lines)
