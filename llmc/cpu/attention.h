@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-#include "activation.h"
+#include "exponential.h"
 #include "ops.h"
 #include "pool.h"
 #include "prefetcher.h"
@@ -186,22 +186,34 @@ static void attend_last(const AttentionForward *op, Head head) {
     op->lse[head.statistics + T - 1] = peak + log2f(total);
 }
 
-// An item is one block of queries of one head.
+typedef struct {
+    const AttentionForward *op;
+    Index queries, blocks; // in a block, and in a head
+} QueryBlocks;
+
+// An item is one block of queries of one head. Late blocks see more keys, so they alternate with early ones.
 static void attend_blocks(const void *context, int begin, int end) {
-    const AttentionForward *op = context;
-    Index blocks = ceil_div(op->T - op->first, SPAN);
+    const QueryBlocks *cut = context;
+    const AttentionForward *op = cut->op;
     for (Index item = begin; item < end; item++) {
-        Index first = op->first + (blocks - 1 - item % blocks) * SPAN; // the most work first
-        Head head = find_head(item / blocks, op->T, op->C, op->NH);
-        if (first == op->T - 1)
+        Index turn = item % cut->blocks, block = turn % 2 ? turn / 2 : cut->blocks - 1 - turn / 2;
+        Index first = op->first + block * cut->queries;
+        Head head = find_head(item / cut->blocks, op->T, op->C, op->NH);
+        if (op->first == op->T - 1)
             attend_last(op, head);
         else
-            attend(op, head, first, min(first + SPAN, op->T));
+            attend(op, head, first, min(first + cut->queries, op->T));
     }
 }
 
+// Blocks shrink until each thread has a few. A strip's result does not depend on the block that holds it.
 static void attention_forward(const AttentionForward *op) {
-    parallel_for(op->B * op->NH * (int)ceil_div(op->T - op->first, SPAN), attend_blocks, op);
+    enum { ITEMS_A_THREAD = 4 };
+    Index heads = (Index)op->B * op->NH, count = op->T - op->first, queries = SPAN;
+    while (queries > STRIP && heads * ceil_div(count, queries) / ITEMS_A_THREAD < pool_threads())
+        queries -= STRIP;
+    QueryBlocks cut = {op, queries, ceil_div(count, queries)};
+    parallel_for((int)(heads * cut.blocks), attend_blocks, &cut);
 }
 
 // ---- Backward

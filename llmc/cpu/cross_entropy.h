@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "activation.h"
+#include "exponential.h"
 #include "ops.h"
 #include "pool.h"
 
@@ -24,7 +24,7 @@ static void cross_entropy_rows(const void *context, int begin, int end) {
             prefetch(logits, Vp + i); // the next row arrives during the arithmetic
             Vec e = power_of_two((load_padded(logits + i, V - i, -INFINITY) - peak) * LOG2_E);
             sums += e;
-            if (i % (16 * LANES) == 0) total += sum_lanes(sums), sums = (Vec){0};
+            if (i / LANES % 16 == 0) total += sum_lanes(sums), sums = (Vec){0};
             if (backward) store_up_to(logits + i, e, V - i);
         }
         float sum = (float)(total + sum_lanes(sums)), loss = logf(sum) + (peak - target_logit);

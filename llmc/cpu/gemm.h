@@ -6,7 +6,6 @@
 // Threads share nothing, and an element is summed in the same order however the work is cut.
 #pragma once
 
-#include "activation.h"
 #include "pool.h"
 #include "prefetcher.h"
 #include "tile.h"
@@ -17,16 +16,14 @@ typedef struct {
     Matrix a;   // (M, K)
     Matrix b;   // (K, N)
     Index M, N, K;
-    const float *bias;     // (N)
-    const float *addend;   // (M, N), and may be out
-    const float *pre_gelu; // (M, N): out is then multiplied by the slope of GELU there
-    float *gelu;           // (M, N) set to GELU(pre_gelu), or without that to GELU(out)
-    float *row_sums;       // (M) of a, which must be stored by columns; added to if there is an addend
+    const float *bias;   // (N)
+    const float *addend; // (M, N), and may be out
+    float *row_sums;     // (M) of a, which must be stored by columns; added to if there is an addend
 } Gemm;
 
 enum {
-    BLOCK_ROWS = 256,  // at most
-    BLOCK_DEPTH = 384, // at most; a block and a panel then fit in 512 KiB of cache
+    BLOCK_ROWS = 256,  // at most, where the left operand is not packed
+    BLOCK_DEPTH = 384, // likewise; a block and a panel then fit in 512 KiB of cache
     PACK_DEPTH = 8,    // columns of a block that are packed together
     PANEL_COST = 24,   // to fetch and pack a panel takes about as long as to multiply this many rows
 };
@@ -43,35 +40,24 @@ typedef struct {
     Index i, j, k, rows, columns, depth;
 } Piece;
 
-// What becomes of a piece's sums: the first terms take the bias and the addend, later ones add to those
-// before them, and the last ones go through GELU.
+// What becomes of a piece's sums: the first terms take the bias and the addend, and later ones add to those
+// before them.
 INLINE Gemm epilogue_of(const Gemm *g, Piece p) {
     Gemm epilogue = *g;
     if (p.k > 0) epilogue.bias = NULL, epilogue.addend = g->out;
-    if (p.k + p.depth < g->K) epilogue.pre_gelu = epilogue.gelu = NULL;
     return epilogue;
 }
 
-// The epilogue in full, for a tile of any size at (i, j).
+// The epilogue for a tile of any size at (i, j).
 static void finish_tile(const Gemm *g, Tile tile, Index i, Index j, Index rows, Index columns) {
-    Tile gelu;
     for (Index r = 0; r < rows; r++) {
         for (Index v = 0; v * LANES < columns; v++) {
             Index at = (i + r) * g->N + j + v * LANES, left = columns - v * LANES;
             Vec out = tile[r][v];
             if (g->bias) out += load_up_to(g->bias + j + v * LANES, left);
             if (g->addend) out += load_up_to(g->addend + at, left);
-            if (g->pre_gelu || g->gelu) {
-                Vec x = g->pre_gelu ? load_up_to(g->pre_gelu + at, left) : out, gate = gelu_gate(x);
-                if (g->pre_gelu) out *= gelu_slope(x, gate);
-                gelu[r][v] = x * gate;
-            }
-            tile[r][v] = out;
+            store_up_to(g->out + at, out, left);
         }
-    }
-    for (Index r = 0; r < rows; r++) {
-        write_row(g->out + (i + r) * g->N + j, (const float *)tile[r], columns, false);
-        if (g->gelu) write_row(g->gelu + (i + r) * g->N + j, (const float *)gelu[r], columns, false);
     }
 }
 
@@ -80,8 +66,6 @@ INLINE void prefetch_epilogue(const Gemm *g, Index at) {
     UNROLL for (Index j = 0; j < TILE_COLUMNS; j += LINE_FLOATS) {
         prefetch(g->out, at + j);
         if (g->addend && g->addend != g->out) prefetch(g->addend, at + j);
-        if (g->pre_gelu) prefetch(g->pre_gelu, at + j);
-        if (g->gelu) prefetch(g->gelu, at + j);
     }
 }
 
@@ -101,7 +85,7 @@ INLINE void multiply_panel(int vectors, const Gemm *g, Piece p, const float *blo
             multiply_tile(vectors, tile, a, block ? TILE_ROWS : rows, panel, TILE_COLUMNS,
                           r * p.depth / TILE_ROWS, (r + 1) * p.depth / TILE_ROWS);
         }
-        if (rows == TILE_ROWS && p.columns % LANES == 0 && !g->pre_gelu && !g->gelu) {
+        if (rows == TILE_ROWS && p.columns % LANES == 0) {
             if (g->bias) add_to_tile(vectors, tile, g->bias + p.j, 0);
             if (g->addend) add_to_tile(vectors, tile, g->addend + at, N);
             store_tile(vectors, tile, g->out + at, N);
@@ -114,6 +98,11 @@ INLINE void multiply_panel(int vectors, const Gemm *g, Piece p, const float *blo
 }
 
 // A left operand that is stored by columns would touch a new cache line with every term, so it is packed.
+// Its blocks are twice as tall and half as deep, since it is read faster in long runs.
+static bool is_packed(Matrix a) { return a.row_stride == 1; }
+static Index most_rows(Matrix a) { return is_packed(a) ? 2 * BLOCK_ROWS : BLOCK_ROWS; }
+static Index most_depth(Matrix a) { return is_packed(a) ? BLOCK_DEPTH / 2 : BLOCK_DEPTH; }
+
 static void pack_block(const Gemm *g, Piece p, float *block) {
     Matrix a = by_columns(from(g->a, p.i, p.k).data, g->a.column_stride);
     for (Index begin = 0; begin < p.depth; begin += PACK_DEPTH) {
@@ -137,7 +126,7 @@ static void pack_block(const Gemm *g, Piece p, float *block) {
 // Columns [begin, end) of a block of rows.
 static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Index end) {
     GemmScratch *s = thread_scratch();
-    Index depth = round_up(ceil_div(g->K, ceil_div(g->K, BLOCK_DEPTH)), LINE_FLOATS); // in even parts
+    Index depth = round_up(ceil_div(g->K, ceil_div(g->K, most_depth(g->a))), LINE_FLOATS); // in even parts
     for (Index k = 0; k < g->K; k += depth) {
         for (Index j = begin; j < end; j += TILE_COLUMNS) {
             Piece p = {i, j, k, rows, min(end - j, TILE_COLUMNS), min(g->K - k, depth)};
@@ -148,7 +137,7 @@ static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Inde
             Index vectors = ceil_div(p.columns, LANES);
 
             pack(s->panel, TILE_COLUMNS, from(g->b, k, j), p.depth, p.columns);
-            if (g->a.row_stride == 1) {
+            if (is_packed(g->a)) {
                 if (j == begin) pack_block(g, p, s->block);
                 WITH_CONSTANT_VECTORS(vectors, multiply_panel, &epilogue, p, s->block, s->panel, next);
             } else {
@@ -177,10 +166,10 @@ static void multiply_items(const void *context, int begin, int end) {
 
 // Tall blocks pack each panel fewer times, and short ones keep more threads busy. This finds the height at
 // which the busiest thread ends soonest.
-static Index choose_block_rows(Index M, Index panels) {
+static Index choose_block_rows(const Gemm *g, Index panels) {
     Index best_rows = 0, best_time = PTRDIFF_MAX;
-    for (Index rows = BLOCK_ROWS; rows > 0; rows -= TILE_ROWS) {
-        Index rounds = ceil_div(ceil_div(M, rows) * panels, pool_threads());
+    for (Index rows = most_rows(g->a); rows > 0; rows -= TILE_ROWS) {
+        Index rounds = ceil_div(ceil_div(g->M, rows) * panels, pool_threads());
         Index time = rounds * (rows + PANEL_COST);
         if (time <= best_time) best_rows = rows, best_time = time;
     }
@@ -188,6 +177,6 @@ static Index choose_block_rows(Index M, Index panels) {
 }
 
 static void gemm(const Gemm *g) {
-    Index panels = ceil_div(g->N, TILE_COLUMNS), rows = choose_block_rows(g->M, panels);
+    Index panels = ceil_div(g->N, TILE_COLUMNS), rows = choose_block_rows(g, panels);
     parallel_for((int)(ceil_div(g->M, rows) * panels), multiply_items, &(Grid){g, rows, panels});
 }

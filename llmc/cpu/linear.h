@@ -1,32 +1,30 @@
 // The three products of a linear layer.
 #pragma once
 
+#include "gelu.h"
 #include "gemm.h"
 #include "ops.h"
 
-enum { FEW_ROWS = 4 };
+enum { FEW_ROWS = 4, WEIGHT_STREAMS = 8 };
 
-// When sampling, the time goes into reading the weights, and packing them would only add to it. An item is
-// LANES rows of weights, whose dot products make one vector of the output.
+// When sampling, the time goes into reading the weights, and packing them would only add to it. A range of
+// their rows is read as several long streams side by side, which keeps the most loads in flight. An item is
+// one row for each stream.
 static void multiply_few_rows(const void *context, int begin, int end) {
     const Gemm *g = context;
-    Index K = g->K;
-    for (Index j = (Index)begin * LANES; j < (Index)end * LANES; j += LANES) {
-        Index columns = min(g->N - j, LANES);
+    Index K = g->K, N = g->N, stream_rows = end - begin, first = (Index)begin * WEIGHT_STREAMS;
+    for (Index j = first; j < first + stream_rows; j++) {
         for (Index i = 0; i < g->M; i++) {
-            Vec sums[LANES] = {0};
+            Vec sums[WEIGHT_STREAMS] = {0};
             for (Index k = 0; k < K; k += LANES) {
                 Vec x = load_up_to(g->a.data + i * K + k, K - k);
-                UNROLL for (int c = 0; c < LANES; c++) {
-                    const float *weights = g->b.data + (j + min(c, columns - 1)) * K + k;
-                    sums[c] += x * load_up_to(weights, K - k);
-                }
+                UNROLL for (int s = 0; s < WEIGHT_STREAMS; s++) sums[s] +=
+                    x * load_up_to(from(g->b, k, min(j + s * stream_rows, N - 1)).data, K - k);
             }
-            transpose(sums);
-            Tile out;
-            out[0][0] = sums[0];
-            UNROLL for (int c = 1; c < LANES; c++) out[0][0] += sums[c];
-            finish_tile(g, out, i, j, 1, columns);
+            for (Index s = 0, column = j; s < WEIGHT_STREAMS && column < N; s++, column += stream_rows) {
+                float out = sum_lanes(sums[s]) + (g->bias ? g->bias[column] : 0);
+                g->out[i * N + column] = out + (g->addend ? g->addend[i * N + column] : 0);
+            }
         }
     }
 }
@@ -41,12 +39,12 @@ static void linear_forward(const LinearForward *op) {
         .K = op->C,
         .bias = op->bias,
         .addend = op->residual,
-        .gelu = op->gelu,
     };
     if (op->N <= FEW_ROWS)
-        parallel_for((int)ceil_div(op->OC, LANES), multiply_few_rows, &g);
+        parallel_for((int)ceil_div(op->OC, WEIGHT_STREAMS), multiply_few_rows, &g);
     else
         gemm(&g);
+    if (op->gelu) gelu(&(Gelu){.inp = op->out, .out = op->gelu, .count = g.M * g.N});
 }
 
 static void linear_backward_input(const LinearBackwardInput *op) {
@@ -57,9 +55,8 @@ static void linear_backward_input(const LinearBackwardInput *op) {
         .M = op->N,
         .N = op->C,
         .K = op->OC,
-        .pre_gelu = op->pre_gelu,
-        .gelu = op->gelu,
     });
+    if (op->pre_gelu) gelu(&(Gelu){op->pre_gelu, op->gelu, op->dinp, (Index)op->N * op->C});
 }
 
 static void linear_backward_weight(const LinearBackwardWeight *op) {

@@ -1,4 +1,4 @@
-// The exponential and GELU, a vector at a time.
+// The exponential, a vector at a time.
 #pragma once
 
 #include "vector.h"
@@ -15,18 +15,4 @@ INLINE Vec power_of_two(Vec x) {
     Vec p = 1 + f * (0.693146978f +
                      f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f))));
     return p * (Vec)((Bits)rounded << 23);
-}
-
-// GELU(x) = x (1 + tanh(u)) / 2 = x sigmoid(2 u), where 2 u = GELU_LINEAR x + GELU_CUBIC x^3.
-static const float GELU_LINEAR = 1.59576912f; // 2 sqrt(2 / pi)
-static const float GELU_CUBIC = 1.59576912f * 0.044715f;
-
-INLINE Vec gelu_gate(Vec x) {
-    Vec exponent = x * (LOG2_E * GELU_LINEAR + LOG2_E * GELU_CUBIC * (x * x));
-    return 1 / (1 + power_of_two(-maximum(broadcast(-127), exponent)));
-}
-
-// The derivative of x * gelu_gate(x).
-INLINE Vec gelu_slope(Vec x, Vec gate) {
-    return gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * (x * x));
 }
