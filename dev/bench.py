@@ -1,37 +1,28 @@
-"""Times a trainer's step beside PyTorch's, from random weights on random tokens.
+"""Times a trainer beside PyTorch, from random weights on random tokens.
 
-The contenders take turns, each in a process of its own, so that they share the machine's slow moments
-but not their memory.
+The parts are a training step, each matrix product in that step, and greedy sampling.
 """
 
 import argparse
+import importlib.util
 import os
-import resource
-import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dev.bench_race import OURS, Contender, print_products, print_rates, race, take_turn
 from llmhip._errors import UserError
 from llmhip._model import Config
 from llmhip._shards import MAX_VOCAB, write_shard
 from llmhip._synthetic import random_tokens
-from llmhip._trainer import Event, find_trainer, run_events, select, trainer_command
+from llmhip._trainer import find_trainer, run_events, select, trainer_command
 
-ROOT = Path(__file__).resolve().parent.parent
 GPT2_124M = Config(layers=12, channels=768, heads=12, vocab=50257, context=1024)
+PARTS = ["step", "products", "sampling"]
 WARM_UP_STEPS = 2
+SAMPLE_TOKENS = 128
 BUSY_LOAD = 0.7
-OURS = "llmhip"
-
-
-@dataclass
-class Timing:
-    milliseconds: list[float] = field(default_factory=list)
-    memory_mib: float = 0
-    failure: str = ""
 
 
 def model_config(descriptor: str) -> Config:
@@ -52,9 +43,11 @@ def count(text: str) -> int:
 
 def parse_options() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    parts = PARTS if importlib.util.find_spec("transformers") else ["step", "products"]
     parser = argparse.ArgumentParser("python -m dev.bench", description=__doc__)
     add = parser.add_argument
     add("trainer", type=Path)
+    add("--parts", nargs="+", choices=PARTS, default=parts, help="default: all; sampling needs Transformers")
     add("--device", default="auto", help="the trainer's --device")
     add("--torch-device", help="default: cpu or cuda, to match the trainer")
     add("--model", type=model_config, default=GPT2_124M, help=f"default: {GPT2_124M.descriptor}")
@@ -66,83 +59,89 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run_with_peak(command: list[str]) -> tuple[list[Event], float]:
-    """Adds the largest resident size, in MiB, of any child that this process has ever had."""
-    events = run_events(command, ROOT)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    return events, peak / (2**20 if sys.platform == "darwin" else 2**10)
+@dataclass(frozen=True)
+class Bench:
+    """Each part prints its table, and returns whether every contender finished."""
+
+    trainer: Path
+    shard: Path
+    model: Config
+    device: str
+    threads: int
+    rounds: int
+    steps: int = 1
+    on_gpu: bool = False
+    torch_device: str = "cpu"
+
+    def ours(self, B: int, T: int, steps: int, *arguments: str) -> Contender:
+        write_shard(self.shard, random_tokens(min(self.model.vocab, MAX_VOCAB), steps * B * T + 1))
+        flags = {"-e": self.model.descriptor, "-i": self.shard, "-b": B, "-t": T, "-x": steps, "-l": 1e-4}
+        machine = {"--device": self.device, "--threads": self.threads}
+        return Contender(OURS, [*trainer_command(self.trainer, flags | machine), *arguments])
+
+    def peer(self, name: str, job: str, *arguments: str) -> Contender:
+        machine = f"--device={self.torch_device}", f"--threads={self.threads}"
+        return Contender(name, [sys.executable, "-m", f"dev.bench_torch_{job}", *machine, *arguments])
+
+    def step(self, B: int, T: int, modes: list[str]) -> bool:
+        steps = WARM_UP_STEPS + self.steps
+        run = f"--model={self.model.descriptor}", f"--batch-size={B}", f"--seq-len={T}", f"--steps={steps}"
+        peers = [self.peer(f"PyTorch {mode}", "step", f"--mode={mode}", *run) for mode in modes]
+        contenders = [self.ours(B, T, steps), *peers]
+        finished = race(contenders, self.rounds)
+        times = [(each, [step["ms"] for step in each.events("step", WARM_UP_STEPS)]) for each in contenders]
+        print_rates(f"A step of {B}x{T}", B * T, times, self.on_gpu)
+        return finished
+
+    def products(self, B: int, T: int) -> bool:
+        steps = 1 + self.steps
+        ours = self.ours(B, T, steps, "--profile")
+        take_turn(ours)  # to learn which products a step has
+        linear = [event for event in ours.events("profile") if event["operation"].startswith("linear_")]
+        products = sorted(f"{event['operation']}:{event['shape']}:{event['calls']}" for event in linear)
+        library = self.peer("PyTorch", "products", f"--steps={self.steps}", *products)
+        finished = race([library, *[ours, library] * (self.rounds - 1)], 1)
+        print_products(f"GFLOP/s in a step of {B}x{T}", ours, library)
+        return finished
+
+    def sampling(self) -> bool:
+        tokens = min(SAMPLE_TOKENS, self.model.context - 1)
+        contenders = [
+            self.ours(1, tokens, 0, "-s", "1", "-g", str(tokens + 1), "--temperature", "0"),
+            self.peer("Transformers", "sampling", f"--model={self.model.descriptor}", f"--tokens={tokens}"),
+        ]
+        finished = race(contenders, self.rounds)
+        times = [(each, [sample["ms"] for sample in each.events("sample")]) for each in contenders]
+        print_rates(f"A sample of {tokens}", tokens, times, self.on_gpu)
+        return finished
 
 
-def take_turn(command: list[str], timing: Timing, on_gpu: bool) -> None:
-    with ProcessPoolExecutor(1) as parent_of_one:
-        events, resident_mib = parent_of_one.submit(run_with_peak, command).result()
-    timing.milliseconds += [step["ms"] for step in select(events, "step")[WARM_UP_STEPS:]]
-    reported_mib = max(event.get("memory_mib") or 0 for event in events)
-    timing.memory_mib = max(timing.memory_mib, reported_mib if on_gpu and reported_mib else resident_mib)
-
-
-def race(commands: dict[str, list[str]], rounds: int, on_gpu: bool) -> dict[str, Timing]:
-    timings = {name: Timing() for name in commands}
-    for _ in range(rounds):
-        for name, timing in timings.items():
-            try:
-                if not timing.failure:
-                    take_turn(commands[name], timing, on_gpu)
-            except UserError as error:
-                if name == OURS:
-                    raise
-                timing.failure = str(error).splitlines()[-1]  # the others' figures are still worth having
-                print(error, file=sys.stderr)
-    return timings
-
-
-def print_table(title: str, tokens: int, timings: dict[str, Timing]) -> None:
-    print(f"\n{title:<18}{'tokens/s':>10}{'median ms':>11}{'range ms':>18}{'llmhip is':>11}{'peak MiB':>10}")
-    ours = statistics.median(timings[OURS].milliseconds)
-    for name, timing in timings.items():
-        if timing.failure:
-            print(f"{name:<18}failed: {timing.failure}", flush=True)
-            continue
-        median = statistics.median(timing.milliseconds)
-        spread = f"{min(timing.milliseconds):.1f}-{max(timing.milliseconds):.1f}"
-        speed = f"{1e3 * tokens / median:10,.0f}{median:11.1f}{spread:>18}{median / ours:10.2f}x"
-        print(f"{name:<18}{speed}{timing.memory_mib:10,.0f}", flush=True)
-
-
-def bench(options: argparse.Namespace, shard: Path) -> bool:
-    """Returns whether every contender finished."""
-    trainer, config = find_trainer(options.trainer), options.model
-
-    def our_command(descriptor: str, B: int, T: int, steps: int) -> list[str]:
-        write_shard(shard, random_tokens(min(config.vocab, MAX_VOCAB), steps * B * T + 1))
-        flags = {"-e": descriptor, "-i": shard, "-j": shard, "-b": B, "-t": T, "-x": steps, "-l": 1e-4}
-        return trainer_command(trainer, flags | {"--device": options.device, "--threads": options.threads})
+def open_bench(options: argparse.Namespace, shard: Path) -> Bench:
+    trainer = find_trainer(options.trainer)
+    bench = Bench(trainer, shard, options.model, options.device, options.threads, options.rounds)
 
     # One step of a toy model shows which device the trainer chooses.
-    toy = Config(layers=1, channels=8, heads=1, vocab=config.vocab, context=1)
-    start = select(run_events(our_command(toy.descriptor, 1, 1, 1)), "start")[0]
+    toy = replace(bench, model=Config(layers=1, channels=8, heads=1, vocab=8, context=1))
+    start = select(run_events(toy.ours(1, 1, 1).command), "start")[0]
     on_gpu = not start["device"].startswith("CPU")
     torch_device = options.torch_device or ("cuda" + options.device.partition("gpu")[2] if on_gpu else "cpu")
-    steps = WARM_UP_STEPS + (options.steps or (20 if on_gpu else 3))
-    print(
-        f"{config.descriptor}\n{OURS} on {start['device']}, {start['precision']}; PyTorch on {torch_device}"
-    )
-
+    print(options.model.descriptor)
+    print(f"{OURS} on {start['device']}, {start['precision']}; PyTorch on {torch_device}")
     if (load := os.getloadavg()[0]) > BUSY_LOAD and not on_gpu:
         print(f"The load average is {load:.1f}. Figures from a busy machine mislead, mostly against PyTorch.")
+    steps = options.steps or (20 if on_gpu else 3)
+    return replace(bench, steps=steps, on_gpu=on_gpu, torch_device=torch_device)
 
+
+def run_parts(bench: Bench, options: argparse.Namespace) -> bool:
     finished = True
-    for B, T in options.shapes or ([(8, 1024)] if on_gpu else [(4, 64), (1, 1024)]):
-        commands = {OURS: our_command(config.descriptor, B, T, steps)}
-        for mode in options.modes:
-            commands[f"PyTorch {mode}"] = [
-                *(sys.executable, "-m", "dev.bench_torch", f"--mode={mode}", f"--model={config.descriptor}"),
-                *(f"--batch-size={B}", f"--seq-len={T}", f"--steps={steps}"),
-                *(f"--device={torch_device}", f"--threads={options.threads}"),
-            ]
-        timings = race(commands, options.rounds, on_gpu)
-        print_table(f"B {B}, T {T}", B * T, timings)
-        finished &= not any(timing.failure for timing in timings.values())
+    for B, T in options.shapes or ([(8, 1024)] if bench.on_gpu else [(4, 64), (1, 1024)]):
+        if "step" in options.parts:
+            finished &= bench.step(B, T, options.modes)
+        if "products" in options.parts:
+            finished &= bench.products(B, T)
+    if "sampling" in options.parts:
+        finished &= bench.sampling()
     return finished
 
 
@@ -150,7 +149,7 @@ def main() -> None:
     options = parse_options()
     try:
         with tempfile.TemporaryDirectory(prefix="llmhip-") as scratch:
-            sys.exit(0 if bench(options, Path(scratch, "tokens.bin")) else 1)
+            sys.exit(0 if run_parts(open_bench(options, Path(scratch, "tokens.bin")), options) else 1)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.status)

@@ -1,58 +1,35 @@
-"""PyTorch's side of the benchmark: trains as its users would, and prints the trainer's JSON lines."""
+"""What PyTorch's contenders in the benchmark share: their flags, their clock and the trainer's JSON lines."""
 
 import argparse
 import json
 import time
-from dataclasses import replace
 
 import torch
-
-from dev.bench import model_config
-from llmhip._model import Tensor
-from llmhip._reference import Optimizer, forward, token_losses
 
 
 def emit(event: str, **fields: object) -> None:
     print(json.dumps({"event": event, **fields}))
 
 
-def initial_value(tensor: Tensor, device: torch.device) -> torch.Tensor:
-    if len(tensor.shape) == 2:
-        return 0.02 * torch.randn(tensor.shape, device=device)
-    return torch.full(tensor.shape, 1.0 if tensor.kind.endswith("w") else 0.0, device=device)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m dev.bench_torch", description=__doc__)
-    parser.add_argument("--model", type=model_config, required=True)
-    for name in ("--batch-size", "--seq-len", "--steps", "--threads"):
-        parser.add_argument(name, type=int, required=True)
+def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--device", type=torch.device, required=True)
-    parser.add_argument("--mode", choices=["eager", "compiled"], required=True)
+    parser.add_argument("--threads", type=int, required=True)
     options = parser.parse_args()
-
     torch.set_num_threads(options.threads)
-    device, on_gpu = options.device, options.device.type != "cpu"
-    # The trainer multiplies by a padded vocabulary. PyTorch would be slower without the same.
-    config = replace(options.model, vocab=options.model.padded_vocab)
-    weights = {tensor.name: initial_value(tensor, device).requires_grad_() for tensor in config.tensors()}
-    optimizer = Optimizer(weights, learning_rate=1e-4, weight_decay=0.0)
-
-    def eager_loss(tokens: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
-            return token_losses(forward(config, weights, tokens[:, :-1]), tokens[:, 1:]).mean()
-
-    loss_of = torch.compile(eager_loss) if options.mode == "compiled" else eager_loss
     emit("start")
-    for _ in range(options.steps):
-        tokens = torch.randint(config.vocab, (options.batch_size, options.seq_len + 1))
-        start = time.perf_counter()
-        loss = loss_of(tokens.to(device))
-        torch.autograd.backward(loss)
-        norm = optimizer.step().item()  # waits for the device
-        emit("step", ms=1e3 * (time.perf_counter() - start), loss=loss.item(), norm=norm)
-    emit("end", memory_mib=torch.cuda.max_memory_allocated(device) / 2**20 if on_gpu else None)
+    return options
 
 
-if __name__ == "__main__":
-    main()
+def end(device: torch.device) -> None:
+    emit("end", memory_mib=None if device.type == "cpu" else torch.cuda.max_memory_allocated(device) / 2**20)
+
+
+def milliseconds(device: torch.device) -> float:
+    """The time when the device has finished its work."""
+    if device.type != "cpu":
+        torch.cuda.synchronize(device)
+    return 1e3 * time.perf_counter()
+
+
+def trainer_precision(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
