@@ -1,0 +1,68 @@
+"""The patterns that rules are written in: a message's own words, with gaps, choices and fields."""
+
+import itertools
+import re
+from functools import cache
+
+import re2
+
+# Terminals wrap lines in the middle of words, and editors change quotes and spaces.
+# So all of this may stand between any two characters of a phrase, and none of it has to.
+_FILLER = " \t\n\"'`>\\"
+_FILLER_PATTERN = r"""[ \t\n"'`>\\[:^ascii:]]*"""
+
+_TARGET = r"g\n?f\n?x\n?(?:1\n?[0-3]|[6-9])\n?\d\n?[0-9a-f]"
+_SIZE = r"\d[\d.\n]{0,12}\s*(?:[KMGT]\n?i?\n?B|bytes)"
+_CARD = (
+    r"\b(?:(?:RX|Radeon(?:\sPro)?)\s?W?\d{3,4}(?:[MS]\b)?|W[67]\d00\b|R9700|MI\s?\d{2,3}|Radeon\sVII"
+    r"|[5-9]\d[05]0\s?(?:XT|GRE))"
+)
+
+# A field's value may end up in a command, so each admits only characters that a shell leaves alone.
+_SPECIAL = {
+    "^": r"(?m:^)",
+    "$": r"(?m:$)",
+    "*": r"(?s:.{0,160}?)",
+    "{line}": r"[^\n]{0,80}?",
+    "{word}": r"[\w.+-]*(?:\n[\w.+-]*)??",
+    "{digits}": r"\d[\d.]*",
+    "{number}": r"(?P<number>\d{1,12})",
+    "{limit}": r"(?P<limit>\d{1,12})",
+    "{package}": r"(?P<package>\w{1,40})",
+    "{version}": r"(?P<version>\d{1,2}\.\d{1,2}\.\d{1,2})",
+    "{size}": f"(?P<size>{_SIZE})",
+    "{target}": f"(?P<target>{_TARGET})",
+    "{targets}": f"(?P<targets>{_TARGET}(?:(?::[a-z]+[+-])*[;, ]*{_TARGET}){{0,40}})",
+    "{card}": f"(?P<card>{_CARD})",
+}
+_SPECIALS = re.compile(r"([*^$]|\{\w+\})")
+_CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
+
+
+def spell_out(phrase: str) -> list[str]:
+    """Every phrase that one with {a|b} choices stands for."""
+    parts = [part.split("|") if i % 2 else [part] for i, part in enumerate(_CHOICE.split(phrase))]
+    return ["".join(choice) for choice in itertools.product(*parts)]
+
+
+def squeeze(text: str) -> bytes:
+    """Without case and filler."""
+    return text.encode("ascii", "ignore").lower().translate(None, _FILLER.encode())
+
+
+def keyword(phrase: str) -> bytes:
+    """What a squeezed text must hold for the phrase to be in it."""
+    return max(map(squeeze, _SPECIALS.split(phrase)[::2]), key=len)
+
+
+@cache
+def pattern(phrase: str) -> "re2._Regexp[str]":
+    """RE2 takes linear time, whatever is in the log."""
+    atoms: list[str] = []
+    for i, part in enumerate(_SPECIALS.split(phrase)):
+        atoms += [_SPECIAL[part]] if i % 2 else map(re2.escape, squeeze(part).decode())
+    return re2.compile("(?i)" + _FILLER_PATTERN.join(atoms))
+
+
+def fields(match: "re2._Match[str]") -> dict[str, str]:
+    return {name: value.replace("\n", "") for name, value in match.groupdict().items() if value}

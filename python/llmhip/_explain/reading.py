@@ -1,0 +1,54 @@
+"""Turns a pasted log of any size into overlapping windows of plain text."""
+
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+CHUNK = 1 << 20
+MARGIN = 2048  # more than any one message needs
+
+# Pasting often loses a colour code's escape character, or spells it out.
+_COLOUR = re.compile(r"\[(?:(?<=\x1b\[)[0-9;?]*[A-Za-z]|[0-9;]+m)")
+_LINE_PREFIXES = re.compile(
+    r"""\n(?:[ \t]*(?:
+        >                                                             # Markdown
+      | \[(?:rank|default)\ ?\d+\]:? | \d{1,4}:(?=\ )                 # torchrun, srun
+      | \([\w:]+(?:\ rank=\d+)?\ pid=\d+\)                            # vLLM, Ray
+      | (?:INFO|WARNING|ERROR)\ \d\d-\d\d\ [\d:]+\ \[?[\w./]+:\d+\]   # vLLM
+      | [\w.-]{1,40}\ +\|(?=\ )                                       # Docker Compose
+      | \[\ *\d+\.\d+\]                                               # dmesg
+      | \[?(?:\d{4}-\d\d-\d\d[T\ ])?\d\d:\d\d:\d\d[\d.,:+Z-]*\]?(?=\s)
+      | [A-Z][a-z]{2}\ +\d+\ \d\d:\d\d:\d\d\ \S{1,64}\ \S{1,64}:      # journald
+    )){1,8}""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Owns the matches that begin in text[start:end]. The text around that is their context."""
+
+    text: str
+    start: int
+    end: int
+    offset: int  # of the text in the log
+
+
+def windows(stream: BinaryIO) -> Iterator[Window]:
+    log = io.TextIOWrapper(stream, encoding="utf-8", errors="ignore")
+    text, start, offset = "", 0, 0
+    while chunk := log.read(CHUNK) + log.readline(MARGIN):
+        if len(text) > 2 * MARGIN:
+            yield Window(text, start, len(text) - MARGIN, offset)
+            offset += len(text) - 2 * MARGIN
+            text, start = text[-2 * MARGIN :], MARGIN
+        text += _plain(chunk)
+    yield Window(text, start, len(text), offset)
+    log.detach()  # the stream is the caller's to close
+
+
+def _plain(chunk: str) -> str:
+    text = _COLOUR.sub("", chunk.replace("\0", "")).replace("\x1b", "").replace("\ufeff", "")
+    return _LINE_PREFIXES.sub("\n", "\n" + text)[1:]

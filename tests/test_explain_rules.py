@@ -1,0 +1,223 @@
+"""One log for each rule, composed around the real error text."""
+
+import io
+import textwrap
+
+import pytest
+
+from llmhip._explain import explain
+from llmhip._explain.phrases import keyword, pattern
+from llmhip._explain.rulebook import clues, rules
+
+NO_CODE = "RuntimeError: HIP error: invalid device function"
+FAULT = "Memory access fault by GPU node-1 (Agent handle: 0x10) on address 0x7f00. Reason: Page not present"
+NO_GPU = "RuntimeError: No HIP GPUs are available"
+NO_LIBRARY = "cannot open shared object file: No such file or directory"
+NO_TENSILE = "rocBLAS error: Cannot read /opt/rocm/lib/rocblas/library/TensileLibrary.dat: Illegal seek"
+REFUSED = "HIP error: the operation cannot be performed in the present state"
+IOMMU = 'NCCL WARN Missing "iommu=pt" from kernel command line which can lead to system instablity or hang!'
+TIMEOUT = "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)"
+
+
+def oom(request="1.00 GiB", total="24.00 GiB", free="100.00 MiB", used="23.00 GiB", idle="90.00 MiB"):
+    return (
+        f"torch.OutOfMemoryError: HIP out of memory. Tried to allocate {request}. GPU 0 has a total capacity "
+        f"of {total} of which {free} is free. Of the allocated memory {used} is allocated by PyTorch, and "
+        f"{idle} is reserved by PyTorch but unallocated."
+    )
+
+
+LOGS = {
+    # access.toml
+    "kfd-permission": "Unable to open /dev/kfd read-write: Permission denied",
+    "container-group": "$ podman run img rocminfo\nUnable to open /dev/kfd read-write: Permission denied",
+    "device-not-passed": "error: The host has an AMD GPU, but it was not passed into this container or job.",
+    "driver-not-loaded": "ROCk module is NOT loaded, possibly no GPU devices",
+    "secure-boot": "modprobe: ERROR: could not insert 'amdgpu': Key was rejected by service",
+    "dkms-build": "Error! Bad return status for module build on kernel: 6.17.0-5-generic (x86_64)",
+    "firmware-missing": "amdgpu: Direct firmware load for amdgpu/gc_12_0_1_me.bin failed with error -2",
+    "driver-probe": "amdgpu: probe of 0000:0b:00.0 failed with error -12",
+    "kfd-rejects-atomics": "kfd kfd: amdgpu: skipped device 1002:67df, PCI rejects atomics 730<0",
+    "kfd-unsupported": "error: amdgpu drives this AMD GPU, but has left it out of compute (KFD), as it does",
+    "no-gpu": NO_GPU,
+    "hsa-init": "hsa api call failure at: rocminfo.cc:1250\nCall returned HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+    "cpu-fallback": 'level=INFO source=gpu.go:350 msg="no compatible GPUs were discovered"',
+    "gpu-discovery-crash": 'level=INFO msg="failure during GPU discovery" error="runner crashed"',
+    "wsl-runtime": f"Linux 6.6.36-microsoft-standard-WSL2\n{NO_GPU}",
+    "wsl-no-gpu": "error: This is WSL2, where GPUs are behind /dev/dxg, and HIP 6.2 finds none there",
+    "stacked-filters": f"$ ROCR_VISIBLE_DEVICES=1 HIP_VISIBLE_DEVICES=1 python train.py\n{NO_GPU}",
+    "hidden-gpus": 'error: HIP_VISIBLE_DEVICES="" hides every GPU. Unset it',
+    "filter-conflict": "RuntimeError: Please use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES",
+    "device-ordinal": "RuntimeError: HIP error: invalid device ordinal",
+    "ray-filter": "RayWorkerWrapper failed\nRuntimeError: HIP error: invalid device ordinal",
+    "nvidia-driver": "CUDA error: CUDA driver version is insufficient for CUDA runtime version",
+    "wrong-vendor-binary": "error: This machine's GPU is NVIDIA's, and this binary is for AMD.",
+    "nvidia-container": 'Error response from daemon: could not select device driver "" with capabilities',
+    # building.toml
+    "cxx-headers": "__clang_hip_runtime_wrapper.h:50:10: fatal error: 'cmath' file not found",
+    "device-libraries": "clang: error: cannot find ROCm device library; provide its path via '--rocm-path'",
+    "rocm-not-found": "a.cpp:1:10: fatal error: 'hip/hip_runtime.h' file not found",
+    "needs-cuda-toolkit": "OSError: CUDA_HOME environment variable is not set.",
+    "build-isolation": "/opt/rocm\nnvcc was not found\ntorch 2.6.0+cu124\nsubprocess-exited-with-error",
+    "torch-hidden-from-build": "subprocess-exited-with-error\nModuleNotFoundError: No module named 'torch'\n",
+    "unknown-target": "clang: error: invalid target ID 'gfx1201'; format is a processor name",
+    "target-not-detected": "CMake Error: Failed to find a default HIP architecture.",
+    "missing-instruction": "error: '__builtin_amdgcn_mfma_f32_4x4x1f32' needs target feature mai-insts",
+    "warp-mask": "error: static assertion failed: The mask must be a 64-bit\n      integer.",
+    "api-version": "gemm.cu:9:5: error: unknown type name 'hipblasDatatype_t'",
+    "host-compiler": "c++: error: unrecognized command-line option \u2018--offload-arch=gfx1100\u2019",
+    "triton-toolchain": "/tmp/x/main.c:5:10: fatal error: Python.h: No such file or directory",
+    "compiler-crash": "clang: error: clang frontend command failed with exit code 70",
+    # code.toml
+    "unsafe-override": f"Device 0: AMD Radeon RX 5700 XT, gfx1030 (0x1030)\n{FAULT}",
+    "integrated-gpu": f"Device 0: AMD Radeon RX 7900 XTX\n{NO_TENSILE} for GPU arch : gfx1036",
+    "dropped-gpu": f"Device: cuda:0 Radeon RX 580 Series\n{NO_CODE}",
+    "no-code": NO_CODE,
+    "no-code-nvidia": "NVIDIA GeForce RTX 5090\nCUDA error: no kernel image is available for execution",
+    "wrong-build-target": f"cmake -DGPU_TARGETS=gfx1030\nDevice 0: Radeon Graphics, gfx1100\n{NO_CODE}",
+    "no-code-for-one-gpu": f"ggml_cuda_init: found 2 ROCm devices:\n{NO_CODE}",
+    "blas-target": f"{NO_TENSILE} for GPU arch : gfx1031",
+    "target-rejected": 'msg="amdgpu is not supported" gpu=0 gpu_type=gfx1031',
+    "tensorflow-target-typo": "Ignoring visible gpu device. The versions are gfx1030gfx1100, gfx900",
+    "invalid-image": "RuntimeError: HIP error: shared object initialization failed",
+    "debug-build-image": "cmake -DCMAKE_BUILD_TYPE=Debug\nROCm error: device kernel image is invalid",
+    "invalid-isa": "Queue aborting with error : HSA_STATUS_ERROR_INVALID_ISA",
+    "bad-override": "HSA_OVERRIDE_GFX_VERSION gfx1030 is invalid",
+    "launch-refused": REFUSED,
+    "no-pcie-atomics": f"rocvirtual.cpp: Pcie atomics not enabled, hostcall not supported\n{REFUSED}",
+    "hipblaslt-target": 'rocblaslt error: Could not load "TensileLibrary_lazy_gfx1030.dat"',
+    "blas-failure": "ROCm error: CUBLAS_STATUS_INTERNAL_ERROR",
+    "triton-target": "kernel.py:30:0: error: unsupported target: 'gfx906'",
+    "shared-memory-limit": "out of resource: shared memory, Required: 81920, Hardware limit: 65536.",
+    "flash-attention-target": "ModuleNotFoundError: No module named 'flash_attn_2_cuda'",
+    "attention-unavailable": "RuntimeError: No available kernel. Aborting execution.",
+    "number-format": "ValueError: type fp8e4nv not supported in this architecture.",
+    "miopen-compile": "MIOpen(HIP): Error [BuildHip] HIPRTC status = HIPRTC_ERROR_COMPILATION (6)",
+    "miopen-database": "MIOpen Error: Internal error while accessing SQLite database: locking protocol",
+    "miopen-failure": "RuntimeError: miopenStatusUnknownError",
+    "wrong-numbers": "error: Radeon RX 7900 XTX disagrees with the CPU, so training on it would go wrong.",
+    # collectives.toml
+    "ipc-handle": "NCCL WARN hipIpcGetMemHandle failed : invalid argument",
+    "peer-access": "NCCL WARN Cuda failure 'peer access is not supported between these two devices'",
+    "iommu-fault": "amdgpu 0000:0b:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0010]",
+    "duplicate-gpu": "ncclInvalidUsage\nDuplicate GPU detected : rank 0 and rank 1 both on CUDA device 3000",
+    "port-in-use": "The server socket has failed to listen (errno: 98 - Address already in use).",
+    "network-interface": "NCCL WARN Bootstrap : no socket interface found",
+    "infiniband": "NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+    "collective-timeout": TIMEOUT,
+    "collective-failed": "RuntimeError: NCCL error: unhandled system error",
+    "iommu-hang": f"{IOMMU}\n{TIMEOUT}",
+    "iommu-mode": IOMMU,
+    "peer-gone": "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer",
+    # libraries.toml
+    "wrong-torch": "RuntimeError: Found no NVIDIA driver on your system.",
+    "torch-without-rocm": "torch 2.7.0+cu126 on a Radeon\ntorch.cuda.is_available(): False",
+    "cuda-extension": f"ImportError: libcudart.so.12: {NO_LIBRARY}",
+    "rocm-library-missing": f"error while loading shared libraries: libhipblas.so.2: {NO_LIBRARY}",
+    "system-library-missing": f"ImportError: libnuma.so.1: {NO_LIBRARY}",
+    "dll-load": "OSError: [WinError 126] The specified module could not be found.",
+    "mixed-rocm": "ImportError: /opt/rocm/lib/libamdhip64.so.6: undefined symbol: hsa_amd_enable_logging",
+    "extension-abi": "RuntimeError: operator torchvision::nms does not exist",
+    "old-libstdcxx": "ImportError: /conda/lib/libstdc++.so.6: version `GLIBCXX_3.4.30' not found",
+    "old-glibc": "/lib/libc.so.6: version `GLIBC_2.38' not found",
+    "executable-stack": "ImportError: libhiprtc.so: cannot enable executable stack as shared object requires",
+    "bitsandbytes": "RuntimeError: CUDA Setup failed despite GPU being available.",
+    "xformers": "NotImplementedError: No operator found for `memory_efficient_attention_forward` with inputs",
+    "vllm-not-built": "AttributeError: '_OpNamespace' '_C' object has no attribute 'rms_norm'",
+    "no-wheel": "ERROR: No matching distribution found for torch",
+    "package-conflict": "The following packages have unmet dependencies:\n rocm-gdb : Depends: libtinfo5",
+    # memory.toml
+    "out-of-memory": oom(),
+    "integrated-gpu-memory": f"Device 0: Radeon RX 7900 XT\nDevice 1: Radeon 780M\n{oom()}",
+    "apu-memory-cap": "Radeon 8060S\n" + oom(total="15.49 GiB", used="15.00 GiB"),
+    "attention-memory": "in scaled_dot_product_attention\n" + oom(request="18.00 GiB"),
+    "oversized-allocation": oom(request="96.00 GiB"),
+    "memory-held-elsewhere": oom(used="3.00 GiB"),
+    "memory-fragmented": oom(used="17.00 GiB", idle="6.00 GiB"),
+    "apu-memory": "Radeon 780M\n" + oom(total="8.00 GiB", used="7.50 GiB"),
+    "allocation-refused": oom(free="15.00 GiB", used="8.00 GiB"),
+    "model-too-large": "ggml_backend_cuda: allocating 9000.00 MiB on device 0: cudaMalloc failed",
+    "nothing-fits": "error: nothing fits: this run needs at least 900 MiB on CPU, which has 500 MiB free.",
+    "kv-cache": "ValueError: No available memory for the cache blocks.",
+    "vllm-memory-taken": "ValueError: Free memory on startup is less than desired GPU memory utilization",
+    "queue-resources": "Queue aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+    "host-memory": "Out of memory: Killed process 4242 (python)",
+    "killed": "loading shards\nKilled\n",
+    "dev-shm": "Bus error. It is possible that dataloader's workers are out of shared memory. Please try",
+    # noise.toml
+    "attention-gated": "UserWarning: Flash Efficient attention on Current AMD GPU is still experimental.",
+    "extension-not-loaded": "WARNING[XFORMERS]: xFormers can't load C++/CUDA extensions.",
+    "slot-without-atomics": "amdgpu 0000:0b:00.0: amdgpu: PCIE atomic ops is not supported",
+    "amdsmi-noise": "UserWarning: Can't initialize amdsmi - Error code: 34",
+    "expandable-segments-noise": "UserWarning: expandable_segments not supported on this platform",
+    "amdgpu-ids-noise": "/opt/amdgpu/share/libdrm/amdgpu.ids: No such file or directory",
+    "miopen-noise": "MIOpen(HIP): Warning [SQLiteBase] Missing system database file: gfx1030_40.kdb",
+    "hipblaslt-noise": "UserWarning: Attempting to use hipBLASLt on an unsupported architecture! "
+    "Overriding blas backend to hipblas",
+    "network-plugin-noise": f"NCCL INFO NET/Plugin : dlerror=librccl-net.so: {NO_LIBRARY}",
+    "driver-noise": "amdgpu: SMU driver if version not matched",
+    # runtime.toml
+    "memory-fault": FAULT,
+    "gpu-hang": "HW Exception by GPU node-1 (Agent handle: 0x10) reason :GPU Hang",
+    "scheduler-hang": "amdgpu: MES failed to respond to msg=REMOVE_QUEUE\namdgpu: GPU reset begin!",
+    "strix-halo-firmware": f"AMD arch: gfx1151\n{FAULT}",
+    "memory-in-use": "Memory critical error by agent node-0 on address 0x7f00. Reason: Memory in use.",
+    "hardware-fault": "amdgpu 0000:0b:00.0: amdgpu: device lost from bus!",
+    "device-assert": "RuntimeError: CUDA error: device-side assert triggered",
+    "gpu-exception": "Queue aborting with error : HSA_STATUS_ERROR_EXCEPTION",
+    "launch-shape": "RuntimeError: HIP error: invalid configuration argument",
+    "graph-capture-error": "RuntimeError: HIP error: operation not permitted when stream is capturing",
+    "capture-state": f"in capture_end\n{REFUSED}",
+    "forked-process": "RuntimeError: Cannot re-initialize CUDA in forked subprocess.",
+    "gpu-busy": "CUDA error: all CUDA-capable devices are busy or unavailable",
+    "invalid-argument": "RuntimeError: HIP error: invalid argument",
+    "not-supported": "ROCm error: operation not supported",
+    "stale-handle": "RuntimeError: HIP error: invalid resource handle",
+    "unknown-runtime-error": "RuntimeError: HIP error: unknown error",
+    "not-a-number": "RuntimeError: probability tensor contains either `inf`, `nan` or element < 0",
+    "segfault": "Segmentation fault (core dumped)",
+    "segfault-without-code": "Device: cuda:0 AMD Radeon RX 6600\nSegmentation fault (core dumped)",
+    "cpu-instruction": "Illegal instruction (core dumped)",
+    "unrecognised": "KeyError: 'labels'\ntorch.distributed.elastic.multiprocessing.errors.ChildFailedError",
+    "process-died": "Aborted (core dumped)",
+}
+
+
+def findings(log):
+    return explain(io.BytesIO(log.encode()))
+
+
+def ids(log):
+    return [finding.id for finding in findings(log) if finding.id != "nothing-matched"]
+
+
+@pytest.mark.parametrize("rule", rules(), ids=lambda rule: rule.id)
+def test_rule_comes_first_for_its_log(rule):
+    assert ids(LOGS[rule.id])[0] == rule.id
+
+
+@pytest.mark.parametrize("rule", ["blas-target", "memory-fragmented", "cuda-extension", "launch-refused"])
+def test_line_may_be_wrapped_anywhere(rule):
+    log = LOGS[rule]
+    expected = [(finding.cause, finding.fix) for finding in findings(log)]
+    for width in (23, 37, 50, 61, 80):
+        for lines in (textwrap.wrap(log, width), [log[i : i + width] for i in range(0, len(log), width)]):
+            assert [(finding.cause, finding.fix) for finding in findings("\n".join(lines))] == expected
+
+
+def test_rulebook_is_consistent():
+    names = [rule.id for rule in rules()] + list(clues())
+    assert len(names) == len(set(names))
+    assert set(LOGS) == {rule.id for rule in rules()}
+    for rule in rules():
+        assert bool(rule.text) != bool(rule.refines), rule.id
+        assert set(rule.refines) <= {other.id for other in rules() if other.text}, rule.id
+        assert rule.source.startswith(("https://", "llmc/", "docs/")), rule.id
+        assert rule.fix or rule.role == "note", rule.id
+
+
+def test_every_phrase_compiles_and_has_a_keyword():
+    for phrase in [p for phrases in [*clues().values(), *(rule.text for rule in rules())] for p in phrases]:
+        assert not pattern(phrase).search("")
+        assert keyword(phrase) or phrase in ("{card}", "{target}")
+        assert b"|" not in keyword(phrase)
