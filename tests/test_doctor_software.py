@@ -303,6 +303,7 @@ def test_extensions_that_link_cuda(build, tmp_path):
             machine.root / SITE / path, source, link(tmp_path / "needed.so", source, f"-Wl,-soname,{needed}")
         )
     machine.write(f"{SITE}/flash_attn-2.8.3.dist-info/RECORD", "flash_attn_2_cuda.abi3.so,sha256=x,1\n")
+    (machine.root / SITE / "outside.so").symlink_to(machine.root / SITE / "flash_attn_2_cuda.abi3.so")
     machine.write(f"{SITE}/broken/half.so", "\x7fELF libcudart.so.12")
     answer = doctor(machine)
     assert answer.verdicts == ["error cuda-extension", "warning cuda-extension", "note extensions-unknown"]

@@ -81,9 +81,13 @@ def _shared_objects(root: Sysroot, sites: list[str], gaps: list[str]) -> Iterato
                 if name not in PASSED_OVER and (name.isidentifier() or ".egg" in name)
             )
             for file in sorted(file for file in files if file.endswith(".so")):
-                name = str(Path(folder, file).relative_to(top))
-                if root.exists(f"{site}/{name}") and (path := root.locate(f"{site}/{name}")).is_file():
-                    yield site, name, path
+                path = Path(folder, file)
+                name = str(path.relative_to(top))
+                try:
+                    if (path := root.locate(f"{site}/{name}") if path.is_symlink() else path).is_file():
+                        yield site, name, path
+                except OSError as error:
+                    gaps.append(str(error))
 
 
 def _needed_libraries(path: Path) -> list[str]:
