@@ -2,6 +2,7 @@
 
 import errno
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -102,11 +103,12 @@ def _properties(text: str) -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(r"^(\w+) (\d{1,20})\s*$", text, re.MULTILINE)}
 
 
+def _tables(root: Sysroot, folder: str) -> Iterator[dict[str, int]]:
+    return (_properties(root.text(f"{each}/properties")) for each in root.glob(folder, "*"))
+
+
 def _gpu(root: Sysroot, folder: str, node: int, values: dict[str, int], cpus: set[int]) -> Gpu:
-    banks, links = (
-        [_properties(root.text(path)) for path in root.glob(f"{folder}/{kind}", "*/properties")]
-        for kind in ("mem_banks", "io_links")
-    )
+    banks, links = _tables(root, f"{folder}/mem_banks"), _tables(root, f"{folder}/io_links")
     memory = sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in VIDEO_HEAPS)
     version, location = values.get("gfx_target_version"), values.get("location_id", 0)
     target = target_name(version // 10000, version // 100 % 100, version % 100) if version else None
