@@ -57,7 +57,7 @@ def parse_options() -> argparse.Namespace:
     add("--batch-size", type=count, default=16, help="sequences in a step")
     add("--steps", type=count, default=600, help="in a run")
     add("--loss", type=float, default=2.2, help="the validation loss to reach")
-    add("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3, 16e-3], help="the grid")
+    add("--rates", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3, 16e-3, 32e-3], help="the grid")
     add("--seeds", type=count, default=3, help="counting the one that chooses the rate")
     add("--threads", type=int, default=0, help="the trainer's")
     return parser.parse_args()

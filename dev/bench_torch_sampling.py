@@ -28,7 +28,7 @@ def main() -> None:
         bos_token_id=None,
         eos_token_id=None,  # like the trainer, it goes on past the end of a text
     )
-    model: Any = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+    model: Any = transformers.GPT2LMHeadModel(config)
     model.to(device, trainer_precision(device)).eval()
     prompt = torch.tensor([[sizes.vocab - 1]], device=device)
 
