@@ -8,17 +8,15 @@
 #include <string.h>
 
 #include "llmc/clock.h"
-#include "llmc/device.h"
 #include "llmc/fail.h"
-#include "llmc/gpt2.h"
 #include "llmc/io/model_file.h"
 #include "llmc/io/report.h"
 #include "llmc/io/run_folder.h"
+#include "llmc/plan.h"
 #include "llmc/profile.h"
 #include "llmc/sampler.h"
 
 // ---- Forward
-// -----------------------------------------------------------------------------------------------
 
 // The rows that a forward pass computes: positions `first` to T - 1 of B sequences. Training does them all.
 // Sampling has one sequence, and finds the keys and values of earlier positions still in each block's qkv.
@@ -62,6 +60,19 @@ static void linear_forward(const GPT2 *model, Span span, TensorKind kind, int la
     });
 }
 
+// All of a block but its last product, which the backward pass has no need to repeat.
+static void block_forward(const GPT2 *model, Span span, int l) {
+    const Block *b = &model->blocks[l];
+    layernorm_forward(model, span, LN1_W, l, b->input, b->ln1);
+    linear_forward(model, span, QKV_W, l, b->ln1.out, b->qkv, NULL, NULL);
+    model->ops->attention_forward(&(AttentionForward){b->attention, b->lse, b->qkv, span.B, span.T,
+                                                      model->config.C, model->config.NH, span.first});
+    linear_forward(model, span, ATTPROJ_W, l, b->attention, b->attended, b->input, NULL);
+
+    layernorm_forward(model, span, LN2_W, l, b->attended, b->ln2);
+    linear_forward(model, span, FC_W, l, b->ln2.out, b->fc, NULL, b->gelu);
+}
+
 // From model->tokens to the final layer norm.
 static void forward(const GPT2 *model, Span span) {
     int C = model->config.C, L = model->config.L;
@@ -76,14 +87,7 @@ static void forward(const GPT2 *model, Span span) {
     });
     for (int l = 0; l < L; l++) {
         const Block *b = &model->blocks[l], *next = b + 1;
-        layernorm_forward(model, span, LN1_W, l, b->input, b->ln1);
-        linear_forward(model, span, QKV_W, l, b->ln1.out, b->qkv, NULL, NULL);
-        model->ops->attention_forward(&(AttentionForward){b->attention, b->lse, b->qkv, span.B, span.T, C,
-                                                          model->config.NH, span.first});
-        linear_forward(model, span, ATTPROJ_W, l, b->attention, b->attended, b->input, NULL);
-
-        layernorm_forward(model, span, LN2_W, l, b->attended, b->ln2);
-        linear_forward(model, span, FC_W, l, b->ln2.out, b->fc, NULL, b->gelu);
+        block_forward(model, span, l);
         linear_forward(model, span, FCPROJ_W, l, b->gelu, next->input, b->attended, NULL);
     }
     layernorm_forward(model, span, LNF_W, 0, model->blocks[L].input, model->lnf);
@@ -121,7 +125,6 @@ static void head(const GPT2 *model, float dloss, bool accumulate) {
 }
 
 // ---- Backward
-// ----------------------------------------------------------------------------------------------
 
 // Adds the gradient in dnarrow, taken back through a layer norm, to the residual stream's.
 static void layernorm_backward(const GPT2 *model, TensorKind kind, int layer, const void *inp, Normed normed,
@@ -131,8 +134,7 @@ static void layernorm_backward(const GPT2 *model, TensorKind kind, int layer, co
         .dinp = model->dresidual,
         .dweight = weight.grad,
         .dbias = parameter(model, kind + 1, layer).grad,
-        .dresidual =
-            kind == LNF_W ? NULL : model->dresidual, // the stream's gradient starts at the final norm
+        .dresidual = kind == LNF_W ? NULL : model->dresidual, // which starts at the final norm
         .dout = model->dnarrow,
         .inp = inp,
         .weight = weight.value,
@@ -160,11 +162,12 @@ static void linear_backward(const GPT2 *model, TensorKind kind, int layer, const
 static void backward(const GPT2 *model, bool accumulate) {
     int B = model->B, T = model->T, C = model->config.C, L = model->config.L;
     void *dresidual = model->dresidual, *dnarrow = model->dnarrow, *dwide = model->dwide;
-    bool renormalize = model->recompute >= RECOMPUTE_LAYERNORM;
+    bool renormalize = model->recompute == RECOMPUTE_LAYERNORM;
 
     layernorm_backward(model, LNF_W, 0, model->blocks[L].input, model->lnf, accumulate);
     for (int l = L - 1; l >= 0; l--) {
         const Block *b = &model->blocks[l];
+        if (model->recompute == RECOMPUTE_BLOCKS && l < L - 1) block_forward(model, whole_batch(model), l);
         linear_backward(model, FCPROJ_W, l, dresidual, b->gelu, b->fc, dwide, accumulate);
         if (renormalize) layernorm_forward(model, whole_batch(model), LN2_W, l, b->attended, b->ln2);
         linear_backward(model, FC_W, l, dwide, b->ln2.out, NULL, dnarrow, accumulate);
@@ -183,7 +186,6 @@ static void backward(const GPT2 *model, bool accumulate) {
 }
 
 // ---- A step
-// ------------------------------------------------------------------------------------------------
 
 // A counting sort of the inputs lets the embedding's backward pass sum each token's rows in a fixed order.
 static void upload_batch(const GPT2 *model, const int32_t *tokens) {
@@ -202,12 +204,12 @@ typedef struct {
 } Results;
 
 // The one place where a step waits for the device.
-static Results download_results(const GPT2 *model, int batches) {
+static Results download_results(const GPT2 *model, int64_t batches) {
     int N = model->B * model->T;
     model->ops->download(model->host_results, model->results, ((size_t)N + 1) * sizeof(float));
     double sum = 0;
     for (int i = 0; i < N; i++) sum += model->host_results[i];
-    return (Results){sum / N / batches, model->host_results[N]};
+    return (Results){sum / N / (double)batches, model->host_results[N]};
 }
 
 static void compute_gradients(const GPT2 *model, Loader *loader, int batches) {
@@ -220,55 +222,68 @@ static void compute_gradients(const GPT2 *model, Loader *loader, int batches) {
     }
 }
 
-static const float MAX_NORM = 1;
+typedef struct {
+    int step;
+    float learning_rate, weight_decay, max_norm;
+    const float *norm;
+} Update;
 
-static void update_by_muon(const GPT2 *model, TensorKind kind, const float *norm, float learning_rate,
-                           float weight_decay) {
-    for (int l = 0; l < model->config.L; l++) {
-        Parameter p = parameter(model, kind, l);
-        muon_step(model->ops, &model->muon,
-                  &(MuonStep){p.value, model->master + p.offset, model->m + p.offset, p.grad, norm, p.rows,
-                              p.columns, learning_rate, weight_decay, MAX_NORM});
-    }
+static void adamw_update(const GPT2 *model, Update u, Tensor tensor, size_t offset, size_t count,
+                         State state) {
+    const double beta1 = 0.9, beta2 = 0.95;
+    model->ops->adamw(&(AdamW){
+        .params = (char *)model->params + bytes_of(model, offset),
+        .master = state.master,
+        .m = state.m,
+        .v = state.v,
+        .grads = model->grads + offset,
+        .norm = u.norm,
+        .count = count,
+        .learning_rate = u.learning_rate,
+        .beta1 = (float)beta1,
+        .beta2 = (float)beta2,
+        .correction1 = (float)(1 - pow(beta1, u.step + 1)),
+        .correction2 = (float)(1 - pow(beta2, u.step + 1)),
+        .epsilon = 1e-8f,
+        .weight_decay = tensor.is_matrix ? u.weight_decay : 0,
+        .max_norm = u.max_norm,
+    });
+}
+
+static void muon_update(const GPT2 *model, Update u, Tensor tensor, size_t offset, State state) {
+    muon_step(model->ops, &model->muon,
+              &(MuonStep){(char *)model->params + bytes_of(model, offset), state.master, state.m,
+                          model->grads + offset, u.norm, tensor.rows, tensor.columns, u.learning_rate,
+                          u.weight_decay, u.max_norm});
 }
 
 // Gradients are clipped by their norm, which stays on the device.
 static void update(const GPT2 *model, int step, float learning_rate, float weight_decay) {
-    const double beta1 = 0.9, beta2 = 0.95;
     float *norm = &model->results[(size_t)model->B * (size_t)model->T];
     model->ops->global_norm(&(GlobalNorm){norm, model->grads, model->parameter_count});
+    Update u = {step, learning_rate, weight_decay, .max_norm = 1, norm};
     for (TensorKind kind = WTE; kind < TENSOR_KINDS; kind++) {
         Tensor tensor = model_tensor(&model->config, kind);
-        if (model->optimizer == OPTIMIZER_MUON && tensor.is_matrix && kind != WTE && kind != WPE) {
-            update_by_muon(model, kind, norm, learning_rate, weight_decay);
-            continue;
+        bool by_muon = model->optimizer == OPTIMIZER_MUON && tensor.is_matrix && kind != WTE && kind != WPE;
+        size_t piece = by_muon ? tensor_layer_size(tensor) : model->piece_size;
+        for (size_t offset = tensor.offset, end = offset + tensor_size(tensor); offset < end;
+             offset += piece) {
+            size_t count = end - offset < piece ? end - offset : piece;
+            State state = gpt2_borrow_state(model, offset, count);
+            if (by_muon)
+                muon_update(model, u, tensor, offset, state);
+            else
+                adamw_update(model, u, tensor, offset, count, state);
+            gpt2_return_state(model, offset, count);
         }
-        model->ops->adamw(&(AdamW){
-            .params = parameter(model, kind, 0).value,
-            .master = model->master + tensor.offset,
-            .m = model->m + tensor.offset,
-            .v = model->v + tensor.offset,
-            .grads = model->grads + tensor.offset,
-            .norm = norm,
-            .count = tensor_size(tensor),
-            .learning_rate = learning_rate,
-            .beta1 = (float)beta1,
-            .beta2 = (float)beta2,
-            .correction1 = (float)(1 - pow(beta1, step + 1)),
-            .correction2 = (float)(1 - pow(beta2, step + 1)),
-            .epsilon = 1e-8f,
-            .weight_decay = tensor.is_matrix ? weight_decay : 0,
-            .max_norm = MAX_NORM,
-        });
     }
 }
 
 // ---- Validation, sampling and saving
-// -----------------------------------------------------------------------
 
-static double validation_loss(const GPT2 *model, Loader *loader, int batches) {
+static double validation_loss(const GPT2 *model, Loader *loader, int64_t batches) {
     loader_rewind(loader);
-    for (int batch = 0; batch < batches; batch++) {
+    for (int64_t batch = 0; batch < batches; batch++) {
         upload_batch(model, loader_next(loader));
         forward(model, whole_batch(model));
         head(model, 0, batch > 0);
@@ -294,7 +309,8 @@ static void sample(const GPT2 *model, const Job *job, const Options *options) {
     tokens[0] = job->start_token;
     // The model sees the tokens from `start` on, and has already been through the first `cached` of them.
     for (int count = 1, start = 0, cached = 0; count < length; count++) {
-        if (cached == model->T) { // positions are absolute, so a full window starts again from its later half
+        if (count - start >
+            model->T) { // positions are absolute, so a full window restarts from its later half
             start = count - (model->T + 1) / 2;
             cached = 0;
         }
@@ -302,7 +318,7 @@ static void sample(const GPT2 *model, const Job *job, const Options *options) {
         model->ops->upload(model->tokens + cached, tokens + start + cached,
                            (size_t)span_rows(span) * sizeof *tokens);
         forward(model, span);
-        cached = span.T;
+        cached = model->recompute == RECOMPUTE_BLOCKS ? 0 : span.T; // then blocks share one qkv
         float *logits = download_logits(model, span.T - 1, 1);
         tokens[count] =
             sample_token(logits, model->config.V, options->temperature, xorshift_uniform(&generator));
@@ -315,49 +331,49 @@ static void sample(const GPT2 *model, const Job *job, const Options *options) {
 }
 
 static void save(const GPT2 *model, const char *folder, int step) {
-    size_t bytes = bytes_of(model, model->parameter_count);
-    void *parameters = host_allocate(bytes, 1);
     char *path = run_folder_model_path(folder, step);
-    model->ops->download(parameters, model->params, bytes);
-    model_file_write(path, &model->config, model->ops->precision, parameters);
+    OutputFile file = model_file_create(path, &model->config, model->ops->precision);
+    gpt2_write(model, &file, model->params, bytes_of(model, model->parameter_count));
+    output_finish(&file);
     report_saved(path);
     free(path);
-    free(parameters);
 }
 
-// llm.c's debug state, which llmhip parity compares with PyTorch: the first batch and its logits, then the
-// first step's loss and gradients.
-static void dump_state(const GPT2 *model, Job *job, const char *path) {
+static void dump_logits(const GPT2 *model, const int32_t *tokens, OutputFile *file) {
     int N = model->B * model->T;
-    OutputFile file = output_create(path, (int32_t[HEADER_INTS]){MAGIC_DEBUG_STATE, 2, model->B, model->T});
-    const int32_t *tokens = loader_next(&job->train);
-    output_write(&file, tokens, (size_t)N * sizeof *tokens);
-    output_write(&file, tokens + 1, (size_t)N * sizeof *tokens);
     upload_batch(model, tokens);
     forward(model, whole_batch(model));
     for (int first = 0; first < N; first += model->head_rows) {
         int rows = min(model->head_rows, N - first);
         float *logits = download_logits(model, first, rows);
         for (size_t row = 0; row < (size_t)rows; row++)
-            output_write(&file, logits + row * (size_t)model->config.Vp,
+            output_write(file, logits + row * (size_t)model->config.Vp,
                          (size_t)model->config.V * sizeof *logits);
         free(logits);
     }
+}
+
+// llm.c's debug state, which llmhip parity compares with PyTorch: the first batch and its logits, then the
+// first step's loss and gradients.
+static void dump_state(const GPT2 *model, Job *job, const char *path) {
+    OutputFile file = output_create(path, (int32_t[HEADER_INTS]){MAGIC_DEBUG_STATE, 2, job->B, job->T});
+    const int32_t *batch = loader_next(&job->train); // its slices lie end to end
+    size_t slice_tokens = (size_t)model->B * (size_t)model->T, batch_tokens = (size_t)job->B * (size_t)job->T;
+    output_write(&file, batch, batch_tokens * sizeof *batch);
+    output_write(&file, batch + 1, batch_tokens * sizeof *batch);
+    for (size_t first = 0; first < batch_tokens; first += slice_tokens)
+        dump_logits(model, batch + first, &file);
 
     loader_rewind(&job->train);
     compute_gradients(model, &job->train, job->batches_per_step);
     loader_rewind(&job->train);
     float loss = (float)download_results(model, job->batches_per_step).loss;
     output_write(&file, &loss, sizeof loss);
-    float *grads = host_allocate(model->parameter_count, sizeof *grads);
-    model->ops->download(grads, model->grads, model->parameter_count * sizeof *grads);
-    output_write(&file, grads, model->parameter_count * sizeof *grads);
-    free(grads);
+    gpt2_write(model, &file, model->grads, model->parameter_count * sizeof(float));
     output_finish(&file);
 }
 
 // ---- The loop
-// ----------------------------------------------------------------------------------------------
 
 static void require_finite(double value, const char *what, int step) {
     if (!isfinite(value))
@@ -397,17 +413,18 @@ static void train(const GPT2 *model, Job *job, const Options *options) {
 
 int main(int argc, char **argv) {
     Options options = options_parse(argc, argv);
-    report_as_json(options.json);
+    report_configure(options.json, options.plan);
     if (options.self_test) return device_self_test(&options);
     Job job = job_open(&options);
-    const Backend *ops = device_open(&options);
-    if (options.profile) ops = profile_wrap(ops);
-    if (options.output) run_folder_create(options.output, &job.tokenizer);
+    Device device = device_open(&options);
+    if (options.plan) return plan_print(&device, &job, &options);
+    if (options.profile) device.ops = profile_wrap(device.ops);
 
-    GPT2 model = gpt2_create(ops, &job, &options);
-    gpt2_start_from(&model, job_initial_parameters(&job, &options));
-    report_start(&(RunSummary){ops, job.config, job.B, job.T, job.B * job.T * job.batches_per_step, job.steps,
-                               model.arena.used});
+    GPT2 model = plan_and_allocate(&device, &job, &options);
+    if (options.output) run_folder_create(options.output, &job.tokenizer);
+    gpt2_start(&model, &options);
+    report_start(&(RunSummary){device.ops, job.config, job.B, job.T, model.B * model.T * job.batches_per_step,
+                               job.steps, model.arena.used, model.pinned.used});
     if (options.dump_state) dump_state(&model, &job, options.dump_state);
     train(&model, &job, &options);
     profile_report();

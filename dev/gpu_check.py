@@ -90,6 +90,8 @@ def main() -> None:
     deadline = time.monotonic() + TIME_LIMIT
     opcheck = ["dev.opcheck", shlex.quote(str(options.op_server.absolute())), "--device=gpu", "-k", options.k]
     stages: dict[str, Callable[[], bool]] = {}
+    if not options.k:
+        stages["self-test"] = lambda: subprocess.run([trainer, "--self-test"]).returncode == 0
     for precision in PRECISIONS:
         sizes = ["--large"] if precision == "bf16" and not options.k else []  # GPT-2's own, as it is trained
         command = [*opcheck, f"--precision={precision}", *sizes]

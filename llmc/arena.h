@@ -4,10 +4,13 @@
 
 #include "ops.h"
 
+typedef enum { WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, LOGITS, SCRATCH, MEMORY_KINDS } MemoryKind;
+
 typedef struct {
     const Backend *backend;
-    char *memory; // NULL while measuring
-    size_t used;
+    char *memory;    // NULL while measuring
+    MemoryKind kind; // of what is taken next
+    size_t used, used_for[MEMORY_KINDS];
 } Arena;
 
 void *arena_take(Arena *arena, size_t bytes);

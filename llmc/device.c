@@ -1,21 +1,40 @@
 #include "device.h"
 
 #include "fail.h"
+#include "gpu/workspace.h"
 #include "gpu_failure.h"
 #include "gpu_info.h"
+#include "host_limits.h"
 #include "io/report.h"
+#include "preflight.h"
 #include "self_test.h"
 
-const Backend *device_open(const Options *options) {
+static Device within_cap(const Backend *ops, size_t free_bytes, const Options *options) {
+    bool capped = options->memory && (options->plan || options->memory < free_bytes);
+    return (Device){ops, capped ? options->memory : free_bytes, capped && options->plan};
+}
+
+static void *no_pinned_memory(size_t bytes) {
+    fail(EXIT_DEVICE, "a GPU that is not there cannot pin %zu bytes.", bytes);
+}
+
+Device device_open(const Options *options) {
     if (options->device.kind != DEVICE_CPU) {
         Precision precision = options->precision == PRECISION_FP32 ? PRECISION_FP32 : PRECISION_BF16;
         const Backend *gpu = gpu_open(options->device.index, precision);
-        if (gpu) {
+        if (gpu && !options->plan) {
             if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
                 report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
             else
                 self_test_briefly(gpu, cpu_open(options->threads));
-            return gpu;
+        }
+        if (gpu) return within_cap(gpu, active_gpu.free_bytes, options);
+        if (options->plan && options->memory) {
+            static Backend card = {.name = "a GPU of that size",
+                                   .workspace_bytes = gpu_workspace_bytes,
+                                   .allocate_pinned = no_pinned_memory};
+            card.precision = precision;
+            return within_cap(&card, 0, options);
         }
         if (options->device.kind == DEVICE_GPU)
             fail(EXIT_DEVICE, "--device gpu: %s. To train on the CPU, use --device cpu.",
@@ -25,7 +44,12 @@ const Backend *device_open(const Options *options) {
     if (options->precision == PRECISION_BF16)
         fail(EXIT_USAGE,
              "--precision bf16: the CPU computes in fp32 only. Leave the flag out; bf16 files still load.");
-    return cpu_open(options->threads);
+    return within_cap(cpu_open(options->threads), usable_host_bytes(), options);
+}
+
+void device_blame_others(const Device *device, size_t wanted) {
+    if (!device->is_imaginary && device->free_bytes == active_gpu.free_bytes)
+        preflight_check_memory(&active_gpu.info, device->free_bytes, wanted);
 }
 
 int device_self_test(const Options *options) {

@@ -5,7 +5,16 @@
 #include "ops.h"
 #include "options.h"
 
-const Backend *device_open(const Options *options);
+typedef struct {
+    const Backend *ops;
+    size_t free_bytes; // within --memory
+    bool is_imaginary; // a card that --plan --memory asks about, of any size
+} Device;
+
+Device device_open(const Options *options);
+
+// Names the other programs on the GPU, if `wanted` bytes would have been free without them.
+void device_blame_others(const Device *device, size_t wanted);
 
 // --self-test. Returns the exit status.
 int device_self_test(const Options *options);

@@ -1,8 +1,10 @@
 #include "gpt2.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "fail.h"
+#include "io/model_file.h"
 
 static void *take_rows(GPT2 *model, int rows, int width) {
     return arena_take(&model->arena, bytes_of(model, (size_t)rows * (size_t)width));
@@ -18,100 +20,179 @@ static Normed take_normed(GPT2 *model, const Normed *shared) {
     return normed;
 }
 
-// Gives every tensor its place in the arena. Runs twice: to measure, and then over real memory.
-static void lay_out(GPT2 *model) {
-    int N = model->B * model->T, C = model->config.C, L = model->config.L;
-    size_t P = model->parameter_count;
+static bool has_master(const GPT2 *model) { return model->ops->precision != PRECISION_FP32; }
+
+static State take_state(const GPT2 *model, Arena *arena, size_t count) {
+    State state = {.master = has_master(model) ? arena_take(arena, count * sizeof(float)) : model->params};
+    state.m = arena_take(arena, count * sizeof(float));
+    state.v = arena_take(arena, count * sizeof(float));
+    return state;
+}
+
+static size_t count_queries(const GPT2 *model) {
     size_t padded_T = (size_t)(model->T + ATTENTION_PADDING - 1) / ATTENTION_PADDING * ATTENTION_PADDING;
-    size_t queries = (size_t)model->B * (size_t)model->config.NH * padded_T;
+    return (size_t)model->B * (size_t)model->config.NH * padded_T;
+}
 
-    model->master = take_words(model, P);
-    bool is_fp32 = model->ops->precision == PRECISION_FP32;
-    model->params = is_fp32 ? model->master : arena_take(&model->arena, bytes_of(model, P));
-    model->grads = take_words(model, P);
-    model->m = take_words(model, P);
-    model->v = take_words(model, P);
-    if (model->optimizer == OPTIMIZER_MUON) model->muon = muon_take_scratch(&model->arena, C);
-
-    model->tokens = take_words(model, (size_t)N + 1);
-    model->order = take_words(model, (size_t)N);
-    model->lnf = take_normed(model, NULL);
-    const Normed *shared_norm = model->recompute >= RECOMPUTE_LAYERNORM ? &model->lnf : NULL;
-    for (int l = 0; l < L; l++) {
-        Block *block = &model->blocks[l];
-        block->input = take_rows(model, N, C);
+// Whatever is recomputed has one place, which every block uses in turn.
+static void lay_out_block(GPT2 *model, Block *block) {
+    int N = model->B * model->T, C = model->config.C;
+    bool is_first = block == model->blocks;
+    if (!is_first && model->recompute == RECOMPUTE_BLOCKS) {
+        *block = model->blocks[0];
+    } else {
+        const Normed *shared_norm = model->recompute == RECOMPUTE_LAYERNORM ? &model->lnf : NULL;
         block->ln1 = take_normed(model, shared_norm);
         block->qkv = take_rows(model, N, 3 * C);
         block->attention = take_rows(model, N, C);
-        block->lse = take_words(model, queries);
+        block->lse = take_words(model, count_queries(model));
         block->attended = take_rows(model, N, C);
         block->ln2 = take_normed(model, shared_norm);
         block->fc = take_rows(model, N, 4 * C);
-        bool shares_gelu = l > 0 && model->recompute >= RECOMPUTE_GELU;
-        block->gelu = shares_gelu ? model->blocks[0].gelu : take_rows(model, N, 4 * C);
+        block->gelu = !is_first && model->recompute >= RECOMPUTE_GELU ? model->blocks[0].gelu
+                                                                      : take_rows(model, N, 4 * C);
     }
+    block->input = take_rows(model, N, C);
+}
+
+// Gives every tensor its place. Without memory behind the arenas, it measures them.
+static void lay_out(GPT2 *model, void *device_memory, void *pinned_memory) {
+    int N = model->B * model->T, C = model->config.C, L = model->config.L;
+    size_t P = model->parameter_count;
+    static const Backend unguarded;
+    model->pinned = (Arena){.backend = &unguarded, .memory = pinned_memory};
+    model->arena = (Arena){.backend = model->ops, .memory = device_memory, .kind = WEIGHTS};
+    model->params = arena_take(&model->arena, bytes_of(model, P));
+    model->arena.kind = GRADIENTS;
+    model->grads = take_words(model, P);
+    model->arena.kind = OPTIMIZER_STATE;
+    model->state = take_state(model, model->offloaded ? &model->pinned : &model->arena, P);
+    model->piece_size = model->offloaded ? (size_t)4 * (size_t)C * (size_t)C : P; // Muon needs a matrix whole
+    if (model->offloaded) model->piece = take_state(model, &model->arena, model->piece_size);
+
+    model->arena.kind = ACTIVATIONS;
+    model->tokens = take_words(model, (size_t)N + 1);
+    model->order = take_words(model, (size_t)N);
+    model->lnf = take_normed(model, NULL);
+    for (int l = 0; l < L; l++) lay_out_block(model, &model->blocks[l]);
     model->blocks[L].input = take_rows(model, N, C);
+    model->arena.kind = LOGITS;
     model->logits = take_rows(model, model->head_rows, model->config.Vp);
     model->results = take_words(model, (size_t)N + 1);
 
+    model->arena.kind = SCRATCH;
     model->dresidual = take_rows(model, N, C);
     model->dnarrow = take_rows(model, N, C);
     model->dwide = take_rows(model, N, 4 * C);
-    model->delta = take_words(model, queries);
+    model->delta = take_words(model, count_queries(model));
     model->workspace = arena_take(&model->arena, model->ops->workspace_bytes(C));
+    if (model->optimizer == OPTIMIZER_MUON) model->muon = muon_take_scratch(&model->arena, C);
 }
 
-GPT2 gpt2_create(const Backend *ops, const Job *job, const Options *options) {
-    int N = job->B * job->T;
-    // Each chunk of the head rewrites wte's whole gradient, which costs 3% of a GPU step at 4,096 tokens.
-    int head_rows = ops->precision == PRECISION_BF16 ? 4096 : 1024;
+static GPT2 measured_model(const Backend *ops, const Config *config, int T, Fit fit, Optimizer optimizer) {
     GPT2 model = {
         .ops = ops,
-        .config = job->config,
-        .B = job->B,
-        .T = job->T,
-        .head_rows = min(N, head_rows),
-        .recompute = (Recompute)options->recompute,
-        .optimizer = (Optimizer)options->optimizer,
-        .parameter_count = model_parameter_count(&job->config),
-        .arena = {.backend = ops},
-        .blocks = host_allocate((size_t)job->config.L + 1, sizeof(Block)),
-        .host_order = host_allocate((size_t)N, sizeof(int32_t)),
-        .host_token_counts = host_allocate((size_t)job->config.V + 1, sizeof(int32_t)),
-        .host_results = host_allocate((size_t)N + 1, sizeof(float)),
+        .config = *config,
+        .B = fit.slice,
+        .T = T,
+        .head_rows = fit.head_rows,
+        .recompute = fit.recompute,
+        .offloaded = fit.offload,
+        .optimizer = optimizer,
+        .parameter_count = model_parameter_count(config),
+        .blocks = host_allocate((size_t)config->L + 1, sizeof(Block)),
     };
-    lay_out(&model);
-    size_t bytes = model.arena.used;
-    model.arena = (Arena){.backend = ops, .memory = ops->allocate(bytes)};
-    if (!model.arena.memory)
-        fail(EXIT_DEVICE,
-             "%s: has no room for the %zu MiB that this run needs. Lower -b (-d %d keeps the tokens in a "
-             "step), "
-             "add -r 2, or choose a smaller model.",
-             ops->name, bytes >> 20, N * job->batches_per_step);
-    lay_out(&model);
-    ops->use_workspace(model.workspace, ops->workspace_bytes(job->config.C));
+    lay_out(&model, NULL, NULL);
     return model;
 }
 
-void gpt2_start_from(GPT2 *model, float *parameters) {
-    const Backend *ops = model->ops;
-    size_t P = model->parameter_count;
-    ops->upload(model->master, parameters, P * sizeof(float));
-    if (model->params != model->master) {
-        narrow_from_fp32(ops->precision, parameters, P);
-        ops->upload(model->params, parameters, bytes_of(model, P));
+Footprint gpt2_measure(const Backend *ops, const Config *config, int T, Fit fit, Optimizer optimizer) {
+    GPT2 model = measured_model(ops, config, T, fit, optimizer);
+    free(model.blocks);
+    return (Footprint){model.arena, model.pinned.used};
+}
+
+bool gpt2_allocate(GPT2 *model, const Backend *ops, const Config *config, int T, Fit fit,
+                   Optimizer optimizer) {
+    *model = measured_model(ops, config, T, fit, optimizer);
+    void *memory = ops->allocate(model->arena.used);
+    if (!memory) {
+        free(model->blocks);
+        return false;
     }
-    free(parameters);
-    ops->zero(model->grads, P * sizeof(float)); // positions past T never get a gradient
-    ops->zero(model->m, P * sizeof(float));
-    ops->zero(model->v, P * sizeof(float));
+    lay_out(model, memory, fit.offload ? ops->allocate_pinned(model->pinned.used) : NULL);
+    ops->use_workspace(model->workspace, ops->workspace_bytes(config->C));
+    size_t N = (size_t)model->B * (size_t)T;
+    model->host_order = host_allocate(N, sizeof(int32_t));
+    model->host_token_counts = host_allocate((size_t)config->V + 1, sizeof(int32_t));
+    model->host_results = host_allocate(N + 1, sizeof(float));
+    return true;
 }
 
 void gpt2_free(GPT2 *model) {
     model->ops->release(model->arena.memory);
+    if (model->offloaded) model->ops->release_pinned(model->pinned.memory);
     free(model->blocks);
     free(model->host_order);
     free(model->host_token_counts);
     free(model->host_results);
+}
+
+static void store_weights(void *context, size_t offset, float *values, size_t count) {
+    const GPT2 *model = context;
+    if (has_master(model) && model->offloaded)
+        memcpy(model->state.master + offset, values, count * sizeof *values);
+    else if (has_master(model))
+        model->ops->upload(model->state.master + offset, values, count * sizeof *values);
+    narrow_from_fp32(model->ops->precision, values, count);
+    model->ops->upload((char *)model->params + bytes_of(model, offset), values, bytes_of(model, count));
+}
+
+void gpt2_start(GPT2 *model, const Options *options) {
+    if (is_model_path(options->model))
+        model_file_read(options->model, store_weights, model);
+    else
+        model_initialize(&model->config, (uint32_t)options->seed, store_weights, model);
+    size_t bytes = model->parameter_count * sizeof(float);
+    model->ops->zero(model->grads, bytes); // positions past T never get a gradient
+    for (int i = 0; i < 2; i++) {
+        float *moment = i ? model->state.v : model->state.m;
+        if (model->offloaded)
+            memset(moment, 0, bytes);
+        else
+            model->ops->zero(moment, bytes);
+    }
+}
+
+void gpt2_write(const GPT2 *model, OutputFile *file, const void *device, size_t bytes) {
+    enum { PIECE = 1 << 22 };
+    void *piece = host_allocate(PIECE, 1);
+    for (size_t done = 0; done < bytes; done += PIECE) {
+        size_t size = bytes - done < PIECE ? bytes - done : PIECE;
+        model->ops->download(piece, (const char *)device + done, size);
+        output_write(file, piece, size);
+    }
+    free(piece);
+}
+
+static State state_at(State state, size_t offset) {
+    return (State){state.master + offset, state.m + offset, state.v + offset};
+}
+
+static void copy_state(const GPT2 *model, State to, State from, size_t count, bool to_device) {
+    if (has_master(model)) model->ops->copy_pinned(to.master, from.master, count * sizeof(float), to_device);
+    model->ops->copy_pinned(to.m, from.m, count * sizeof(float), to_device);
+    model->ops->copy_pinned(to.v, from.v, count * sizeof(float), to_device);
+}
+
+State gpt2_borrow_state(const GPT2 *model, size_t offset, size_t count) {
+    State home = state_at(model->state, offset), piece = model->piece;
+    if (!model->offloaded) return home;
+    if (!has_master(model)) piece.master = home.master; // the weights themselves, which never leave
+    copy_state(model, piece, home, count, true);
+    return piece;
+}
+
+void gpt2_return_state(const GPT2 *model, size_t offset, size_t count) {
+    if (model->offloaded) copy_state(model, state_at(model->state, offset), model->piece, count, false);
 }

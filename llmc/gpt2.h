@@ -23,19 +23,34 @@ typedef struct {
     void *fc, *gelu; // (N, 4C)
 } Block;
 
+// The optimizer's, in fp32. If the weights are fp32 too, `master` is the weights.
+typedef struct {
+    float *master, *m, *v;
+} State;
+
+// The choices that trade speed for memory. None changes what is learned.
+typedef struct {
+    int slice;     // sequences at a time, out of a batch
+    int head_rows; // tokens that the LM head takes at a time, so that the logits are never whole
+    Recompute recompute;
+    bool offload; // keeps the State in pinned host memory
+} Fit;
+
 typedef struct {
     const Backend *ops;
     Config config;
-    int B, T;
-    int head_rows; // the LM head takes this many tokens at a time, so the logits are never whole
+    int B, T, head_rows; // B is the slice
     Recompute recompute;
+    bool offloaded;
     Optimizer optimizer;
     size_t parameter_count;
-    Arena arena;
+    Arena arena, pinned;
 
-    void *params;  // (P) in the back end's precision
-    float *master; // (P) in fp32, where it is params itself
-    float *grads, *m, *v;
+    void *params; // (P) in the back end's precision
+    float *grads;
+    State state;
+    State piece; // where offloaded state visits the device
+    size_t piece_size;
     MuonScratch muon;
 
     int32_t *tokens; // (N + 1) the inputs, and one further on their targets
@@ -55,11 +70,24 @@ typedef struct {
     float *host_results;
 } GPT2;
 
-GPT2 gpt2_create(const Backend *ops, const Job *job, const Options *options);
+typedef struct {
+    Arena device;
+    size_t host_bytes;
+} Footprint;
+
+// The first is the second run dry. The second returns false if the device has no room.
+Footprint gpt2_measure(const Backend *ops, const Config *config, int T, Fit fit, Optimizer optimizer);
+bool gpt2_allocate(GPT2 *model, const Backend *ops, const Config *config, int T, Fit fit,
+                   Optimizer optimizer);
 void gpt2_free(GPT2 *model);
 
-// Takes over `parameters`, and frees them before the optimizer's memory is touched.
-void gpt2_start_from(GPT2 *model, float *parameters);
+// Weights come and go in pieces, so that the host never holds a second copy of a model that barely fits.
+void gpt2_start(GPT2 *model, const Options *options);
+void gpt2_write(const GPT2 *model, OutputFile *file, const void *device, size_t bytes);
+
+// The state of up to piece_size parameters, on the device until it is returned.
+State gpt2_borrow_state(const GPT2 *model, size_t offset, size_t count);
+void gpt2_return_state(const GPT2 *model, size_t offset, size_t count);
 
 static inline int min(int a, int b) { return a < b ? a : b; }
 

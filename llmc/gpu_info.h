@@ -22,6 +22,7 @@ enum { MOST_GPUS = 128 };
 typedef struct {
     char name[256], target[32]; // gfx1100 or sm_90
     int compute_units;          // as the runtime counts them: on RDNA, pairs of CUs
+    int wave_size;
     size_t memory_bytes;
     int pci_domain, pci_bus, pci_device;
     bool integrated;
@@ -38,6 +39,7 @@ typedef struct {
     const char *why_none; // if it returned NULL
     GpuRuntime runtime;
     GpuInfo info;
+    size_t free_bytes; // that other programs left
     GemmTile gemm_tile;
     // For the self-test: the size of GPU that launchers split products for, and who hears of each launch.
     int *compute_units;

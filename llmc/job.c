@@ -87,6 +87,7 @@ Job job_open(const Options *options) {
             "GPT-2 124M and Tiny Shakespeare are not both here, so this trains a small byte-level model on "
             "llmhip's own docs and sources.");
     choose_batch(&job, options);
+    if (options->plan) return job; // which needs only shapes
     open_data(&job, options);
     open_tokenizer(&job, options);
     return job;
@@ -98,13 +99,10 @@ void job_close(Job *job) {
     tokenizer_free(&job->tokenizer);
 }
 
-float *job_initial_parameters(const Job *job, const Options *options) {
-    float *parameters = host_allocate(model_parameter_count(&job->config), sizeof *parameters);
-    if (is_model_path(options->model))
-        model_file_read(options->model, parameters);
-    else
-        model_initialize(&job->config, (uint32_t)options->seed, parameters);
-    return parameters;
+void job_slice(Job *job, int slice) {
+    job->train.slice = job->val.slice = slice;
+    job->batches_per_step *= job->B / slice;
+    job->val_batches *= job->B / slice;
 }
 
 void job_suggest_gpt2(const char *program) {

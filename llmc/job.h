@@ -9,7 +9,8 @@
 typedef struct {
     Config config;
     int B, T;
-    int batches_per_step, steps, val_batches;
+    int steps, batches_per_step;
+    int64_t val_batches;
     Loader train, val; // either is empty if the run has no use for it
     Tokenizer tokenizer;
     int start_token; // of a sample
@@ -18,8 +19,8 @@ typedef struct {
 Job job_open(const Options *options);
 void job_close(Job *job);
 
-// The parameters to start from, in fp32, for free().
-float *job_initial_parameters(const Job *job, const Options *options);
+// From now on the loaders serve each batch in slices of this many sequences, and the counts are of slices.
+void job_slice(Job *job, int slice);
 
 // Prints the commands that lead from the built-in text to GPT-2 124M.
 void job_suggest_gpt2(const char *program);

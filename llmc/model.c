@@ -117,28 +117,22 @@ Config config_from_descriptor(const char *descriptor) {
     return config;
 }
 
-void model_initialize(const Config *config, uint32_t seed, float *parameters) {
-    const float deviation = 0.02f;
-    Mersenne generator = mersenne_seed(seed);
-    size_t C = (size_t)config->C;
-    fill_normal(&generator, parameters + model_tensor(config, WTE).offset, (size_t)config->V * C, deviation);
-    fill_normal(&generator, parameters + model_tensor(config, WPE).offset, (size_t)config->max_T * C,
-                deviation);
-
+void model_initialize(const Config *config, uint32_t seed, WeightSink *sink, void *context) {
     // The two projections of every layer add up in the residual stream, so they start smaller.
-    float projection_deviation = deviation * (1 / sqrtf(2 * (float)config->L));
-    const TensorKind matrices[] = {QKV_W, ATTPROJ_W, FC_W, FCPROJ_W};
-    for (size_t layer = 0; layer < (size_t)config->L; layer++)
-        for (int i = 0; i < 4; i++) {
-            Tensor tensor = model_tensor(config, matrices[i]);
+    const float deviation = 0.02f, projection_deviation = deviation * (1 / sqrtf(2 * (float)config->L));
+    Mersenne generator = mersenne_seed(seed);
+    for (int layer = 0; layer < config->L; layer++) // the order of the draws is llm.c's
+        for (TensorKind kind = WTE; kind < TENSOR_KINDS; kind++) {
+            Tensor tensor = model_tensor(config, kind);
+            if (layer >= tensor.layers) continue;
             size_t size = tensor_layer_size(tensor);
-            fill_normal(&generator, parameters + tensor.offset + layer * size, size,
-                        i % 2 ? projection_deviation : deviation);
+            float *values = host_allocate(size, sizeof *values);
+            if (tensor.is_matrix)
+                fill_normal(&generator, values, kind == WTE ? (size_t)config->V * (size_t)config->C : size,
+                            kind == ATTPROJ_W || kind == FCPROJ_W ? projection_deviation : deviation);
+            if (kind == LN1_W || kind == LN2_W || kind == LNF_W)
+                for (size_t i = 0; i < size; i++) values[i] = 1;
+            sink(context, tensor.offset + (size_t)layer * size, values, size);
+            free(values);
         }
-
-    const TensorKind gains[] = {LN1_W, LN2_W, LNF_W};
-    for (int i = 0; i < 3; i++) {
-        Tensor tensor = model_tensor(config, gains[i]);
-        for (size_t j = 0; j < tensor_size(tensor); j++) parameters[tensor.offset + j] = 1;
-    }
 }

@@ -50,5 +50,7 @@ void config_check(const Config *config, const char *source);
 // From "d12", "gpt3:c768", "d12,context=4096" or "layers=2,channels=128,heads=2,vocab=257,context=128".
 Config config_from_descriptor(const char *descriptor);
 
-// GPT-2's initial weights, into zeroed memory.
-void model_initialize(const Config *config, uint32_t seed, float *parameters);
+// Is handed every parameter once, a piece at a time, and may overwrite the piece.
+typedef void WeightSink(void *context, size_t offset, float *values, size_t count);
+
+void model_initialize(const Config *config, uint32_t seed, WeightSink *sink, void *context);

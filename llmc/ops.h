@@ -204,6 +204,11 @@ typedef struct {
     void (*download)(void *host, const void *device, size_t bytes); // waits for all earlier work
     void (*guard)(void *gap, size_t bytes); // NULL, or watches a gap in an allocation for stray accesses
 
+    // Host memory that a GPU can copy to and from in its turn, while the host goes on. NULL on the CPU.
+    void *(*allocate_pinned)(size_t bytes); // exits when memory runs out
+    void (*release_pinned)(void *memory);
+    void (*copy_pinned)(void *to, const void *from, size_t bytes, bool to_device);
+
     // Scratch memory, to be given before any operation runs. Layer norms may then be up to C wide and
     // biases up to 4 * C.
     size_t (*workspace_bytes)(int C);

@@ -16,7 +16,7 @@
 #define DEFAULT_FP32_MODEL "gpt2_124M.bin"
 #define DEFAULT_TOKENIZER "gpt2_tokenizer.bin"
 
-typedef enum { TEXT, INTEGER, NUMBER, CHOICE, DEVICE, SWITCH } ValueKind;
+typedef enum { TEXT, INTEGER, NUMBER, CHOICE, DEVICE, SIZE, SWITCH } ValueKind;
 
 typedef struct {
     const char *short_name, *long_name;
@@ -48,7 +48,12 @@ static const Flag flags[] = {
     {"-s", "--sample-every", INTEGER, FIELD(sample_every), "N", "20", "steps between samples; 0 is off", 0},
     {"-g", "--sample-length", INTEGER, FIELD(sample_length), "N", "64", "tokens in a sample, counting its start token", 1},
     {"-a", "--overfit", CHOICE, FIELD(overfit), "0|1", "0", "1 trains on the start of the -j data at every step", 0},
-    {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2", "1", "to save memory: 1 GELU, 2 layer norms too", 0},
+    {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2|3", NULL, "1 GELU, 2 layer norms too, 3 whole blocks (1, or more to fit)", 0},
+    {NULL, "--slice", INTEGER, FIELD(slice), "N", NULL, "sequences of a batch at a time (all, or fewer to fit)", 1},
+    {NULL, "--head-chunk", INTEGER, FIELD(head_rows), "N", NULL, "tokens whose logits exist at a time (up to 4096, or fewer to fit)", 1},
+    {NULL, "--offload", CHOICE, FIELD(offload), "0|1", NULL, "1 keeps a GPU's optimizer state in host memory (0, or 1 to fit)", 0},
+    {NULL, "--memory", SIZE, FIELD(memory), "SIZE", NULL, "use at most this much of the device, as in 8GiB", 0},
+    {NULL, "--plan", SWITCH, FIELD(plan), "", NULL, "print the memory plan and exit; with --memory, for any card", 0},
     {NULL, "--device", DEVICE, FIELD(device), "auto|cpu|gpu|gpu:N", "auto", "where to train", 0},
     {NULL, "--precision", CHOICE, FIELD(precision), "fp32|bf16", NULL, "(bf16 on a GPU, fp32 on the CPU)", 0},
     {NULL, "--optimizer", CHOICE, FIELD(optimizer), "adamw|muon", "adamw", "muon takes the blocks' matrices from AdamW", 0},
@@ -101,6 +106,23 @@ static float parse_number(const char *flag, const char *text) {
     return value;
 }
 
+static size_t parse_size(const char *flag, const char *text) {
+    static const struct {
+        const char *name;
+        double bytes;
+    } units[] = {{"B", 1},        {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30},
+                 {"TiB", 0x1p40}, {"kB", 1e3},     {"MB", 1e6},     {"GB", 1e9},
+                 {"TB", 1e12},    {"K", 0x1p10},   {"M", 0x1p20},   {"G", 0x1p30}};
+    char *end;
+    double number = strtod(text, &end);
+    for (int i = 0; i < COUNT(units); i++) {
+        double bytes = number * units[i].bytes;
+        if (strcasecmp(end + (*end == ' '), units[i].name) == 0 && bytes >= 1 && bytes < 0x1p60)
+            return (size_t)bytes;
+    }
+    fail(EXIT_USAGE, "%s %s: expected a size with its unit, such as 8GiB, 12GB or 500MiB.", flag, text);
+}
+
 static int parse_choice(const char *flag, const char *text, const char *choices) {
     const char *choice = choices;
     for (int index = 0; *choice; index++) {
@@ -125,6 +147,7 @@ static void set(Options *options, const Flag *flag, const char *name, const char
     case NUMBER: *(float *)field = parse_number(name, text); break;
     case CHOICE: *(int *)field = parse_choice(name, text, flag->value); break;
     case DEVICE: *(DeviceChoice *)field = parse_device(name, text, flag->value); break;
+    case SIZE: *(size_t *)field = parse_size(name, text); break;
     case SWITCH: *(int *)field = 1; break;
     }
 }
@@ -195,7 +218,12 @@ static const char *find_tokenizer(const Options *options) {
 }
 
 Options options_parse(int argc, char **argv) {
-    Options defaults = {.T = UNSET, .precision = UNSET};
+    Options defaults = {.T = UNSET,
+                        .precision = UNSET,
+                        .slice = UNSET,
+                        .head_rows = UNSET,
+                        .recompute = UNSET,
+                        .offload = UNSET};
     for (const Flag *flag = flags; flag < flags + COUNT(flags); flag++)
         if (flag->initial) set(&defaults, flag, flag->long_name, flag->initial);
 

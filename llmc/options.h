@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "schedule.h"
 
@@ -16,7 +17,7 @@ typedef struct {
 
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } Optimizer;
 
-typedef enum { RECOMPUTE_NOTHING, RECOMPUTE_GELU, RECOMPUTE_LAYERNORM } Recompute;
+typedef enum { RECOMPUTE_NOTHING, RECOMPUTE_GELU, RECOMPUTE_LAYERNORM, RECOMPUTE_BLOCKS } Recompute;
 
 typedef struct {
     const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
@@ -25,11 +26,13 @@ typedef struct {
     int optimizer; // an Optimizer
     float weight_decay, temperature;
     int val_every, val_batches, sample_every, sample_length;
-    int overfit, recompute;
+    int overfit;
+    int slice, head_rows, recompute, offload; // each pins a choice of the memory plan, unless it is UNSET
+    size_t memory;                            // 0 for no cap
     DeviceChoice device;
     int precision; // a Precision, or UNSET
     int seed, threads;
-    int json, self_test, profile;
+    int json, self_test, profile, plan;
     bool demo; // no files were named and llm.c's are absent, so the built-in text is the data
 } Options;
 

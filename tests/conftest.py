@@ -10,6 +10,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# These test our use of tinygrad, which is the contributor's to supply and no part of CI.
+collect_ignore = [] if os.environ.get("TINYGRAD") else ["test_machine_code.py"]
+
 
 def unavailable(reason):
     """Skip the test, except in CI, which must install everything."""
@@ -42,6 +45,8 @@ def run_make(folder, *arguments):
     result = subprocess.run(
         ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False
     )
+    if "No AMD GPU and no HIP compiler" in result.stdout or "No HIP compiler can build" in result.stderr:
+        unavailable("there is no HIP compiler")
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -5,7 +5,9 @@
 #include <map>
 #include <string>
 
+extern "C" {
 #include "../llmc/arena.h"
+}
 
 using namespace gpu;
 
@@ -85,7 +87,8 @@ int main(int, char **argv) {
     hipStreamCreate(&stream);
     Backend backend = {};
     backend.guard = emulator::guard;
-    Arena arena = {&backend, nullptr, 0};
+    Arena arena = {};
+    arena.backend = &backend;
     hipMalloc(reinterpret_cast<void **>(&arena.memory), 4096);
     auto *out = static_cast<float *>(arena_take(&arena, sizeof(float)));
 

@@ -27,6 +27,9 @@ PLAIN = "KERNEL plain(float *x) { x[THREAD] = 1; }"
 
 @pytest.fixture
 def build(require_tool, tmp_path):
+    require_tool("llvm-objdump-19")
+    require_tool("ld.lld-19")
+
     def build(source, *flags, targets=("gfx1100",), name="program"):
         (tmp_path / "source.hip").write_text(PRELUDE + source)
         command = [require_tool("clang++-19"), "-x", "hip", "-O3", "-nogpulib", "-nogpuinc", "-c", *flags]

@@ -279,20 +279,22 @@ def test_memory_held_by_other_processes(amd, machine):
     machine.write("sys/class/kfd/kfd/proc/812/vram_5000", f"{24540 << 20}\n")
     machine.write("sys/class/kfd/kfd/proc/813/vram_5001", f"{1 << 30}\n")  # on another GPU
     machine.write("proc/812/comm", "ollama\x1b\n")
-    result = amd(gpus="held=24570")
+    result = amd(gpus="held=24575")
     assert result.returncode == 3
     assert (
-        r"hold 24570 of the 24576 MiB on Stand-in GPU: ollama\x1b (pid 812, 24540 MiB). Stop" in result.stderr
+        r"hold 24575 of the 24576 MiB on Stand-in GPU: ollama\x1b (pid 812, 24540 MiB). Stop" in result.stderr
     )
-    assert "has no room" in result.stderr
+    assert "nothing fits" in result.stderr
     assert amd(gpus="held=900").stderr == ""  # a desktop
 
 
 def test_a_little_held_memory_is_blamed_only_if_it_makes_the_difference(amd):
-    needed = int(re.search(r"using (\d+) MiB", amd().stdout)[1])
-    assert "other programs hold 2 of" in amd(gpus=f"memory={needed},held=2").stderr
-    result = amd(gpus=f"memory={needed - 2},held=2")
-    assert "has no room" in result.stderr
+    least = int(re.search(r"needs at least (\d+) MiB", amd("-e", "d6", "--plan", gpus="memory=9").stderr)[1])
+    enough = least * 16 // 15 + 1  # with the runtime's headroom
+    assert amd("-e", "d6", "--plan", gpus=f"memory={enough}").returncode == 0
+    assert "other programs hold 4 of" in amd("-e", "d6", "--plan", gpus=f"memory={enough},held=4").stderr
+    result = amd("-e", "d6", "--plan", gpus=f"memory={enough - 4},held=4")
+    assert "nothing fits" in result.stderr
     assert "other programs" not in result.stderr
 
 
@@ -362,7 +364,7 @@ def test_each_failure_has_its_call_cause_and_next_step(amd, fault, phrases):
 
 
 def test_a_gpu_lost_in_mid_run(amd):
-    result = amd(faults="hipStreamSynchronize:2++:719")
+    result = amd(faults="hipStreamSynchronize:3++:719")  # the first wait is the tuner's
     assert_stops(result, "hipStreamSynchronize(", "hipErrorLaunchFailure (719)", "left the bus", "dmesg")
     assert "step    1/3" in result.stdout
     assert "step    2/3" not in result.stdout

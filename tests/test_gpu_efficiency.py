@@ -76,9 +76,9 @@ def test_the_counter_sees_conflicts_without_the_swizzle(plant, make, tmp_path):
     environment = {"LLMHIP_EMU_ARCH": "gfx1201", "LLMHIP_EMU_COUNTS": str(counts)}
     with Server([binary], "gpu", "bf16", env=environment) as server:
         assert all(result.passed for result in check(server, case(problems.linear_forward, N=8, C=32, OC=8)))
-    # Eight lanes read the same 16 bytes of eight 64-byte rows: four cycles where one would do. There are 8
-    # waves, 2 steps, 2 + 4 fragments, and 4 such groups of lanes.
-    assert json.loads(counts.read_text().splitlines()[0])["lds_conflicts"] == 8 * 2 * 6 * 4 * 3
+    # Eight lanes read the same 16 bytes of eight 64-byte rows: four cycles where one would do. There are 4
+    # waves, 2 steps, 4 + 4 fragments, and 4 such groups of lanes.
+    assert json.loads(counts.read_text().splitlines()[0])["lds_conflicts"] == 4 * 2 * 8 * 4 * 3
 
 
 # How often each tensor has to cross the bus: 2 for one that is read and written.

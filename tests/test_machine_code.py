@@ -17,7 +17,6 @@ from dev.amd.machine_code.corrections import correction
 from dev.amd.machine_code.program import KernelFault, Machine, Program
 from dev.amd.machine_code.tinygrad_isa import Compiler
 
-pytestmark = pytest.mark.skipif(not os.environ.get("TINYGRAD"), reason="TINYGRAD names no checkout")
 LANES = np.arange(32, dtype=np.uint32)
 
 

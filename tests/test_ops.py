@@ -84,11 +84,9 @@ def test_threads_default_to_the_affinity_mask(make, require_tool):
         assert server.name.endswith(", 1 thread)")
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("isa", [isa for isa, (_, flags) in INSTRUCTION_SETS.items() if flags <= CPU_FLAGS])
 def test_cpu_is_right_and_gives_the_same_bits_on_any_number_of_threads(make, isa):
-    name, flags = INSTRUCTION_SETS[isa]
-    if not flags <= CPU_FLAGS:
-        pytest.skip(f"this CPU has no {name}")
+    name, _ = INSTRUCTION_SETS[isa]
     checksums = []
     for threads in (1, 2, 5):
         with Server(

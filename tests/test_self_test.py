@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]
-OPERATIONS = re.findall(r"void \(\*(\w+)\)\(const [A-Z]\w+ \*\);", (ROOT / "llmc/ops.h").read_text())
+OPERATIONS = re.findall(r"X\((\w+), \w+\)", (ROOT / "llmc/ops.h").read_text())
 ONE_STEP = ["-x", "1", "-b", "1", "-t", "8", "-m", "0", "-s", "0"]
 
 

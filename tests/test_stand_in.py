@@ -46,13 +46,13 @@ int main(int argc, char **argv) {
 
 @pytest.fixture(scope="module")
 def start(make, require_tool, tmp_path_factory):
+    library = make("build/stand_in/libamdhip64.so")
     folder = tmp_path_factory.mktemp("stand_in")
     (folder / "program.hip").write_text(PROGRAM)
     flags = "-x hip -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=5 -fPIC"
     targets = "--offload-arch=gfx1100 --offload-arch=gfx90a:xnack-"
     for command in (f"{flags} {targets} -c program.hip", "program.o -lamdhip64 -o program"):
         subprocess.run([require_tool("clang++-19"), *command.split()], cwd=folder, check=True)
-    library = make("build/stand_in/libamdhip64.so")
 
     def start(commands, **settings):
         variables = {f"LLMHIP_STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}

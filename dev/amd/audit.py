@@ -12,13 +12,13 @@ from dev.amd.targets import Target, find_target
 from llmhip._code_objects import Kernel, read_code_objects
 from llmhip._errors import UserError
 
-# On these, the largest GEMM tile may issue only so many other instructions for each matrix instruction.
+# On these, an aligned bf16 GEMM may issue only so many other instructions for each matrix instruction.
 TUNED_TARGETS = ("gfx1100", "gfx1201", "gfx942")
 FORWARD_LIMIT, TRANSPOSED_LIMIT = 3, 4
 LOAD_BYTES = 16
 
 MULTIPLYING = ("gemm_kernel", "attention_")
-ALIGNED_GEMM = re.compile(r"gemm_kernel<(?P<product>\w+)<bf16>, (?P<rows>\d+), (?P<cols>\d+),.* true>")
+ALIGNED_GEMM = re.compile(r"gemm_kernel<(?P<product>\w+)<bf16>, .* true>")
 LOAD = re.compile(r"(?:global|flat|buffer)_load_(?:d16_)?(?:hi_)?(\w+)")
 NARROWS_EXEC = re.compile(r"v_cmpx_|s_\w+_saveexec|s_(and|xor)\w* exec")
 WIDENS_EXEC = re.compile(r"s_(or|mov)_b\d+ exec")
@@ -138,14 +138,13 @@ def audit_main_loops(processor: str, entries: list[Entry], target: Target) -> It
     gemms = [(entry, match) for entry in entries if (match := ALIGNED_GEMM.fullmatch(entry.name))]
     if not gemms or not target.matrix_instruction:
         return
-    largest = max(int(match["rows"]) * int(match["cols"]) for _, match in gemms)
     width = max(len(entry.name) for entry, _ in gemms)
     print(f"\n{f'{processor}, main loops':<{width}}  matrix  others  ratio  bytes/load")
     for entry, match in gemms:
         if loop := main_loop(entry.code, target):
             sizes = ", ".join(map(str, loop.load_bytes))
             print(f"{entry.name:<{width}}  {loop.matrix:6}  {loop.others:6}  {loop.ratio:5.2f}  {sizes:>10}")
-        if processor in TUNED_TARGETS and int(match["rows"]) * int(match["cols"]) == largest:
+        if processor in TUNED_TARGETS:
             limit = FORWARD_LIMIT if match["product"] == "ForwardProduct" else TRANSPOSED_LIMIT
             yield from (f"{entry.name} {fault}" for fault in loop_faults(loop, limit))
 

@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <memory>
 #include <vector>
 
 using namespace emulator;
@@ -17,7 +16,6 @@ struct EmulatedStream {
 };
 
 static std::deque<EmulatedStream> streams;
-static std::vector<std::unique_ptr<char[]>> pinned_memory;
 
 const char *hipGetErrorName(hipError_t status) {
     switch (status) {
@@ -42,6 +40,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int) {
     snprintf(properties->name, sizeof properties->name, "%s under the source emulator", family().name);
     snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "%s", family().name);
     properties->totalGlobalMem = MEMORY_BYTES;
+    properties->warpSize = family().wave;
     properties->multiProcessorCount = family().compute_units;
     return hipSuccess;
 }
@@ -63,7 +62,14 @@ hipError_t hipFree(void *memory) {
 }
 
 hipError_t hipHostMalloc(void **memory, size_t bytes, unsigned) {
-    *memory = pinned_memory.emplace_back(new char[bytes]).get();
+    *memory = malloc(bytes);
+    if (*memory) memset(*memory, 0xff, bytes);
+    return *memory ? hipSuccess : hipErrorOutOfMemory;
+}
+
+hipError_t hipHostFree(void *memory) {
+    for (EmulatedStream &stream : streams) hipStreamSynchronize(&stream);
+    free(memory);
     return hipSuccess;
 }
 

@@ -25,7 +25,7 @@ struct dim3 {
 struct hipDeviceProp_t {
     char name[256], gcnArchName[256];
     size_t totalGlobalMem;
-    int multiProcessorCount, integrated, pciDomainID, pciBusID, pciDeviceID;
+    int multiProcessorCount, warpSize, integrated, pciDomainID, pciBusID, pciDeviceID;
 };
 
 const char *hipGetErrorName(hipError_t status);
@@ -36,6 +36,7 @@ hipError_t hipMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 hipError_t hipMalloc(void **memory, size_t bytes);
 hipError_t hipFree(void *memory);
 hipError_t hipHostMalloc(void **memory, size_t bytes, unsigned flags);
+hipError_t hipHostFree(void *memory);
 hipError_t hipStreamCreate(hipStream_t *stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);
 hipError_t hipMemcpyAsync(void *to, const void *from, size_t bytes, hipMemcpyKind kind, hipStream_t stream);

@@ -1,43 +1,43 @@
 """The argument structs of the operations, read from llmc/ops.h so that they are stated once."""
 
+import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-
-from cffi import FFI
+from typing import Any
 
 HEADER = Path(__file__).resolve().parents[2] / "llmc" / "ops.h"
+SCALARS = {"int": ctypes.c_int, "float": ctypes.c_float, "bool": ctypes.c_bool, "size_t": ctypes.c_size_t}
 
 
 @cache
-def _ffi() -> FFI:
-    without_cplusplus = re.sub(r"(?s)#ifdef __cplusplus.*?#endif", "", HEADER.read_text())
-    ffi = FFI()
-    ffi.cdef(re.sub(r"(?m)^ *(#|X\(|FOR_EACH).*", "", without_cplusplus))
-    return ffi
+def _source() -> str:
+    return re.sub("//.*", "", HEADER.read_text())
 
 
-@cache
+def _fields(struct: str) -> Iterator[tuple[str, Any]]:
+    """Read by hand, so that a GPU machine with no network needs nothing beyond PyTorch."""
+    (body,) = re.findall(rf"typedef struct {{([^{{}}]*)}} {struct};", _source())
+    for kind, names in re.findall(r"(?:const )?(\w+) ([^;]+);", body):
+        for pointer, name in re.findall(r"(\*?)(\w+)", names):
+            yield name, ctypes.c_void_p if pointer else SCALARS[kind]
+
+
 def operations() -> dict[str, str]:
     """The name of each operation's struct, by the name of the operation."""
-    return dict(re.findall(r"X\((\w+), (\w+)\)", HEADER.read_text()))
+    return dict(re.findall(r"X\((\w+), (\w+)\)", _source()))
 
 
 def constant(name: str) -> int:
     """The value of an enumerator."""
-    return int(getattr(_ffi().dlopen(None), name))
+    (value,) = re.findall(rf"\b{name} = (\d+)", _source())
+    return int(value)
 
 
 def pack(operation: str, arguments: Mapping[str, float]) -> bytes:
     """The operation's struct, given every one of its fields. Pointers are given as addresses."""
-    ffi = _ffi()
-    struct = operations()[operation]
-    fields = dict(ffi.typeof(struct).fields or [])
+    fields = dict(_fields(operations()[operation]))
     if difference := fields.keys() ^ arguments.keys():
         raise TypeError(f"{operation}: the call and {HEADER.name} differ in {sorted(difference)}")
-    values = {
-        name: ffi.cast(fields[name].type, int(value)) if fields[name].type.kind == "pointer" else value
-        for name, value in arguments.items()
-    }
-    return bytes(ffi.buffer(ffi.new(f"{struct} *", values)))
+    return bytes(type(operation, (ctypes.Structure,), {"_fields_": list(fields.items())})(**arguments))

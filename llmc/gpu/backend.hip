@@ -7,6 +7,7 @@
 #include "../preflight.h"
 #include "launch.h"
 #include "vendor.h"
+#include "workspace.h"
 
 #define CHECK(call) check(call, #call)
 
@@ -29,6 +30,19 @@ void check_launch(hipError_t status, const char *kernel) {
     gpu_suspect(nullptr, true);
 }
 
+static void *allocate_pinned(size_t bytes) {
+    void *memory;
+    CHECK(hipHostMalloc(&memory, bytes, 0));
+    return memory;
+}
+
+static void release_pinned(void *memory) { CHECK(hipHostFree(memory)); }
+
+static void copy_pinned(void *to, const void *from, size_t bytes, bool to_device) {
+    CHECK(hipMemcpyAsync(to, from, bytes, to_device ? hipMemcpyHostToDevice : hipMemcpyDeviceToHost,
+                         context.stream));
+}
+
 // Uploads pass through pinned memory, so that the host can run ahead of the device.
 static constexpr size_t PINNED_BYTES = 16 << 20;
 static char *pinned;
@@ -40,12 +54,13 @@ static void synchronize() {
 }
 
 static void upload(void *device, const void *host, size_t bytes) {
+    if (!pinned) pinned = static_cast<char *>(allocate_pinned(PINNED_BYTES));
     for (size_t done = 0, piece; done < bytes; done += piece) {
         if (pinned_in_flight == PINNED_BYTES) synchronize();
         piece = min(bytes - done, PINNED_BYTES - pinned_in_flight);
         char *staged = pinned + pinned_in_flight, *to = static_cast<char *>(device) + done;
         memcpy(staged, static_cast<const char *>(host) + done, piece);
-        CHECK(hipMemcpyAsync(to, staged, piece, hipMemcpyHostToDevice, context.stream));
+        copy_pinned(to, staged, piece, true);
         pinned_in_flight += ceil_div(piece, 256) * 256;
     }
 }
@@ -55,13 +70,11 @@ void download(void *host, const void *device, size_t bytes) {
     synchronize();
 }
 
-static size_t free_at_start; // what other programs leave
-
 static void *allocate(size_t bytes) {
     void *memory;
     hipError_t status = hipMalloc(&memory, bytes);
     if (status == hipErrorOutOfMemory) {
-        preflight_check_memory(&active_gpu.info, free_at_start, bytes);
+        preflight_check_memory(&active_gpu.info, active_gpu.free_bytes, bytes);
         return nullptr;
     }
     check(status, "hipMalloc");
@@ -70,13 +83,6 @@ static void *allocate(size_t bytes) {
 
 static void release(void *memory) { CHECK(hipFree(memory)); }
 static void zero(void *device, size_t bytes) { CHECK(hipMemsetAsync(device, 0, bytes, context.stream)); }
-
-// Room to cut a weight gradient into enough slices for the largest GPU, and for 256 rows of other partial
-// sums.
-static size_t workspace_bytes(int C) {
-    size_t floats = min<size_t>(size_t(16) * C * C, 10 << 20);
-    return max<size_t>(floats, 1024 * size_t(C)) * sizeof(float);
-}
 
 static void use_workspace(void *workspace, size_t bytes) {
     context.workspace = static_cast<float *>(workspace);
@@ -118,7 +124,10 @@ static Backend make_backend(const GpuInfo &info, Precision precision) {
     backend.zero = zero;
     backend.upload = upload;
     backend.download = download;
-    backend.workspace_bytes = workspace_bytes;
+    backend.workspace_bytes = gpu_workspace_bytes;
+    backend.allocate_pinned = allocate_pinned;
+    backend.release_pinned = release_pinned;
+    backend.copy_pinned = copy_pinned;
     backend.use_workspace = use_workspace;
     backend.start_timer = start_timer;
     backend.stop_timer = stop_timer;
@@ -137,6 +146,7 @@ static GpuInfo describe_gpu(int index) {
     // A card that is newer than libdrm has no name.
     snprintf(info.name, sizeof info.name, "%.255s", *properties.name ? properties.name : "unnamed GPU");
     info.compute_units = properties.multiProcessorCount;
+    info.wave_size = properties.warpSize;
     info.memory_bytes = properties.totalGlobalMem;
     info.pci_domain = properties.pciDomainID;
     info.pci_bus = properties.pciBusID;
@@ -171,11 +181,11 @@ static bool select_gpu(int index) {
 
 static void start_gpu() {
     size_t total_bytes;
-    CHECK(hipMemGetInfo(&free_at_start, &total_bytes));
-    preflight_check_memory(&active_gpu.info, free_at_start, 0);
+    CHECK(hipMemGetInfo(&active_gpu.free_bytes, &total_bytes));
+    preflight_check_memory(&active_gpu.info, active_gpu.free_bytes, 0);
     CHECK(hipStreamCreate(&context.stream));
-    CHECK(hipHostMalloc(reinterpret_cast<void **>(&pinned), PINNED_BYTES, 0));
     context.compute_units = active_gpu.info.compute_units;
+    context.wave_size = active_gpu.info.wave_size;
     active_gpu.compute_units = &context.compute_units;
     active_gpu.gemm_tile = gemm_tile_from_environment();
     waits_for_each_kernel = is_switched_on("LLMHIP_SYNC");

@@ -55,14 +55,21 @@ DEVICE Assignment assign(unsigned slices, unsigned tile_rows, unsigned tile_cols
     return {block / tiles, first + within % height, within / height};
 }
 
-constexpr int tile_threads(int cols) { return cols > 128 ? 2 * THREADS : THREADS; }
+// In bf16 a wave takes at least 64 x 64 of the tile, or loading its fragments would outweigh multiplying
+// them.
+template <class Real, int ROWS, int COLS>
+constexpr int tile_threads(int wave_size) {
+    if (std::is_same_v<Real, bf16> && ROWS == 128) return 4 * wave_size;
+    return COLS == 256 ? 2 * THREADS : THREADS;
+}
 
 template <class Product, int ROWS, int COLS, bool ALIGNED>
 DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Real = typename Product::Real;
     using Core = CoreFor<Real>;
     constexpr int DEPTH = 64 / sizeof(typename Core::Stored);
-    constexpr int BLOCK = tile_threads(COLS), WAVE_COLS = min(COLS / 2, 64), WAVES_ACROSS = COLS / WAVE_COLS;
+    constexpr int BLOCK = tile_threads<Real, ROWS, COLS>(WAVE);
+    constexpr int WAVE_COLS = min(COLS / 2, 64), WAVES_ACROSS = COLS / WAVE_COLS;
     constexpr int WAVE_ROWS = ROWS / (BLOCK / WAVE / WAVES_ACROSS);
     constexpr int M = WAVE_ROWS / Core::ROWS, N = WAVE_COLS / Core::COLS;
     using A = Operand<Real, ROWS, DEPTH, Product::A_TRANSPOSED, ALIGNED, BLOCK>;
@@ -133,7 +140,7 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
 
 // A tile too large for this family is left empty. The tuner never chooses it.
 template <class Product, int ROWS, int COLS, bool ALIGNED>
-KERNEL(tile_threads(COLS))
+KERNEL(COLS == 256 ? 2 * THREADS : THREADS)
 gemm_kernel([[maybe_unused]] Gemm gemm, [[maybe_unused]] Product product) {
     constexpr GemmTile TILE = COLS == 256 ? TILE_256X256 : ROWS == 256 ? TILE_256X128 : TILE_128X128;
     if constexpr (TILE <= CoreFor<typename Product::Real>::LARGEST_TILE)
@@ -173,7 +180,7 @@ inline void split_depth(Gemm &gemm) {
 template <int ROWS, int COLS, bool ALIGNED, class Product>
 void launch_tiles(const char *name, Gemm gemm, Product product) {
     launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices,
-           tile_threads(COLS), gemm, product);
+           tile_threads<typename Product::Real, ROWS, COLS>(context.wave_size), gemm, product);
 }
 
 template <bool ALIGNED, class Product>

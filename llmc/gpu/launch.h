@@ -1,5 +1,5 @@
-// The host side of the kernels. It knows nothing of wave sizes or matrix cores: a launch has the same shape
-// on every GPU, so one binary serves them all.
+// The host side of the kernels. It tests no architecture, so one binary serves every GPU that it has code
+// for.
 #pragma once
 
 #include "../ops.h"
@@ -9,7 +9,7 @@ namespace gpu {
 
 struct Context {
     Precision precision;
-    int compute_units;
+    int compute_units, wave_size;
     hipStream_t stream;
     float *workspace; // for partial sums, which are added in a fixed order where others would use atomics
     size_t workspace_floats;

@@ -20,6 +20,7 @@
 #define hipGetDeviceCount cudaGetDeviceCount
 #define hipGetDeviceProperties cudaGetDeviceProperties
 #define hipGetErrorName cudaGetErrorName
+#define hipHostFree cudaFreeHost
 #define hipHostMalloc cudaHostAlloc
 #define hipLaunchKernel cudaLaunchKernel
 #define hipMalloc cudaMalloc

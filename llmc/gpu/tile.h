@@ -7,7 +7,7 @@
 namespace gpu {
 
 constexpr int THREADS = 256,
-              WAVES = THREADS / WAVE; // in a block that multiplies, but for the largest GEMM tile
+              WAVES = THREADS / WAVE; // in a block that multiplies, unless its tile says otherwise
 
 // What a load finds past the edge of a matrix.
 enum class Edge {

@@ -30,7 +30,7 @@ static Shard read_header(const char *path) {
 }
 
 static Loader start(Shard *shards, int count, LoaderSettings settings) {
-    Loader loader = {.settings = settings, .shards = shards, .shard_count = count};
+    Loader loader = {.settings = settings, .shards = shards, .shard_count = count, .slice = settings.B};
     const Shard *longest = shards;
     for (int i = 0; i < count; i++) {
         loader.tokens += shards[i].tokens;
@@ -87,9 +87,10 @@ void loader_rewind(Loader *loader) {
     loader->generator = mersenne_seed(loader->settings.seed);
     fill_identity(loader->shard_order, loader->shard_count);
     enter_shard(loader, 0);
+    loader->served = loader->settings.B;
 }
 
-const int32_t *loader_next(Loader *loader) {
+static void read_batch(Loader *loader) {
     while (loader->batch_position == loader->batch_count) // a short shard has no batches at all
         enter_shard(loader, (loader->shard_position + 1) % loader->shard_count);
     const Shard *shard = current_shard(loader);
@@ -108,7 +109,13 @@ const int32_t *loader_next(Loader *loader) {
                  "with the model's own tokenizer.",
                  shard->path, first + i, loader->batch[i], loader->settings.V);
     }
-    return loader->batch;
+    loader->served = 0;
+}
+
+const int32_t *loader_next(Loader *loader) {
+    if (loader->served == loader->settings.B) read_batch(loader);
+    loader->served += loader->slice;
+    return loader->batch + (ptrdiff_t)(loader->served - loader->slice) * loader->settings.T;
 }
 
 void loader_close(Loader *loader) {

@@ -30,6 +30,7 @@ typedef struct {
     InputFile file;
     uint16_t *stored;
     int32_t *batch;
+    int slice, served; // sequences that a call returns, and that the current batch has given
 } Loader;
 
 // Checks every header. `flag` is the one that gave the pattern.
@@ -38,5 +39,5 @@ Loader loader_of_text(const unsigned char *text, int length, LoaderSettings sett
 void loader_rewind(Loader *loader);
 void loader_close(Loader *loader);
 
-// B * T + 1 tokens, valid until the next call: the inputs, and one further on their targets.
+// slice * T + 1 tokens, valid until the next call: the inputs, and one further on their targets.
 const int32_t *loader_next(Loader *loader);

@@ -1,11 +1,11 @@
 #include "model_file.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "../fail.h"
 #include "../precision.h"
-#include "file.h"
 
 enum { VERSION_FP32 = 3, VERSION_BF16 = 5 };
 
@@ -42,25 +42,30 @@ Config model_file_config(const char *path) {
     return config;
 }
 
-void model_file_read(const char *path, float *parameters) {
+void model_file_read(const char *path, WeightSink *sink, void *context) {
+    enum { PIECE = 1 << 20 };
     Config config;
     Precision precision;
     InputFile file = open_model(path, &config, &precision);
-    size_t count = model_parameter_count(&config);
-    input_read(&file, parameters, count * precision_bytes(precision));
+    float *values = host_allocate(PIECE, sizeof *values);
+    for (size_t offset = 0, total = model_parameter_count(&config); offset < total; offset += PIECE) {
+        size_t count = total - offset < PIECE ? total - offset : PIECE;
+        input_read(&file, values, count * precision_bytes(precision));
+        widen_to_fp32(precision, values, count);
+        for (size_t i = 0; i < count; i++)
+            if (!isfinite(values[i]))
+                fail(EXIT_BAD_INPUT,
+                     "%s: weight %zu is %f. Start from an earlier model, or convert it again.", path,
+                     offset + i, values[i]);
+        sink(context, offset, values, count);
+    }
+    free(values);
     input_close(&file);
-    widen_to_fp32(precision, parameters, count);
-    for (size_t i = 0; i < count; i++)
-        if (!isfinite(parameters[i]))
-            fail(EXIT_BAD_INPUT, "%s: weight %zu is %f. Start from an earlier model, or convert it again.",
-                 path, i, parameters[i]);
 }
 
-void model_file_write(const char *path, const Config *config, Precision precision, const void *parameters) {
+OutputFile model_file_create(const char *path, const Config *config, Precision precision) {
     int32_t version = precision == PRECISION_BF16 ? VERSION_BF16 : VERSION_FP32;
     int32_t header[HEADER_INTS] = {MAGIC_MODEL, version,    config->max_T, config->V,
                                    config->L,   config->NH, config->C,     config->Vp};
-    OutputFile file = output_create(path, header);
-    output_write(&file, parameters, model_parameter_count(config) * precision_bytes(precision));
-    output_finish(&file);
+    return output_create(path, header);
 }

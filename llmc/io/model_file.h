@@ -3,10 +3,13 @@
 
 #include "../model.h"
 #include "../ops.h"
+#include "file.h"
 
 bool is_model_path(const char *text);
 
 // Reads only the header, and checks it against the file's size.
 Config model_file_config(const char *path);
-void model_file_read(const char *path, float *parameters);
-void model_file_write(const char *path, const Config *config, Precision precision, const void *parameters);
+void model_file_read(const char *path, WeightSink *sink, void *context);
+
+// Writes the header. The parameters are to follow.
+OutputFile model_file_create(const char *path, const Config *config, Precision precision);

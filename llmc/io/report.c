@@ -14,13 +14,14 @@
 #include "../precision.h"
 #include "../zscore.h"
 
-static bool as_json;
+static bool as_json, notes_muted;
 static FILE *log_file;
 static RunSummary run;
 static ZScoreWindow losses, norms;
 static double smoothed_rate, seconds_after_first_step;
 
-void report_as_json(bool json) {
+void report_configure(bool json, bool plan) {
+    notes_muted = json && plan;
     as_json = json;
     setvbuf(stdout, NULL, _IOLBF, 0);
     setlocale(LC_CTYPE, "C.UTF-8");
@@ -33,7 +34,7 @@ void report_log_to(const char *path) {
 }
 
 // Leaves out control codes and broken UTF-8: a model can emit any bytes, and a terminal would obey them.
-static void print_text(const char *text) {
+void report_text(const char *text) {
     for (const char *end = text + strlen(text); text < end;) {
         wchar_t c;
         int length = (int)mbrtowc(&c, text, (size_t)(end - text), &(mbstate_t){0});
@@ -51,11 +52,12 @@ static void print_event(const char *event, const char *key, const char *before, 
         printf("{\"event\":\"%s\",\"%s\":\"", event, key);
     else
         fputs(before, stdout);
-    print_text(text);
+    report_text(text);
     puts(as_json ? "\"}" : "");
 }
 
 void report_note(const char *format, ...) {
+    if (notes_muted) return;
     char text[4096];
     va_list arguments;
     va_start(arguments, format);
@@ -70,7 +72,7 @@ void report_sample(const char *text, const int32_t *tokens, int count, double se
         for (int i = 0; i < count; i++) printf("%s%d", i ? "," : "", tokens[i]);
     }
     fputs(as_json ? "],\"text\":\"" : "generating:\n---\n", stdout);
-    print_text(text);
+    report_text(text);
     puts(as_json ? "\"}" : "\n---");
 }
 
@@ -82,17 +84,17 @@ void report_start(const RunSummary *summary) {
     const char *precision = precision_name(run.backend->precision);
     size_t parameters = model_parameter_count(c);
     fputs(as_json ? "{\"event\":\"start\",\"device\":\"" : "device: ", stdout);
-    print_text(run.backend->name);
-    printf(
-        as_json
-            ? "\",\"precision\":\"%s\",\"memory_mib\":%.0f,\"parameters\":%zu,\"layers\":%d,\"channels\":%d,"
-              "\"heads\":%d,\"vocab\":%d,\"context\":%d,\"steps\":%d,\"tokens_per_step\":%d,"
-              "\"batch_size\":%d,\"seq_len\":%d}\n"
-            : ", %s, using %.0f MiB\n"
-              "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n"
-              "run:    %d steps of %d tokens, in batches of %d x %d\n",
-        precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T,
-        run.steps, run.tokens_per_step, run.B, run.T);
+    report_text(run.backend->name);
+    if (as_json) printf("\",\"total_bytes\":%zu,\"host_bytes\":%zu", run.memory_bytes, run.host_bytes);
+    printf(as_json
+               ? ",\"precision\":\"%s\",\"memory_mib\":%.0f,\"parameters\":%zu,\"layers\":%d,\"channels\":%d,"
+                 "\"heads\":%d,\"vocab\":%d,\"context\":%d,\"steps\":%d,\"tokens_per_step\":%d,"
+                 "\"batch_size\":%d,\"seq_len\":%d}\n"
+               : ", %s, using %.0f MiB\n"
+                 "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n"
+                 "run:    %d steps of %d tokens, in batches of %d x %d\n",
+           precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V,
+           c->max_T, run.steps, run.tokens_per_step, run.B, run.T);
 }
 
 // llm.c's formula, and its -100 for a device whose peak is unknown.

@@ -10,7 +10,7 @@ typedef struct {
     const Backend *backend;
     Config config;
     int B, T, tokens_per_step, steps;
-    size_t memory_bytes;
+    size_t memory_bytes, host_bytes;
 } RunSummary;
 
 // One operation, or one shape of a product, summed over the profiled steps.
@@ -21,7 +21,9 @@ typedef struct {
     double seconds, flops, bytes;
 } ProfileRow;
 
-void report_as_json(bool json);
+// A JSON plan is a single object, so nothing else may be printed beside it.
+void report_configure(bool json, bool plan);
+void report_text(const char *text); // with no control codes; in JSON, escaped for a string
 void report_log_to(const char *path);
 
 __attribute__((format(printf, 1, 2))) void report_note(const char *format, ...);

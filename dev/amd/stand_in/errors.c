@@ -1,4 +1,5 @@
 // The names and texts of HIP's errors, and the stand-in's own way to stop.
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,5 +54,6 @@ void give_up(const char *format, ...) {
     vfprintf(stderr, format, arguments);
     fputc('\n', stderr);
     va_end(arguments);
+    signal(SIGABRT, SIG_DFL);
     abort(); // no exit status that a test could take for the program's own
 }
