@@ -78,7 +78,7 @@ int usable_cores(void) {
 static double group_bytes(const char *group) {
     static const char *const names[2][5] = {
         {V2, "memory.max", "memory.current", "active_file", "inactive_file"},
-        {V2 "/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file",
+        {"/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file",
          "total_inactive_file"},
     };
     for (int version = 0; version < 2; version++) {

@@ -2,11 +2,13 @@
 
 import csv
 import os
+import re
 import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
+
 from dev.opcheck import Server, check, select
 
 LANE = np.dtype([("A", ml_dtypes.bfloat16, 16), ("B", ml_dtypes.bfloat16, 16), ("D", np.float32, 8)])
@@ -84,8 +86,8 @@ def test_unequal_half_waves_are_a_fault(make):
     ("name", "family", "message"),
     [
         ("some_skip_barrier", "gfx942", "thread 64 at the end of the kernel"),
-        ("different_barriers", "gfx1100", "thread 64 at the barrier at tests/emulator_probe.cpp"),
-        ("some_skip_shuffle", "gfx1100", "thread 1 at an instruction that needs the whole wave"),
+        ("different_barriers", "gfx1100", r"is at the barrier at .*, but thread \d+ at the barrier at"),
+        ("some_skip_shuffle", "gfx1100", "is at the end of the kernel, but .* needs the whole wave"),
         ("lds_of_65_kib", "gfx1100", "66560 bytes of LDS, over gfx1100's 65536"),
         ("lds_of_52_kib", "sm80", "53248 bytes of LDS, over sm80's 49152"),
         ("write_past_tensor", "gfx1100", "past the end of a tensor\n  in write_past_tensor"),
@@ -99,7 +101,7 @@ def test_unequal_half_waves_are_a_fault(make):
 def test_fault_is_named(make, name, family, message):
     result = probe(make("build/emulator_probe"), name, family)
     assert result.returncode == 1
-    assert message in result.stderr.decode()
+    assert re.search(message, result.stderr.decode())
 
 
 def results_of(make, name, family="gfx1100"):

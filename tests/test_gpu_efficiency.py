@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 import torch
+
 from dev.opcheck import Server, check, problems, select
 from dev.opcheck.cases import case
 from dev.opcheck.checker import execute
-
 from llmhip._shards import write_shard
 from llmhip._synthetic import random_tokens
 from tests.helpers import train

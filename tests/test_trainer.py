@@ -18,7 +18,8 @@ from tests.helpers import train
 
 TINY = Config(layers=2, channels=16, heads=2, vocab=257, context=8)
 STEP_LINE = re.compile(
-    r"step [ \d]{4}/\d+ \| loss \d+\.\d{6} \(([+-]nan|[+-]\d+\.\d\d)z\)\| norm \d+\.\d{4} \(([+-]nan|[+-]\d+\.\d\d)z\)"
+    r"step [ \d]{4}/\d+ \| loss \d+\.\d{6} \(([+-]nan|[+-]\d+\.\d\d)z\)"
+    r"\| norm \d+\.\d{4} \(([+-]nan|[+-]\d+\.\d\d)z\)"
     r"\| lr \d\.\d\de-\d\d \| \d+\.\d\d ms \| -100\.0% bf16 MFU \| \d+ tok/s"
 )
 

@@ -50,7 +50,7 @@ void input_read(InputFile *file, void *data, size_t bytes) {
     if (fread(data, 1, bytes, file->stream) != bytes)
         fail(EXIT_BAD_INPUT, "%s: %s. Copy or make it again.", file->path,
              ferror(file->stream) ? strerror(errno) : "ends before its header says it should");
-}
+} // NOLINT(clang-analyzer-unix.Stream): it takes a read into the header to overwrite the whole struct
 
 void input_close(InputFile *file) {
     if (file->stream) fclose(file->stream);
