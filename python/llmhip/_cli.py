@@ -180,8 +180,8 @@ def explain(log: str, as_json: bool) -> None:
 
     Reads standard input if FILE is absent or "-".
     """
-    from llmhip import _explain
+    from llmhip._explain import explain as explain_log
     from llmhip._findings import print_findings
 
     with click.open_file(log, "rb") as stream:
-        print_findings(_explain.explain(cast(BinaryIO, stream)), as_json)
+        print_findings(explain_log(cast(BinaryIO, stream)), as_json)
