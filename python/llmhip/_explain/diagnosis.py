@@ -70,7 +70,9 @@ def _matches(known: Knowledge) -> list[Match]:
             sighting.quote for r in triggered if r.role != "unknown" for sighting in known.seen[r.id]
         }
         for rule in triggered:
-            found += [Match(rule, s) for s in known.seen[rule.id] if s.quote not in explained][:1]
+            found += [
+                Match(_refined(known, rule), s) for s in known.seen[rule.id] if s.quote not in explained
+            ][:1]
     found.sort(key=lambda match: (get_args(Role).index(match.rule.role), match.sighting.position))
     kept: list[Match] = []
     for match in found:  # each rule once, and each line once

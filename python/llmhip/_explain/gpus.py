@@ -35,7 +35,7 @@ _CARDS = {
 _STAND_INS = {
     **{f"gfx103{step}": "gfx1030" for step in range(1, 7)},
     **{"gfx1011": "gfx1010", "gfx1012": "gfx1010", "gfx90c": "gfx900"},
-    **{"gfx1101": "gfx1100", "gfx1103": "gfx1102", "gfx1152": "gfx1150"},
+    **{"gfx1101": "gfx1100", "gfx1103": "gfx1102", "gfx1151": "gfx1100", "gfx1152": "gfx1150"},
 }
 _DESKTOP_INTEGRATED = "gfx1036"  # two compute units, in every Ryzen 7000 and 9000: nobody means to use it
 
@@ -68,7 +68,10 @@ def gpu_facts(seen: Seen) -> dict[str, str]:
         "stray_integrated": stray,
         "built_for_others": ", ".join(dict.fromkeys(built)) if lacking else "",
         "dropped_target": target if re.fullmatch(r"gfx[678]..|gfx90[02]", target) else "",
-        "rarely_shipped": target if target in _STAND_INS and not posed else "",
+        "rarely_shipped": target
+        if target in _STAND_INS.keys() - {"gfx1101", "gfx1151"} and not posed
+        else "",
+        "rdna4": target if target.startswith("gfx120") else "",
         "apu": target if target in INTEGRATED else "",
         "strix_halo": target if target == "gfx1151" else "",
     }

@@ -47,6 +47,7 @@ def memory_facts(seen: Seen) -> dict[str, str]:
         "fragmented": _size(idle) if fragmented and idle >= elsewhere else "",
         "unfragmented": "It is not fragmentation." if used and not fragmented else "",
         "held_elsewhere": _size(elsewhere) if elsewhere > total / 4 and elsewhere + free > request else "",
+        "small_gpu": _size(total) if 0 < total < 3 * GIB else "",
         "capped": _size(total) if 15 * GIB < total < 16 * GIB else "",
     }
 

@@ -12,7 +12,7 @@ MARGIN = 2048  # more than any one message needs
 # Pasting often loses a colour code's escape character, or spells it out.
 _COLOUR = re.compile(r"\[(?:(?<=\x1b\[)[0-9;?]*[A-Za-z]|[0-9;]+m)")
 _LINE_PREFIXES = re.compile(
-    r"""\n(?:[ \t]*(?:
+    r"""\n(?!\n)(?:[ \t]*(?:
         >                                                             # Markdown
       | \[(?:rank|default)\ ?\d+\]:? | \d{1,4}:(?=\ )                 # torchrun, srun
       | \([\w:]+(?:\ rank=\d+)?\ pid=\d+\)                            # vLLM, Ray

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import BinaryIO, cast
 
@@ -30,14 +31,8 @@ Seen = Mapping[str, list[Sighting]]  # by the name of a rule or clue
 class Scan:
     def __init__(self, stream: BinaryIO, phrases: Iterable[str]) -> None:
         self._sightings: dict[str, list[Sighting]] = defaultdict(list)
-        sought = sorted(set(phrases))
-        # Trying each phrase on each window would take minutes. Their keywords can be sought all at once.
-        options = re2.Options()
-        options.max_mem = 64 << 20
-        keywords = re2.Set.SearchSet(options)
-        for phrase in sought:
-            keywords.Add(re2.escape(keyword(phrase)))
-        keywords.Compile()
+        sought = tuple(dict.fromkeys(phrases))
+        keywords = _keyword_set(sought)
         for window in windows(stream):
             # RE2's stubs have this return a bool.
             for index in cast("list[int] | None", keywords.Match(squeeze(window.text))) or ():
@@ -58,6 +53,18 @@ class Scan:
                 start, end = match.span()
                 quote = _quote(window.text, start, end)
                 known.append(Sighting(window.offset + start, quote, values, window.text[start:][:MARGIN]))
+
+
+@cache
+def _keyword_set(phrases: tuple[str, ...]) -> re2.Set:
+    """Trying each phrase on each window would take minutes. Their keywords can be sought all at once."""
+    options = re2.Options()
+    options.max_mem = 64 << 20
+    keywords = re2.Set.SearchSet(options)
+    for phrase in phrases:
+        keywords.Add(re2.escape(keyword(phrase)))
+    keywords.Compile()
+    return keywords
 
 
 def _matches(phrase: str, window: Window) -> Iterator["re2._Match[str]"]:

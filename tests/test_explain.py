@@ -1,0 +1,185 @@
+"""`llmhip explain` as a user meets it: reported failures, healthy logs, messy pastes and huge files."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+from click.testing import CliRunner
+
+from llmhip._cli import main
+from llmhip._explain import explain, reading
+
+# For each log in failure-logs.json: the root cause, and what its text must say.
+REPORTED = {
+    "launch-refused-7900xtx": ("launch-refused", "PCIe atomics", "-DNDEBUG"),
+    "hip-oom-wsl": ("out-of-memory", "not fragmentation", "3.4 GiB is held outside"),
+    "no-kernel-image-two-devices": ("no-code-for-one-gpu", "integrated"),
+    "silent-cpu-fallback": ("cpu-fallback", "57 days"),
+    "cuda-extension-on-rocm-torch": ("cuda-extension", "mamba_ssm", "--no-build-isolation"),
+    "cuda-oom-long-context": ("out-of-memory", "64 x 8192", "system RAM"),
+    "atomics-pytorch": ("launch-refused", "PCIe atomics"),
+    "atomics-vm-passthrough": ("no-pcie-atomics", "function 0"),
+    "cmake-default-targets": ("no-code", "-DAMDGPU_TARGETS="),
+    "rocblas-gfx1032": ("blas-target", "gfx1032", "export HSA_OVERRIDE_GFX_VERSION=10.3.0"),
+    "wsl-bundled-hsa": ("wsl-runtime", "libhsa-runtime64.so"),
+    "container-group-mismatch": ("container-group", "--group-add"),
+    "strix-halo-firmware": ("strix-halo-firmware", "linux-firmware"),
+    "debug-build-invalid-image": ("debug-build-image", "Release"),
+    "sdpa-math-oom": ("attention-memory", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1"),
+    "hipblaslt-unsupported": ("hipblaslt-target", "Update PyTorch"),
+    "triton-gfx906": ("triton-target", "gfx906"),
+    "pip-isolation-cuda-torch": ("build-isolation", "--no-build-isolation"),
+    "strix-halo-vram-cap": ("apu-memory-cap", "6.16.9"),
+    "ipc-legacy-mode": ("ipc-handle", "HSA_ENABLE_IPC_MODE_LEGACY=0"),
+}
+STEP = "step   12/500 | loss 3.210000 (+0.10z)| norm 1.2000 (-0.30z)| lr 3.00e-04 | 21.00 ms | 9000 tok/s\n"
+FRAGMENTED = (
+    "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 1024.00 MiB (GPU 0; 16.00 GiB total "
+    "capacity; 10.00 GiB already allocated; 0 bytes free; 15.50 GiB reserved in total by PyTorch)"
+)
+NO_CODE = "RuntimeError: HIP error: invalid device function"
+HEALTHY = {
+    "empty": "",
+    "llmhip": "| device | Radeon RX 7900 XTX (gfx1100) |\n" + STEP + "val loss 3.1\nmax error: 1e-6\n",
+    "override": "HSA_OVERRIDE_GFX_VERSION=10.3.0\nDevice 0: AMD Radeon RX 6700 XT, gfx1030 (0x1030)\n" + STEP,
+    "ollama": 'env="map[CUDA_VISIBLE_DEVICES: HIP_VISIBLE_DEVICES: HSA_OVERRIDE_GFX_VERSION:]"\n'
+    'msg="amdgpu version file missing"\nmsg="amdgpu is not supported" gpu_type=gfx1036\n'
+    'msg="inference compute" id=0 library=rocm compute=gfx1100\n',
+    "rccl": "NCCL INFO NET/Plugin: Plugin load returned 2 : librccl-net.so: cannot open shared object file\n"
+    "NCCL INFO Init COMPLETE\nhipGetDevice: Returned hipSuccess\nhipEventQuery: Returned hipErrorNotReady\n",
+    "torch": "/opt/amdgpu/share/libdrm/amdgpu.ids: No such file or directory\ncuda available: True\n"
+    "Attempting to use hipBLASLt on an unsupported architecture! Overriding blas backend to hipblas\n",
+    "build": "hipcc -O3 -Werror --offload-arch=gfx1100 -c error.hip\n1 warning generated. 0 errors\n",
+}
+
+
+def each_line(change):
+    return lambda log: "\n".join(map(change, log.split("\n"))).encode()
+
+
+PASTES = {
+    "crlf": lambda log: log.replace("\n", "\r\n").encode(),
+    "progress bar": lambda log: (" 10%|█   | 1/10\r 20%|██  | 2/10\r" + log).encode(),
+    "colours": each_line(lambda line: re.sub(r"(\w+)", "\x1b[1;31m\\1\x1b[0m", line)),
+    "colours without escapes": each_line(lambda line: f"[1;31m{line}[0m"),
+    "ranks": each_line(lambda line: f"[rank3]: {line}"),
+    "vllm": each_line(lambda line: f"(VllmWorker rank=1 pid=77) ERROR 05-05 17:03:35 [core.py:47] {line}"),
+    "timestamps": each_line(lambda line: f"2025-03-05T21:10:24.2062301Z {line}"),
+    "journal": each_line(lambda line: f"Mar 09 21:00:13 box python[984]: {line}"),
+    "markdown": each_line(lambda line: f"> {line}"),
+    "invalid bytes": lambda log: log.encode().replace(b"rr", b"r\xffr"),
+    "powershell": lambda log: log.encode("utf-16"),
+}
+
+
+def findings(log):
+    return explain(io.BytesIO(log if isinstance(log, bytes) else log.encode()))
+
+
+@pytest.fixture(scope="module")
+def logs(test_data):
+    return {case["id"]: case["log"] for case in json.loads((test_data / "failure-logs.json").read_text())}
+
+
+def test_reported_failures(logs):
+    assert logs.keys() == REPORTED.keys()
+    for name, (rule, *words) in REPORTED.items():
+        root = findings(logs[name])[0]
+        assert (root.id, root.severity) == (rule, "error"), name
+        assert all(word in root.cause + root.fix for word in words), root
+
+
+@pytest.mark.parametrize("paste", PASTES)
+def test_paste_changes_nothing(logs, paste):
+    for log in logs.values():
+        assert findings(PASTES[paste](log)) == findings(log)
+
+
+def test_root_cause_then_follow_on_errors_then_noise():
+    log = (
+        "UserWarning: Can't initialize amdsmi - Error code: 34\n"
+        "[rank1]: RuntimeError: NCCL error: unhandled cuda error\n"
+        f"[rank0]: {FRAGMENTED}\nAborted (core dumped)\n"
+    )
+    result = CliRunner().invoke(main, ["explain", "--json"], input=log, catch_exceptions=False)
+    found = json.loads(result.output)["findings"]
+    assert [(f["id"], f["severity"], f["cause"].startswith("Follow-on")) for f in found] == [
+        ("memory-fragmented", "error", False),
+        ("collective-failed", "warning", True),
+        ("process-died", "warning", True),
+        ("amdsmi-noise", "note", False),
+    ]
+    assert "reserved 5.5 GiB" in found[0]["cause"]
+    assert found[0]["evidence"] == FRAGMENTED
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_log_raises_no_alarm(name):
+    found = findings(HEALTHY[name])
+    assert found[0].id == "nothing-matched"
+    assert {finding.severity for finding in found} == {"note"}
+
+
+def test_unknown_error_is_quoted_and_not_guessed_at():
+    (finding,) = findings(STEP + "ValueError: the moon is in the wrong phase\n")
+    assert (finding.id, finding.evidence) == ("unrecognised", "ValueError: the moon is in the wrong phase")
+
+
+@pytest.mark.parametrize(
+    ("machine", "rule", "advice"),
+    [
+        ("Device 0: AMD Radeon RX 6700 XT", "no-code", "export HSA_OVERRIDE_GFX_VERSION=10.3.0"),
+        ("Device 0: AMD Radeon RX 9070 XT", "no-code", "-DAMDGPU_TARGETS=gfx1201"),
+        ("Device 0: AMD Radeon Graphics, gfx1036", "integrated-gpu", "HIP_VISIBLE_DEVICES"),
+        ("Device 0: AMD Radeon 780M, gfx1103", "no-code", "HSA_OVERRIDE_GFX_VERSION=11.0.2"),
+        ("Device 0: AMD Radeon RX 7900 XTX, gfx1030", "unsafe-override", "gfx1100 pose as gfx1030"),
+        ("HSA_OVERRIDE_GFX_VERSION=10.3.0 on an MI210", "unsafe-override", "gfx90a pose as gfx1030"),
+        ("Device 0: AMD Radeon RX 6600, gfx1030", "no-code", "gfx1032"),
+        ("-DGPU_TARGETS='gfx1030;gfx1100'\nAMD arch: gfx1100", "no-code", "gfx1100"),
+    ],
+)
+def test_targets_decide_between_causes(machine, rule, advice):
+    root = findings(f"{machine}\n{NO_CODE}")[0]
+    assert root.id == rule
+    assert advice in root.cause + root.fix
+
+
+def test_fix_takes_only_the_target_from_the_log():
+    root = findings(f"AMD arch: gfx1201;touch$IFS/x`id`\n{NO_CODE}")[0]
+    assert "=gfx1201 " in root.fix
+    assert "touch" not in root.fix
+
+
+@pytest.mark.parametrize("line_end", ["\n", " "])
+def test_message_may_lie_across_windows(monkeypatch, line_end):
+    monkeypatch.setattr(reading, "CHUNK", 5000)
+    expected = findings(FRAGMENTED)[0].cause
+    padding = STEP.replace("\n", line_end) * 200
+    for start in range(2500, 15000, 97):
+        assert [f.cause for f in findings(padding[:start] + FRAGMENTED + line_end + padding)] == [expected]
+
+
+@pytest.mark.parametrize("line_end", ["\n", " "])
+def test_memory_does_not_grow_with_the_log(tmp_path, line_end):
+    path = tmp_path / "log"
+    path.write_text(STEP.replace("\n", line_end) * 300_000 + NO_CODE)
+    findings(NO_CODE)  # loads the rules
+    tracemalloc.start()
+    with path.open("rb") as stream:
+        root = explain(stream)[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert root.id == "no-code"
+    assert len(root.evidence) < 500
+    assert peak < path.stat().st_size / 2
+
+
+def test_reads_a_pipe():
+    command = [sys.executable, "-m", "llmhip", "explain"]
+    result = subprocess.run(command, input=NO_CODE, capture_output=True, text=True, check=True)
+    assert result.stdout.startswith("error: The program, or one of its libraries, was not compiled for")
+    assert not result.stderr
