@@ -71,6 +71,7 @@ PASTES = {
     "timestamps": each_line(lambda line: f"2025-03-05T21:10:24.2062301Z {line}"),
     "journal": each_line(lambda line: f"Mar 09 21:00:13 box python[984]: {line}"),
     "markdown": each_line(lambda line: f"> {line}"),
+    "no-break spaces": lambda log: log.replace(" ", "\xa0").encode(),
     "invalid bytes": lambda log: log.encode().replace(b"rr", b"r\xffr"),
     "powershell": lambda log: log.encode("utf-16"),
 }

@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -51,4 +52,4 @@ def windows(stream: BinaryIO) -> Iterator[Window]:
 
 def _plain(chunk: str) -> str:
     text = _COLOUR.sub("", chunk.replace("\0", "")).replace("\x1b", "").replace("\ufeff", "")
-    return _LINE_PREFIXES.sub("\n", "\n" + text)[1:]
+    return _LINE_PREFIXES.sub("\n", "\n" + unicodedata.normalize("NFKC", text))[1:]
