@@ -1,6 +1,8 @@
 """Times PyTorch's training step, written as its users would write it."""
 
 import argparse
+import math
+import sys
 from dataclasses import replace
 
 import torch
@@ -43,6 +45,8 @@ def main() -> None:
         torch.autograd.backward(loss)
         norm = optimizer.step().item()
         emit("step", ms=milliseconds(device) - before, loss=loss.item(), norm=norm)
+        if not math.isfinite(norm):  # as when code cached for one instruction set is built for another
+            sys.exit(f"the gradient norm is {norm}. Try an empty TORCHINDUCTOR_CACHE_DIR.")
     end(device)
 
 
