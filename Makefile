@@ -80,7 +80,8 @@ ALL_TARGETS := gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201
 HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
 # Packed fp32 instructions slow the matrix core down and spill. LEAST_WAVES is a register budget, not a promise.
 HIP_LANGUAGE += -fno-slp-vectorize -Wno-pass-failed
-HIP_INSTALL := sudo apt install clang-19 lld-19 libamdhip64-dev (or install ROCm and set ROCM_PATH)
+HIP_INSTALL := install ROCm 6 or 7 and set ROCM_PATH, or for a card up to RDNA 2 or MI250: \
+    sudo apt install clang-19 lld-19 libamdhip64-dev
 
 ifneq ($(filter %amd audit machine-code gpu-check,$(GOALS)),)
 AMD_GPUS := $(shell llmc/gpu/find_hip.sh gpus)
@@ -99,10 +100,10 @@ $(if $(HIP),$(info Leaving out the integrated $(filter-out $(TARGETS),$(AMD_GPUS
 endif
 ifeq ($(HIP),)
 ifneq ($(AMD_GPUS)$(AMDGPU_TARGETS)$(HIPCC),)
-$(error No HIP compiler can build for $(TARGETS); $(BUILD)/hip_probe.log has what was tried. $(HIP_INSTALL))
+$(error No HIP compiler can build for $(TARGETS); $(BUILD)/hip_probe.log has what was tried. To get one, $(HIP_INSTALL))
 endif
 ifneq ($(filter %amd,$(GOALS)),)
-$(info No AMD GPU and no HIP compiler: building the CPU back end alone. For GPU code: $(HIP_INSTALL))
+$(info No AMD GPU and no HIP compiler: building the CPU back end alone. For GPU code, $(HIP_INSTALL))
 endif
 endif
 endif

@@ -333,7 +333,11 @@ static void sample(const GPT2 *model, const Job *job, const Options *options) {
 static void save(const GPT2 *model, const char *folder, int step) {
     char *path = run_folder_model_path(folder, step);
     OutputFile file = model_file_create(path, &model->config, model->ops->precision);
-    gpt2_write(model, &file, model->params, bytes_of(model, model->parameter_count));
+    if (!gpt2_write(model, &file, model->params, model->ops->precision)) {
+        remove(file.temporary_path);
+        fail(EXIT_BAD_INPUT, "step %d: a weight is not finite, so the run has diverged. Lower -l or -c.",
+             step);
+    }
     output_finish(&file);
     report_saved(path);
     free(path);
@@ -369,7 +373,7 @@ static void dump_state(const GPT2 *model, Job *job, const char *path) {
     loader_rewind(&job->train);
     float loss = (float)download_results(model, job->batches_per_step).loss;
     output_write(&file, &loss, sizeof loss);
-    gpt2_write(model, &file, model->grads, model->parameter_count * sizeof(float));
+    gpt2_write(model, &file, model->grads, PRECISION_FP32);
     output_finish(&file);
 }
 
@@ -388,6 +392,7 @@ static void train_step(const GPT2 *model, Job *job, const Options *options, int 
     if (step > 0 || job->steps == 1) profile_begin_step(); // the first step pays for warming up
     compute_gradients(model, &job->train, job->batches_per_step);
     update(model, step, rate, options->weight_decay);
+    if (!options->overfit && step + 1 < job->steps) loader_prefetch(&job->train); // while the device works
     Results results = download_results(model, job->batches_per_step);
     profile_end_step();
     require_finite(results.loss, "loss", step + 1);

@@ -10,32 +10,38 @@
 #include "self_test.h"
 
 static Device within_cap(const Backend *ops, size_t free_bytes, const Options *options) {
-    bool capped = options->memory && (options->plan || options->memory < free_bytes);
-    return (Device){ops, capped ? options->memory : free_bytes, capped && options->plan};
+    if (options->memory && options->plan) return (Device){ops, options->memory, .is_imaginary = true};
+    bool capped = options->memory && options->memory < free_bytes;
+    return (Device){ops, capped ? options->memory : free_bytes,
+                    .is_integrated = ops->allocate_pinned && gpu_is_integrated(&active_gpu.info)};
 }
 
 static void *no_pinned_memory(size_t bytes) {
     fail(EXIT_DEVICE, "a GPU that is not there cannot pin %zu bytes.", bytes);
 }
 
+static const Backend *imaginary_gpu(Precision precision) {
+    static Backend gpu = {.name = "a GPU of that size",
+                          .workspace_bytes = gpu_workspace_bytes,
+                          .allocate_pinned = no_pinned_memory};
+    gpu.precision = precision;
+    return &gpu;
+}
+
+static void check_arithmetic(const Backend *gpu, const Options *options) {
+    if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
+        report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
+    else
+        self_test_briefly(gpu, cpu_open(options->threads));
+}
+
 Device device_open(const Options *options) {
     if (options->device.kind != DEVICE_CPU) {
         Precision precision = options->precision == PRECISION_FP32 ? PRECISION_FP32 : PRECISION_BF16;
-        const Backend *gpu = gpu_open(options->device.index, precision);
-        if (gpu && !options->plan) {
-            if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
-                report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
-            else
-                self_test_briefly(gpu, cpu_open(options->threads));
-        }
+        const Backend *gpu = options->plan && options->memory ? imaginary_gpu(precision)
+                                                              : gpu_open(options->device.index, precision);
+        if (gpu && !options->plan) check_arithmetic(gpu, options);
         if (gpu) return within_cap(gpu, active_gpu.free_bytes, options);
-        if (options->plan && options->memory) {
-            static Backend card = {.name = "a GPU of that size",
-                                   .workspace_bytes = gpu_workspace_bytes,
-                                   .allocate_pinned = no_pinned_memory};
-            card.precision = precision;
-            return within_cap(&card, 0, options);
-        }
         if (options->device.kind == DEVICE_GPU)
             fail(EXIT_DEVICE, "--device gpu: %s. To train on the CPU, use --device cpu.",
                  active_gpu.why_none);

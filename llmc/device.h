@@ -9,6 +9,7 @@ typedef struct {
     const Backend *ops;
     size_t free_bytes; // within --memory
     bool is_imaginary; // a card that --plan --memory asks about, of any size
+    bool is_integrated;
 } Device;
 
 Device device_open(const Options *options);

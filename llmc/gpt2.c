@@ -1,5 +1,6 @@
 #include "gpt2.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -164,15 +165,20 @@ void gpt2_start(GPT2 *model, const Options *options) {
     }
 }
 
-void gpt2_write(const GPT2 *model, OutputFile *file, const void *device, size_t bytes) {
-    enum { PIECE = 1 << 22 };
-    void *piece = host_allocate(PIECE, 1);
-    for (size_t done = 0; done < bytes; done += PIECE) {
-        size_t size = bytes - done < PIECE ? bytes - done : PIECE;
-        model->ops->download(piece, (const char *)device + done, size);
-        output_write(file, piece, size);
+bool gpt2_write(const GPT2 *model, OutputFile *file, const void *device, Precision precision) {
+    enum { PIECE = 1 << 20 };
+    float *piece = host_allocate(PIECE, sizeof *piece);
+    size_t total = model->parameter_count, size = precision_bytes(precision);
+    bool finite = true;
+    for (size_t done = 0; done < total; done += PIECE) {
+        size_t count = total - done < PIECE ? total - done : PIECE;
+        model->ops->download(piece, (const char *)device + done * size, count * size);
+        output_write(file, piece, count * size);
+        widen_to_fp32(precision, piece, count);
+        for (size_t i = 0; i < count; i++) finite = finite && isfinite(piece[i]);
     }
     free(piece);
+    return finite;
 }
 
 static State state_at(State state, size_t offset) {

@@ -83,7 +83,8 @@ void gpt2_free(GPT2 *model);
 
 // Weights come and go in pieces, so that the host never holds a second copy of a model that barely fits.
 void gpt2_start(GPT2 *model, const Options *options);
-void gpt2_write(const GPT2 *model, OutputFile *file, const void *device, size_t bytes);
+// Writes one value for each parameter, and returns whether all are finite.
+bool gpt2_write(const GPT2 *model, OutputFile *file, const void *device, Precision precision);
 
 // The state of up to piece_size parameters, on the device until it is returned.
 State gpt2_borrow_state(const GPT2 *model, size_t offset, size_t count);

@@ -102,9 +102,8 @@ typedef struct {
 static Cause cause_of(int error) {
     switch (error) {
     case GPU_OUT_OF_MEMORY:
-        return (Cause){"The runtime ran out of GPU memory or pinned system memory. Stop other programs that "
-                       "use the GPU, "
-                       "or lower -b.",
+        return (Cause){"The runtime ran out of GPU memory or pinned system memory. Stop other programs, or "
+                       "choose a smaller model: --plan shows what a run needs.",
                        false};
     case GPU_INVALID_VALUE:
     case GPU_INVALID_CONFIGURATION:

@@ -59,6 +59,7 @@ static void open_data(Job *job, const Options *options) {
         report_note("No validation shards were given with -j, so there will be no validation loss.");
         return;
     }
+    if (options->val_is_foreign) report_note("With no -j, validation is on %s.", options->val_data);
     job->val = open_loader(job, options, true);
     job->val_batches = options->val_batches != UNSET ? options->val_batches : batches_in(job, &job->val);
 }

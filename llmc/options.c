@@ -60,7 +60,7 @@ static const Flag flags[] = {
     {NULL, "--temperature", NUMBER, FIELD(temperature), "X", "1", "of samples; 0 takes the likeliest token", 0},
     {NULL, "--seed", INTEGER, FIELD(seed), "N", "42", "for initial weights, data order and samples", 0},
     {NULL, "--threads", INTEGER, FIELD(threads), "N", "0", "CPU threads; 0 is one a core", 0},
-    {NULL, "--tokenizer", TEXT, FIELD(tokenizer), "FILE", NULL, "(tokenizer.bin beside the shards, or " DEFAULT_TOKENIZER ")", 0},
+    {NULL, "--tokenizer", TEXT, FIELD(tokenizer), "FILE", NULL, "(tokenizer.bin beside the shards or the model, or " DEFAULT_TOKENIZER ")", 0},
     {NULL, "--dump-state", TEXT, FIELD(dump_state), "FILE", NULL, "write the first step's logits, loss and gradients", 0},
     {NULL, "--json", SWITCH, FIELD(json), "", NULL, "print one JSON object a line", 0},
     {NULL, "--profile", SWITCH, FIELD(profile), "", NULL, "print each operation's time, FLOP/s and bytes/s", 0},
@@ -203,18 +203,27 @@ static void find_default_files(Options *options) {
     if (!options->model)
         options->model =
             !exists(DEFAULT_MODEL) && exists(DEFAULT_FP32_MODEL) ? DEFAULT_FP32_MODEL : DEFAULT_MODEL;
-    if (!options->train_data) options->train_data = DEFAULT_TRAIN_DATA;
-    if (!options->val_data && (options->overfit || exists(DEFAULT_VAL_DATA)))
+    if (!options->val_data && (options->overfit || exists(DEFAULT_VAL_DATA))) {
         options->val_data = DEFAULT_VAL_DATA;
+        options->val_is_foreign = options->train_data && !same(options->train_data, DEFAULT_TRAIN_DATA);
+    }
+    if (!options->train_data) options->train_data = DEFAULT_TRAIN_DATA;
 }
 
-// A tokenizer beside the shards made them, so it comes before llm.c's default.
+// A tokenizer beside the shards made them, so it comes first. llm.c's default comes last.
 static const char *find_tokenizer(const Options *options) {
-    static char beside[PATH_MAX];
+    static char path[PATH_MAX];
     const char *shards = options->overfit ? options->val_data : options->train_data;
-    const char *slash = strrchr(shards, '/');
-    snprintf(beside, sizeof beside, "%.*stokenizer.bin", slash ? (int)(slash + 1 - shards) : 0, shards);
-    return exists(beside) ? beside : exists(DEFAULT_TOKENIZER) ? DEFAULT_TOKENIZER : NULL;
+    const char *const places[][2] = {{shards, "tokenizer.bin"},
+                                     {options->model, "tokenizer.bin"},
+                                     {options->model, DEFAULT_TOKENIZER},
+                                     {"", DEFAULT_TOKENIZER}};
+    for (int i = 0; i < COUNT(places); i++) {
+        const char *beside = places[i][0], *slash = strrchr(beside, '/');
+        snprintf(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - beside) : 0, beside, places[i][1]);
+        if (exists(path)) return path;
+    }
+    return NULL;
 }
 
 Options options_parse(int argc, char **argv) {

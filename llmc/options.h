@@ -33,7 +33,8 @@ typedef struct {
     int precision; // a Precision, or UNSET
     int seed, threads;
     int json, self_test, profile, plan;
-    bool demo; // no files were named and llm.c's are absent, so the built-in text is the data
+    bool val_is_foreign; // -i was given but -j was not, and llm.c's default is there
+    bool demo;           // no files were named and llm.c's are absent, so the built-in text is the data
 } Options;
 
 // Exits on a mistake, and after --help.

@@ -16,10 +16,12 @@ typedef struct {
     int B, T;
     const Options *options; // those that are set pin a choice
     size_t room, host_room;
+    bool is_integrated;
 } Task;
 
+// An integrated GPU's memory is the host's, so moving state between them frees nothing.
 static bool can_offload(const Task *task) {
-    return task->ops->allocate_pinned && task->options->offload != 0;
+    return task->ops->allocate_pinned && !task->is_integrated && task->options->offload != 0;
 }
 
 // Each chunk of the head rewrites wte's whole gradient: 3% of a GPU step at 4,096 tokens, and 12% at 1,024.
@@ -52,8 +54,9 @@ static bool make_leaner(const Task *task, Fit *fit) {
         fit->head_rows = (fit->head_rows + 1) / 2;
     } else if (options->recompute == UNSET && fit->recompute < RECOMPUTE_BLOCKS) {
         fit->recompute++;
+        set_slice(task, fit, fastest_fit(task, false).slice); // what this frees goes back to the first two
     } else if (!fit->offload && can_offload(task)) {
-        *fit = fastest_fit(task, true); // which frees so much that the other choices are worth making again
+        *fit = fastest_fit(task, true); // and what this frees, to all three
     } else {
         return false;
     }
@@ -116,13 +119,16 @@ static Task task_for(const Device *device, const Job *job, const Options *option
     if (options->offload == 1 && !device->ops->allocate_pinned)
         fail(EXIT_USAGE,
              "--offload 1: moves state from a GPU to the host, but this run is on the CPU. Leave it out.");
-    return (Task){device->ops,
-                  job->config,
-                  job->B,
-                  job->T,
-                  options,
-                  device->free_bytes - headroom_of(device->free_bytes),
-                  device->is_imaginary ? SIZE_MAX : usable_host_bytes()};
+    size_t host_bytes = device->is_imaginary ? SIZE_MAX : usable_host_bytes();
+    return (Task){.ops = device->ops,
+                  .config = job->config,
+                  .B = job->B,
+                  .T = job->T,
+                  .options = options,
+                  .room = device->free_bytes - headroom_of(device->free_bytes),
+                  .host_room =
+                      host_bytes - 2 * headroom_of(host_bytes), // the runtime's, and loading the model
+                  .is_integrated = device->is_integrated};
 }
 
 static Plan plan_for(const Device *device, const Task *task) {

@@ -212,7 +212,8 @@ static void explain_amd(const GpuRuntime *runtime, const char *error_name) {
         blame_visibility();
         gpu_unusable(
             "The driver lists an AMD GPU (%s), but %s finds none (%s). The runtime is probably too old "
-            "or too new for the card: install a ROCm that supports it. AMD_LOG_LEVEL=1 shows more.",
+            "or too new for the card: install a ROCm that supports it. RDNA 3 and later, and MI300, need "
+            "ROCm 6 or 7. AMD_LOG_LEVEL=1 shows more.",
             *m->kfd[0].info.target ? m->kfd[0].info.target : "which this old kernel does not name",
             runtime->version, error_name);
     }

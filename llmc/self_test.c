@@ -173,15 +173,16 @@ static void describe_fault(FILE *out, const Operation *operation, Shape shape, P
 
 void self_test_briefly(const Backend *gpu, const Backend *cpu) {
     for (const Operation *operation = self_test_operations; operation->name; operation++) {
-        if (!operation->brief.rows) continue;
-        Verdict verdict = run_case(gpu, cpu, operation, operation->brief);
-        if (!is_off(verdict)) continue;
-        describe_fault(stderr, operation, operation->brief, gpu->precision, verdict);
-        gpu_unusable(
-            "%s disagrees with the CPU, so training on it would go wrong. Report this with the output "
-            "of --self-test.%s",
-            printable(gpu->name).text,
-            gpu->precision == PRECISION_BF16 ? " --precision fp32 avoids the matrix instruction." : "");
+        for (const Shape *shape = operation->brief; shape->rows; shape++) {
+            Verdict verdict = run_case(gpu, cpu, operation, *shape);
+            if (!is_off(verdict)) continue;
+            describe_fault(stderr, operation, *shape, gpu->precision, verdict);
+            gpu_unusable(
+                "%s disagrees with the CPU, so training on it would go wrong. Report this with the output "
+                "of --self-test.%s",
+                printable(gpu->name).text,
+                gpu->precision == PRECISION_BF16 ? " --precision fp32 avoids the matrix instruction." : "");
+        }
     }
 }
 

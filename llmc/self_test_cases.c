@@ -186,27 +186,28 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
                     {136, 136, 104, 0},   /* and otherwise 128x128 */                    \
                     {40, 24, 1096, 304},  /* cut along the depth */                      \
                     {67, 69, 37, 0}, {19, 21, 1091, 304}}
+#define EACH_TILE  {{72, 72, 40, 0}, {264, 24, 40, 0}, {392, 24, 40, 0}}
 #define ATTENTIONS {{150, 64, 2, 0}, {150, 80, 1, 0}, {150, 128, 1, 0}, {150, 37, 2, 0}}
 #define LOGITS     {{3, 47, 50257, 0}, {2, 31, 60001, 0}, {5, 2, 67, 0}}
 #define COUNTS     {{20008, 0, 0, 0}, {4099, 0, 0, 0}}
 #define SQUARES    {{72, 0, 0, 0}, {5, 0, 0, 0}}
 
 const Operation self_test_operations[] = {
-    {"embedding_forward",      "T, C, V",             embedding_forward,      1, EMBEDDINGS, {0}},
-    {"embedding_backward",     "T, C, V",             embedding_backward,     1, EMBEDDINGS, {0}},
-    {"layernorm_forward",      "N, C",                layernorm_forward,      1, LAYERNORMS, {0}},
-    {"layernorm_backward",     "N, C",                layernorm_backward,     1, LAYERNORMS, {0}},
-    {"linear_forward",         "N, OC, C",            linear_forward,         2, PRODUCTS,   {72, 72, 40, 0}},
-    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, PRODUCTS,   {72, 72, 40, 0}},
-    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, PRODUCTS,   {72, 72, 40, 0}},
-    {"attention_forward",      "T, head size, heads", attention_forward,      2, ATTENTIONS, {0}},
-    {"attention_backward",     "T, head size, heads", attention_backward,     4, ATTENTIONS, {32, 64, 1, 0}},
-    {"cross_entropy",          "N, padding, V",       cross_entropy,          1, LOGITS,     {0}},
-    {"global_norm",            "count",               global_norm,            1, COUNTS,     {0}},
-    {"adamw",                  "count",               adamw,                  1, COUNTS,     {0}},
-    {"momentum",               "count",               momentum,               1, COUNTS,     {0}},
-    {"rescale",                "side",                rescale,                1, SQUARES,    {0}},
-    {"descend",                "count",               descend,                1, COUNTS,     {0}},
+    {"embedding_forward",      "T, C, V",             embedding_forward,      1, EMBEDDINGS, {{0}}},
+    {"embedding_backward",     "T, C, V",             embedding_backward,     1, EMBEDDINGS, {{0}}},
+    {"layernorm_forward",      "N, C",                layernorm_forward,      1, LAYERNORMS, {{0}}},
+    {"layernorm_backward",     "N, C",                layernorm_backward,     1, LAYERNORMS, {{0}}},
+    {"linear_forward",         "N, OC, C",            linear_forward,         2, PRODUCTS,   EACH_TILE},
+    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, PRODUCTS,   EACH_TILE},
+    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, PRODUCTS,   EACH_TILE},
+    {"attention_forward",      "T, head size, heads", attention_forward,      2, ATTENTIONS, {{0}}},
+    {"attention_backward",     "T, head size, heads", attention_backward,     4, ATTENTIONS, {{32, 64, 1, 0}}},
+    {"cross_entropy",          "N, padding, V",       cross_entropy,          1, LOGITS,     {{0}}},
+    {"global_norm",            "count",               global_norm,            1, COUNTS,     {{0}}},
+    {"adamw",                  "count",               adamw,                  1, COUNTS,     {{0}}},
+    {"momentum",               "count",               momentum,               1, COUNTS,     {{0}}},
+    {"rescale",                "side",                rescale,                1, SQUARES,    {{0}}},
+    {"descend",                "count",               descend,                1, COUNTS,     {{0}}},
     {0},
 };
 // clang-format on

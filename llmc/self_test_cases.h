@@ -24,7 +24,7 @@ typedef struct {
     void (*run)(Trial *trial, const Backend *ops, Shape shape);
     int roundings;             // to bf16, on the longest way from an input to a result
     Shape shapes[MOST_SHAPES]; // between them, they reach every form of the operation's kernels
-    Shape brief;               // for the start of every run, if it uses the matrix instruction
+    Shape brief[4];            // for the start of every run, if it uses the matrix instruction
 } Operation;
 
 extern const Operation self_test_operations[]; // until one with no name

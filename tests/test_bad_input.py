@@ -57,6 +57,7 @@ def run(make, tmp_path):
         ("-o data.bin", 1, "data.bin: Not a directory"),
         ("--device gpu", 3, "--device cpu"),
         ("--precision bf16", 2, "the CPU computes in fp32 only"),
+        ("-l 3e38 -c 10 -x 1 -s 0 -o run", 1, "a weight is not finite"),
         ("-l 1e30 -x 5", 1, "the run has diverged"),
     ],
 )

@@ -80,13 +80,11 @@ def test_choices_are_made_in_order(plan):
     while (answer := plan(*flags, "--memory", f"{size}B"))["fits"] and not answer["offload"]:
         seen.append((answer["slice"], answer["head_chunk"], answer["recompute"]))
         size = (answer["total_bytes"] - 1) * 16 // 15  # just too little, after the headroom
-    assert seen == [
-        (4, 2048, 1),
-        (2, 2048, 1),
-        *((1, rows, 1) for rows in (1024, 512, 256, 128)),
-        (1, 128, 2),
-        (1, 128, 3),
-    ]
+    assert seen[:6] == [(4, 2048, 1), (2, 2048, 1), *((1, rows, 1) for rows in (1024, 512, 256, 128))]
+    levels = [level for _, _, level in seen[6:]]
+    assert levels == sorted(levels)
+    assert (levels[0], seen[-1]) == (2, (1, 128, 3))
+    assert seen[6 + levels.index(3)][1] > 128  # recomputing gave room back to the head
     assert answer["fits"]
 
 
@@ -259,7 +257,7 @@ def test_offloading_needs_room_on_the_host(run, stand_in, tmp_path):
         **stand_in,
     )
     assert result.returncode == 3
-    assert "takes 17827 MiB there, but only 8192 are free" in result.stderr
+    assert "takes 17827 MiB there, but only 7168 can be spared" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -283,3 +281,13 @@ def test_bad_flags(run, flags, message):
 )
 def test_sizes(plan, text, size):
     assert plan("--memory", text)["free_bytes"] == size
+
+
+def test_an_integrated_gpu_gains_nothing_by_offloading(plan, stand_in):
+    for integrated, fits in ((0, True), (1, False)):
+        card = f"memory=1500,integrated={integrated}"
+        assert plan("-e", "d12", LLMHIP_STAND_IN_DEVICES=card, **stand_in)["fits"] == fits
+
+
+def test_any_card_can_be_asked_about_beside_an_unusable_one(plan, stand_in):
+    assert plan("-e", "d12", "--memory", "8GiB", LLMHIP_STAND_IN_DEVICES="target=gfx1030", **stand_in)["fits"]

@@ -251,3 +251,11 @@ def test_the_profile_accounts_for_a_step(events, trainer):
         for flags in (["-x", 2], ["-x", 2, "--profile"])
     ]
     assert losses[0] == losses[1]
+
+
+def test_a_saved_model_finds_its_own_tokenizer(events, folder):
+    write_tokenizer(folder / "bytes.bin", byte_tokenizer())
+    flags = ["-x", 0, "-s", 1, "-g", 30]
+    (first,) = events("sample", *flags, "--tokenizer", "bytes.bin", "-o", "run")
+    (again,) = events("sample", *flags, "-e", "run/model_00000000.bin")
+    assert first["text"] == again["text"] != " ".join(map(str, first["tokens"])) + " "

@@ -22,7 +22,7 @@ else
 $(STAND_IN): FORCE
 	@$(MAKE) --no-print-directory stand-in-amd
 stand-in-amd:
-	$(error The stand-in needs the HIP headers. $(HIP_INSTALL))
+	$(error The stand-in needs the HIP headers: $(HIP_INSTALL))
 endif
 
 # ---- The audit and the machine-code runner. They share a build for every target, apart from the usual one.

@@ -10,9 +10,9 @@ const Backend *gpu_open(int index, Precision precision) {
     bool amd = m->kfd_count || m->withheld_count || m->amd_on_bus;
 #ifdef NO_HIP_COMPILER
     if (amd)
-        gpu_unusable(
-            "This machine has an AMD GPU, but this binary was built without a HIP compiler. Install ROCm, "
-            "or \"sudo apt install clang-19 lld-19 libamdhip64-dev\", and run: make train_gpt2amd");
+        gpu_unusable("This machine has an AMD GPU, but this binary was built without a HIP compiler. Install "
+                     "ROCm 6 or 7, or for a card up to RDNA 2 or MI250 \"sudo apt install clang-19 lld-19 "
+                     "libamdhip64-dev\", and run: make train_gpt2amd");
     if (m->nvidia_driver)
         gpu_unusable("This machine's GPU is NVIDIA's, and this binary is for AMD. Run: make train_gpt2cu");
 #endif

@@ -90,7 +90,8 @@ void loader_rewind(Loader *loader) {
     loader->served = loader->settings.B;
 }
 
-static void read_batch(Loader *loader) {
+void loader_prefetch(Loader *loader) {
+    if (loader->served < loader->settings.B) return;
     while (loader->batch_position == loader->batch_count) // a short shard has no batches at all
         enter_shard(loader, (loader->shard_position + 1) % loader->shard_count);
     const Shard *shard = current_shard(loader);
@@ -113,7 +114,7 @@ static void read_batch(Loader *loader) {
 }
 
 const int32_t *loader_next(Loader *loader) {
-    if (loader->served == loader->settings.B) read_batch(loader);
+    loader_prefetch(loader);
     loader->served += loader->slice;
     return loader->batch + (ptrdiff_t)(loader->served - loader->slice) * loader->settings.T;
 }

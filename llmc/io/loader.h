@@ -41,3 +41,6 @@ void loader_close(Loader *loader);
 
 // slice * T + 1 tokens, valid until the next call: the inputs, and one further on their targets.
 const int32_t *loader_next(Loader *loader);
+
+// Reads the next batch from disk now, if that call would have to.
+void loader_prefetch(Loader *loader);

@@ -79,9 +79,10 @@ void report_nothing_fits(const Plan *plan) {
     FILE *text = open_memstream(&ways, &length);
     if (!text) fail(EXIT_DEVICE, "system memory ran out.");
     if (plan->host_bytes_refused)
-        fprintf(text,
-                "\n  Keeping optimizer state in host memory takes %.0f MiB there, but only %.0f are free.",
-                ceil(mib(plan->host_bytes_refused)), floor(mib(plan->host_free_bytes)));
+        fprintf(
+            text,
+            "\n  Keeping optimizer state in host memory takes %.0f MiB there, but only %.0f can be spared.",
+            ceil(mib(plan->host_bytes_refused)), floor(mib(plan->host_free_bytes)));
     if (plan->fits_unpinned)
         fputs("\n  It fits without --slice, --head-chunk, -r and --offload, which pin the plan's choices.",
               text);
