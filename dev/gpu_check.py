@@ -60,9 +60,8 @@ def check_speed(trainer: Path, bench_options: list[str], deadline: float) -> boo
             f"PyTorch {torch.__version__} cannot see a GPU, so there is nothing to time the trainer against. "
             "Install its ROCm or CUDA build (https://pytorch.org/get-started/locally/)."
         )
-    return run_module(
-        ["dev.bench", str(trainer), "--device=gpu", "--modes=compiled", *bench_options], deadline
-    )
+    usual = ["--device=gpu", "--parts", "step", "products", "--modes=compiled"]
+    return run_module(["dev.bench", str(trainer), *usual, *bench_options], deadline)
 
 
 def run_stage(name: str, stage: Callable[[], bool]) -> tuple[bool, float]:
