@@ -53,6 +53,10 @@ HEALTHY = {
     "NCCL INFO Init COMPLETE\nhipGetDevice: Returned hipSuccess\nhipEventQuery: Returned hipErrorNotReady\n",
     "torch": "/opt/amdgpu/share/libdrm/amdgpu.ids: No such file or directory\ncuda available: True\n"
     "Attempting to use hipBLASLt on an unsupported architecture! Overriding blas backend to hipblas\n",
+    "vllm": "INFO 02-08 16:24:00 config.py:393] Disabled a kernel because it is not supported on AMD GPUs.\n"
+    "WARNING 02-08 16:24:01 [x.py:9] Import failed: ModuleNotFoundError: No module named 'deep_ep'\n",
+    "optional library": "UserWarning: No image support: libjpeg.so.9: cannot open shared object\n",
+    "cmake": "-- Could NOT find OpenMP (missing: OpenMP_C_FOUND)\n-- Build files have been written to: /b\n",
     "build": "hipcc -O3 -Werror --offload-arch=gfx1100 -c error.hip\n1 warning generated. 0 errors\n",
 }
 
@@ -147,6 +151,54 @@ def test_targets_decide_between_causes(machine, rule, advice):
     root = findings(f"{machine}\n{NO_CODE}")[0]
     assert root.id == rule
     assert advice in root.cause + root.fix
+
+
+NO_EXTENSION = "ImportError: libcudart.so.12: cannot open shared object file\n"
+NO_MODULE = "ModuleNotFoundError: No module named 'yaml'\n"
+STARTED = "To see the GUI go to: http://127.0.0.1:8188\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "root"),
+    [
+        (NO_EXTENSION + NO_MODULE, "cuda-extension"),
+        (f"WARNING: {NO_EXTENSION}{NO_MODULE}", "module-missing"),
+        (f"WARNING: {NO_EXTENSION}{NO_EXTENSION}{NO_MODULE}", "cuda-extension"),
+        (NO_EXTENSION + STARTED + NO_MODULE, "module-missing"),
+        (NO_EXTENSION + STARTED + "KeyError: 'labels'", "unrecognised"),
+        (NO_EXTENSION + STARTED + "Segmentation fault", "segfault"),
+        (NO_EXTENSION + "Memory access fault by GPU node-1", "memory-fault"),
+        (NO_EXTENSION + STARTED, "cuda-extension"),
+        (f"Error caught was: No module named 'triton'\n{NO_CODE}", "no-code"),
+        (f"{FRAGMENTED}\n{STARTED}RuntimeError: NCCL error: remote", "memory-fragmented"),
+        (
+            "UserWarning: The NVIDIA driver on your system is too old\nNo CUDA GPUs are available",
+            "nvidia-driver",
+        ),
+    ],
+)
+def test_error_that_ended_the_run_comes_first(log, root):
+    assert findings(log)[0].id == root
+
+
+def test_survived_error_is_only_a_warning():
+    _, survived = findings(NO_EXTENSION + STARTED + NO_CODE)
+    assert (survived.id, survived.severity) == ("cuda-extension", "warning")
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("OSError: /x/$(id)/libmpi_cxx.so.40: cannot open shared object file", "library libmpi_cxx.so.40 is"),
+        ("libhipblas.so.2: cannot open shared object file", "libhipblas.so.2 belongs to ROCm 6"),
+        ("a.c:1:2: fatal error: curl/curl.h: No such file or directory", "header curl/curl.h is"),
+        ("ld: cannot find -laio;id", "libaio:"),
+        ("clang: error: unsupported option '-fopenmp'", "know -fopenmp:"),
+        (NO_MODULE, "lacks yaml:"),
+    ],
+)
+def test_cause_names_what_is_missing(log, words):
+    assert words in findings(log)[0].cause
 
 
 def test_fix_takes_only_the_target_from_the_log():

@@ -1,6 +1,8 @@
 """Decides which rules hold, and which of them is the root cause."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import BinaryIO, get_args
 
 from llmhip._explain.gpus import gpu_facts
@@ -19,10 +21,43 @@ _NOTHING = Finding(
 )
 
 
+_LOADING = ("building", "libraries", "general")  # kinds of failure that come before any work on the GPU
+_WORKING = ("memory", "runtime", "collectives")
+_EXPLAINING = ("cause", "symptom", "general")
+_CLAIMS = {"general": 1, "aftermath": 2, "unknown": 3}  # the order in which roles take lines, after the rest
+
+
+class Standing(IntEnum):
+    """What became of the run after an error."""
+
+    FATAL = 0
+    WARNED = 1
+    SURVIVED = 2
+
+
 @dataclass(frozen=True)
 class Match:
     rule: Rule
     sighting: Sighting
+    standing: Standing
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        role = self.rule.role
+        if role in ("warning", "note") or self.is_aside:
+            tier = 4
+        elif self.standing is Standing.SURVIVED:
+            tier = 3
+        elif role in _EXPLAINING:  # even as a warning, a known cause says more than an unknown error
+            tier = self.standing.value
+        else:
+            tier = 2
+        return tier, get_args(Role).index("note" if self.is_aside else role), self.sighting.line
+
+    @property
+    def is_aside(self) -> bool:
+        """Healthy runs warn of missing optional parts, in words that general rules match."""
+        return self.rule.role == "general" and self.sighting.warned
 
 
 class Knowledge:
@@ -33,9 +68,20 @@ class Knowledge:
 
     def __init__(self, stream: BinaryIO) -> None:
         sought = {rule.id: rule.text for rule in rules()} | clues()
-        scan = Scan(stream, (phrase for phrases in sought.values() for phrase in phrases))
+        followed = [*clues()["went-on"], *(phrase for rule in rules() for phrase in rule.text)]
+        scan = Scan(stream, (phrase for phrases in sought.values() for phrase in phrases), followed)
         self.seen = {name: scan.sightings(phrases) for name, phrases in sought.items()}
         self.facts = gpu_facts(self.seen) | memory_facts(self.seen) | workload_facts(self.seen)
+        self._went_on = max((sighting.position for sighting in self.seen["went-on"]), default=-1)
+        work = [r.id for r in rules() if r.kind in _WORKING and r.role in _EXPLAINING]
+        self._worked = max((s.position for name in work for s in self.seen[name]), default=-1)
+
+    def standing(self, rule: Rule, sighting: Sighting) -> Standing:
+        if rule.kind not in _WORKING and sighting.position < self._went_on:
+            return Standing.SURVIVED
+        if rule.kind in _LOADING and sighting.position < self._worked:
+            return Standing.SURVIVED
+        return Standing.WARNED if sighting.warned else Standing.FATAL
 
     def allows(self, rule: Rule) -> bool:
         return all(any(map(self._holds, condition.split(" or "))) for condition in rule.when)
@@ -59,23 +105,16 @@ def explain(stream: BinaryIO) -> list[Finding]:
         return [_NOTHING]
     root, *others = matches
     findings = [_finding(known, root, root), *(_finding(known, match, root) for match in others)]
-    return [_NOTHING, *findings] if root.rule.role == "note" else findings
+    return [_NOTHING, *findings] if root.rule.role == "note" or root.is_aside else findings
 
 
 def _matches(known: Knowledge) -> list[Match]:
-    triggered = [rule for rule in rules() if known.seen[rule.id] and known.allows(rule)]
-    found = [Match(_refined(known, r), known.seen[r.id][0]) for r in triggered if r.role != "unknown"]
-    if not any(match.rule.role in ("cause", "symptom") for match in found):
-        explained = {
-            sighting.quote for r in triggered if r.role != "unknown" for sighting in known.seen[r.id]
-        }
-        for rule in triggered:
-            found += [
-                Match(_refined(known, rule), s) for s in known.seen[rule.id] if s.quote not in explained
-            ][:1]
-    found.sort(key=lambda match: (get_args(Role).index(match.rule.role), match.sighting.position))
+    found = _promote_causes(_candidates(known))
+    found.sort(key=lambda match: match.rank)
     kept: list[Match] = []
     for match in found:  # each rule once, and each line once
+        if match.rule.role == "unknown" and kept:
+            continue
         if not any(
             match.rule is other.rule or match.sighting.quote == other.sighting.quote for other in kept
         ):
@@ -83,18 +122,60 @@ def _matches(known: Knowledge) -> list[Match]:
     return kept
 
 
-def _refined(known: Knowledge, rule: Rule) -> Rule:
-    return next((other for other in rules() if rule.id in other.refines and known.allows(other)), rule)
+def _candidates(known: Knowledge) -> list[Match]:
+    """Each rule's gravest sighting. General rules get only the lines that no other rule has taken."""
+    triggered = [rule for rule in rules() if known.seen[rule.id] and known.allows(rule)]
+    found = []
+    taken: list[Sighting] = []
+    for rule in sorted(triggered, key=lambda rule: _CLAIMS.get(rule.role, 0)):
+        sightings = known.seen[rule.id]
+        if rule.role in ("general", "unknown"):
+            sightings = [s for s in sightings if not any(map(s.shares_line, taken))]
+        if rule.role == "unknown":
+            sightings = [s for s in sightings if not s.warned]
+        if sightings:
+            sighting = min(sightings, key=lambda s: known.standing(rule, s))
+            found.append(Match(_refined(known, rule, sighting), sighting, known.standing(rule, sighting)))
+        taken += sightings
+    return found
+
+
+def _promote_causes(found: list[Match]) -> list[Match]:
+    """An error that was not fatal is still the root, if the gravest one is its usual consequence."""
+    gravest = min(found, key=lambda match: match.rank, default=None)
+    if not gravest or gravest.rule.role != "symptom":
+        return found
+    kinds = {gravest.rule.kind, *gravest.rule.follows}
+    return [
+        replace(match, standing=Standing.FATAL)
+        if match.rule.role == "cause" and match.rule.kind in kinds
+        else match
+        for match in found
+    ]
+
+
+def _refined(known: Knowledge, rule: Rule, sighting: Sighting) -> Rule:
+    subject = sighting.fields.get("name") or sighting.fields.get("library", "")
+    fitting = (
+        other
+        for other in rules()
+        if rule.id in other.refines and known.allows(other) and re.match(other.about, subject, re.IGNORECASE)
+    )
+    return next(fitting, rule)
 
 
 def _finding(known: Knowledge, match: Match, root: Match) -> Finding:
     rule = match.rule
     values = match.sighting.fields | known.facts
     cause, fix = (text.format_map(values).strip() for text in (rule.cause, rule.fix))
+    if match.is_aside:
+        return Finding(rule.id, "note", f"Only a warning: {cause}", match.sighting.quote, "")
+    if match.standing > root.standing and rule.role in _EXPLAINING:
+        return Finding(rule.id, "warning", f"The run went on after this: {cause}", match.sighting.quote, fix)
     if match is not root and rule.role in ("symptom", "aftermath"):
         cause = f"Follow-on error, most likely of {root.rule.id}. Fix that first."
         return Finding(rule.id, "warning", cause, match.sighting.quote, "")
-    if match is not root and rule.role == "cause":
+    if match is not root and rule.role in ("cause", "general"):
         cause = f"Also, unless it follows from {root.rule.id}: {cause}"
     if rule.role != "note" and rule.source.startswith("https://"):
         fix += f"\nSource: {rule.source}"

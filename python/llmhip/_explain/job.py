@@ -16,11 +16,16 @@ _AMOUNTS = {
     "idle": ("{size} is reserved by PyTorch but unallocated",),
     "reserved": ("{size} reserved in total",),
 }
+# The ROCm release whose library has this number after .so.
+_RELEASES = {
+    **{f"libamdhip64.so.{release}": release for release in (4, 5, 6, 7)},
+    **{"libhipblas.so.2": 6, "libhipblas.so.3": 7, "librocblas.so.4": 6, "librocblas.so.5": 7},
+}
 
 
 def memory_facts(seen: Seen) -> dict[str, str]:
-    message = seen["out-of-memory"][0].onwards if seen["out-of-memory"] else ""
-    amounts = _amounts(message)
+    messages = [_amounts(sighting.onwards) for sighting in seen["out-of-memory"]]
+    amounts = max(messages, key=len) if messages else {}
     request, total, free, used, idle = (
         amounts.get(n, 0) for n in ("request", "total", "free", "used", "idle")
     )
@@ -59,7 +64,10 @@ def workload_facts(seen: Seen) -> dict[str, str]:
     )
     packages = [sighting.fields["package"] for sighting in seen["extension"]]
     culprits = [package for package in packages if package not in ("torch", "pip")]
+    missing = "".join(sighting.quote for sighting in seen["versioned-library"])
+    releases = [f"{name} belongs to ROCm {n}." for name, n in _RELEASES.items() if f"{name}:" in missing]
     return {
+        "library_release": " ".join(releases),
         "culprit": f" (probably {culprits[-1]})" if culprits else "",
         "activations": activations if batch and length else "",
         "duration": f"At this rate it needs about {hours / 24:.0f} days." if hours >= 48 else "",

@@ -17,6 +17,10 @@ _CARD = (
     r"\b(?:(?:RX|Radeon(?:\sPro)?)\s?W?\d{3,4}(?:[MS]\b)?|W[67]\d00\b|R9700|MI\s?\d{2,3}|Radeon\sVII"
     r"|[5-9]\d[05]0\s?(?:XT|GRE))"
 )
+_HARDWARE = (
+    r"\b(?:(?:ROCm|HIP|AMD|Radeon|NVIDIA|CUDA|GPUs?|Ampere|Hopper)\b|[RC]DNA|Navi\s?\d|gfx\d|MI\d\d|sm_?\d\d"
+    r"|compute capability|(?:this|current|your) (?:device|arch|platform|hardware))"
+)
 
 # A field's value may end up in a command, so each admits only characters that a shell leaves alone.
 _SPECIAL = {
@@ -26,6 +30,12 @@ _SPECIAL = {
     "{line}": r"[^\n]{0,80}?",
     "{word}": r"[\w.+-]*(?:\n[\w.+-]*)??",
     "{digits}": r"\d[\d.]*",
+    "{failure}": r"(?:error|exception|fatal|assert\w*|what\(\))\b[^\n]{0,200}?",
+    "{hardware}": _HARDWARE,
+    "{place}": r"\.(?:c|cc|cpp|cxx|cu|cuh|h|hpp|hip|inc|inl)(?::\d+(?::\d+)?|\(\d+(?:,\d+)?\)):",
+    "{name}": r"(?P<name>\w(?:[\w.+/-]{0,100}[\w+])?)",
+    "{library}": r"\b(?P<library>lib[\w.+-]{1,60}?\.so(?:\.\d+){0,4})",
+    "{flag}": r"(?P<flag>-[\w.+=-]{1,60})",
     "{number}": r"(?P<number>\d{1,12})",
     "{limit}": r"(?P<limit>\d{1,12})",
     "{package}": r"(?P<package>\w{1,40})",

@@ -17,7 +17,7 @@ _LINE_PREFIXES = re.compile(
         >                                                             # Markdown
       | \[(?:rank|default)\ ?\d+\]:? | \d{1,4}:(?=\ )                 # torchrun, srun
       | \([\w:]+(?:\ rank=\d+)?\ pid=\d+\)                            # vLLM, Ray
-      | (?:INFO|WARNING|ERROR)\ \d\d-\d\d\ [\d:]+\ \[?[\w./]+:\d+\]   # vLLM
+      | ERROR\ \d\d-\d\d\ [\d:]+\ \[?[\w./]+:\d+\]                    # vLLM; other levels matter
       | [\w.-]{1,40}\ +\|(?=\ )                                       # Docker Compose
       | \[\ *\d+\.\d+\]                                               # dmesg
       | \[?(?:\d{4}-\d\d-\d\d[T\ ])?\d\d:\d\d:\d\d[\d.,:+Z-]*\]?(?=\s)

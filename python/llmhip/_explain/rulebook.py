@@ -18,12 +18,13 @@ _FOLDER = Path(__file__).parent / "rules"
 _CLUES = _FOLDER / "clues.toml"
 
 # The earlier the role, the better its claim to be the root cause.
-Role = Literal["cause", "symptom", "unknown", "aftermath", "warning", "note"]
+Role = Literal["cause", "symptom", "general", "unknown", "aftermath", "warning", "note"]
 
 
 @dataclass(frozen=True)
 class Rule:
     id: str
+    kind: str  # the name of its file
     cause: str
     fix: str
     source: str
@@ -31,12 +32,14 @@ class Rule:
     text: Sequence[str] = ()
     refines: Sequence[str] = ()
     when: Sequence[str] = ()
+    about: str = ""
+    follows: Sequence[str] = ()
 
 
 @cache
 def rules() -> list[Rule]:
     return [
-        Rule(name, **table | {"text": _spell_out_all(table.get("text", []))})
+        Rule(name, path.stem, **table | {"text": _spell_out_all(table.get("text", []))})
         for path in sorted(set(_FOLDER.glob("*.toml")) - {_CLUES})
         for name, table in _load(path).items()
     ]

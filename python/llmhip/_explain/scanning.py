@@ -1,5 +1,6 @@
-"""One pass over a log, which keeps the first few sightings of each phrase and nothing else."""
+"""One pass over a log, which keeps the first few sightings of each phrase, a last one, and nothing else."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,21 +17,36 @@ _MOST_SIGHTINGS = 32  # of one phrase, each with other values in its fields
 _MOST_MATCHES = 128  # of one phrase in one window
 _QUOTED_BEFORE, _QUOTED_AFTER = 120, 240
 
+# RCCL and NCCL report fatal errors as WARN.
+_MILD_LEVEL = re.compile(
+    r"(?<!NCCL )\bWARN\b|\b(?:WARNING|INFO|DEBUG)\b|[Ww]arning\]?:|^\s*\[?[WI]\d{4} |(?:^|:) [WI] |\[W:"
+)
+_HANDLED = re.compile(r"(?i)fall(?:ing|s)? back|proceeding without|error caught was|skipping|ignoring")
+
 
 @dataclass(frozen=True)
 class Sighting:
     position: int
+    end: int
+    line: int  # where its line starts
+    warned: bool  # the line is only a warning, or says that the program carries on
     quote: str
     fields: dict[str, str]
     onwards: str  # the log from the match on, for the rest of its message
+
+    def shares_line(self, other: "Sighting") -> bool:
+        return self.quote == other.quote or (self.line < other.end and other.line < self.end)
 
 
 Seen = Mapping[str, list[Sighting]]  # by the name of a rule or clue
 
 
 class Scan:
-    def __init__(self, stream: BinaryIO, phrases: Iterable[str]) -> None:
+    def __init__(self, stream: BinaryIO, phrases: Iterable[str], followed: Iterable[str]) -> None:
+        """The last sighting is kept only of the phrases that are followed."""
         self._sightings: dict[str, list[Sighting]] = defaultdict(list)
+        self._last: dict[str, list[Sighting]] = defaultdict(list)
+        self._followed = set(followed)
         sought = tuple(dict.fromkeys(phrases))
         keywords = _keyword_set(sought)
         for window in windows(stream):
@@ -40,19 +56,41 @@ class Scan:
 
     def sightings(self, phrases: Iterable[str]) -> list[Sighting]:
         """In the log's order."""
-        found = (sighting for phrase in phrases for sighting in self._sightings[phrase])
+        found = (sighting for phrase in phrases for sighting in self._sightings[phrase] + self._last[phrase])
         return sorted(found, key=lambda sighting: sighting.position)
 
     def _record(self, phrase: str, window: Window) -> None:
         known = self._sightings[phrase]
         most = _MOST_SIGHTINGS if pattern(phrase).groups else 1
-        matches = islice(_matches(phrase, window), _MOST_MATCHES)
-        while len(known) < most and (match := next(matches, None)):
-            values = fields(match)
-            if all(values != sighting.fields for sighting in known):
-                start, end = match.span()
-                quote = _quote(window.text, start, end)
-                known.append(Sighting(window.offset + start, quote, values, window.text[start:][:MARGIN]))
+        followed = phrase in self._followed
+        if len(known) >= most and not followed:
+            return
+        repeat = None
+        for match in islice(_matches(phrase, window), _MOST_MATCHES):
+            if len(known) < most and all(fields(match) != sighting.fields for sighting in known):
+                known.append(_sighting(match, window))
+            else:
+                repeat = match
+        if repeat and followed:
+            self._last[phrase] = [_sighting(repeat, window)]
+
+
+def _sighting(match: "re2._Match[str]", window: Window) -> Sighting:
+    text, (start, end) = window.text, match.span()
+    before = text[max(0, start - MARGIN // 2) : start].rpartition("\n")[2]
+    quote = _quote(text, start, end)
+    warned = bool(_MILD_LEVEL.search(before) or _HANDLED.search(quote))
+    position = window.offset + start
+    length = len(text[start:end].rstrip())
+    return Sighting(
+        position,
+        position + length,
+        position - len(before),
+        warned,
+        quote,
+        fields(match),
+        text[start : start + MARGIN],
+    )
 
 
 @cache
