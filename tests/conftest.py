@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that the emulator plays
 
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
 collect_ignore = [] if os.environ.get("TINYGRAD") else ["test_machine_code.py"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from conftest import FAMILIES
 
 from llmhip import _reference
 from llmhip._model import Config, read_model, write_model
@@ -12,7 +13,6 @@ from tests.helpers import train
 
 B, T, STEPS, RATE, DECAY = 3, 32, 3, 0.02, 0.3
 MATRICES = ("qkvw", "attprojw", "fcw", "fcprojw")
-FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]
 
 
 def pytorch_weights(model, tokens, dtype):

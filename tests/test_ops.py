@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import FAMILIES
 
 from dev.opcheck import Server, ServerError, check, contract, report, select
 from dev.opcheck.checker import FP32_LIMIT, judge
 
-FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]
 # The name that each instruction set reports, and the flags that it needs in /proc/cpuinfo.
 INSTRUCTION_SETS = {
     "portable": ("portable", set()),

@@ -5,9 +5,8 @@ import re
 import subprocess
 
 import pytest
-from conftest import ROOT
+from conftest import FAMILIES, ROOT
 
-FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]
 OPERATIONS = re.findall(r"X\((\w+), \w+\)", (ROOT / "llmc/ops.h").read_text())
 ONE_STEP = ["-x", "1", "-b", "1", "-t", "8", "-m", "0", "-s", "0"]
 

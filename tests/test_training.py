@@ -1,12 +1,12 @@
 """Whole models over several steps against float64 PyTorch, on the CPU and on every emulated GPU family."""
 
 import pytest
+from conftest import FAMILIES
 
 from llmhip._model import Config
 from llmhip._parity import Recipe, check_parity
 from llmhip._synthetic import random_model, random_tokens
 
-FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]
 TARGETS = ["cpu-fp32", *(f"{family}-{precision}" for family in FAMILIES for precision in ("fp32", "bf16"))]
 
 ODD = Config(layers=2, channels=18, heads=3, vocab=65, context=9)
