@@ -20,8 +20,8 @@ MAKEFLAGS += --no-builtin-rules $(if $(filter 0,$(MAKELEVEL)),-j$(shell getconf 
 GOALS := $(or $(MAKECMDGOALS),$(.DEFAULT_GOAL))
 Q := $(if $(V),,@)
 
-# Runs the compiler in $1 on $<. V=1 shows the command.
-compile = $(Q)mkdir -p $(@D) && echo "  compile $@" && $1 $(FLAGS_$(*F)) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+# Runs the compiler in $1 on $<, and names it unless it is host code, which is quick. V=1 shows the command.
+compile = $(Q)mkdir -p $(@D) && $(if $(filter $(BUILD)/host/%,$@),,echo "  compile $@" &&) $1 $(FLAGS_$(*F)) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 link = $(Q)echo "  link    $@" && $1 $(LDFLAGS) $(SANITIZERS) $(filter %.o,$^) $2 $(HOST_LIBRARIES) -pthread -o $@
 
 # Objects depend on a file that holds their command, so that a change of variables rebuilds them.

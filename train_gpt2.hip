@@ -8,11 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "llmc/best.h"
 #include "llmc/checkpoint.h"
 #include "llmc/clock.h"
+#include "llmc/demo.h"
 #include "llmc/divergence.h"
 #include "llmc/fail.h"
 #include "llmc/hellaswag.h"
+#include "llmc/io/debug_state.h"
 #include "llmc/io/report.h"
 #include "llmc/io/run_folder.h"
 #include "llmc/parallel.h"
@@ -119,7 +122,7 @@ static void head(const GPT2 *model, float dloss, bool accumulate) {
         int rows = min(model->head_rows, N - first);
         logits_forward(model, first, rows);
         model->ops->cross_entropy(&(CrossEntropy){model->logits, model->results + first,
-                                                  model->tokens + first + 1, rows, model->config.V, Vp, dloss,
+                                                  model->targets + first, rows, model->config.V, Vp, dloss,
                                                   accumulate});
         if (dloss == 0) continue;
         model->ops->linear_backward_input(&(LinearBackwardInput){
@@ -198,14 +201,16 @@ static void backward(const GPT2 *model, bool accumulate, bool is_last_batch) {
 // ---- A step
 
 // A counting sort of the inputs lets the embedding's backward pass sum each token's rows in a fixed order.
-static void upload_batch(const GPT2 *model, const int32_t *tokens) {
+static void upload_batch(const GPT2 *model, Batch batch) {
     int N = model->B * model->T, V = model->config.V;
+    const int32_t *tokens = batch.inputs;
     int32_t *before = model->host_token_counts; // how many inputs sort before each token
     memset(before, 0, ((size_t)V + 1) * sizeof *before);
     for (int i = 0; i < N; i++) before[tokens[i] + 1]++;
     for (int token = 1; token < V; token++) before[token] += before[token - 1];
     for (int i = 0; i < N; i++) model->host_order[before[tokens[i]]++] = i;
-    model->ops->upload(model->tokens, tokens, ((size_t)N + 1) * sizeof *tokens);
+    model->ops->upload(model->tokens, tokens, (size_t)N * sizeof *tokens);
+    model->ops->upload(model->targets, batch.targets, (size_t)N * sizeof *tokens);
     model->ops->upload(model->order, model->host_order, (size_t)N * sizeof *tokens);
 }
 
@@ -219,30 +224,42 @@ static const float *download_losses(const GPT2 *model) {
     return model->host_results;
 }
 
+static int count_targets(const GPT2 *model, Batch batch) {
+    int count = 0;
+    for (int i = 0; i < model->B * model->T; i++) count += batch.targets[i] != NO_TARGET;
+    return count;
+}
+
 typedef struct {
     double loss, norm;
-    bool must_stop; // a rank has had a signal
+    int64_t targets; // of all ranks
+    bool must_stop;  // a rank has had a signal
 } Results;
 
-// The one place where a step waits for the device.
-static Results download_results(const GPT2 *model, int64_t batches) {
+// The one place where a step waits for the device. `targets` are those that this rank has scored.
+static Results download_results(const GPT2 *model, int64_t targets) {
     int N = model->B * model->T;
     const float *losses = download_losses(model);
     double sum = 0;
     for (int i = 0; i < N; i++) sum += losses[i];
-    double of_all_ranks[] = {sum / N / (double)batches / ranks.count, stop_signal()};
-    ranks_sum(of_all_ranks, 2);
-    return (Results){of_all_ranks[0], losses[N], of_all_ranks[1] > 0};
+    double all[] = {sum, (double)targets, stop_signal()};
+    ranks_sum(all, 3);
+    return (Results){all[0] / fmax(all[1], 1), losses[N], (int64_t)all[1], all[2] > 0};
 }
 
-static void compute_gradients(const GPT2 *model, Job *job) {
-    for (int batch = 0; batch < job->batches_per_step; batch++) {
-        upload_batch(model, loader_next(&job->train));
+// The loss is the mean over the step's targets, however slices and ranks share them. Returns this rank's.
+static int64_t compute_gradients(const GPT2 *model, Job *job) {
+    int64_t targets = 0;
+    for (int index = 0; index < job->batches_per_step; index++) {
+        Batch batch = loader_next(&job->train);
+        upload_batch(model, batch);
         forward(model, whole_batch(model));
-        head(model, 1 / (float)job->tokens_per_step, batch > 0);
-        backward(model, batch > 0, batch == job->batches_per_step - 1);
+        head(model, 1 / (float)batch.step_targets, index > 0);
+        backward(model, index > 0, index == job->batches_per_step - 1);
+        targets += job->targets_on_device = count_targets(model, batch);
     }
     measure_gradients(model, gradient_norm(model));
+    return targets;
 }
 
 typedef struct {
@@ -303,18 +320,31 @@ static void update(const GPT2 *model, int step, float learning_rate, float weigh
 
 // ---- Validation and sampling
 
-static double validation_loss(const GPT2 *model, Loader *loader, int64_t batches) {
-    loader_rewind(loader);
-    for (int64_t batch = 0; batch < batches; batch++) {
-        upload_batch(model, loader_next(loader));
+static double validation_loss(const GPT2 *model, Job *job) {
+    int64_t targets = 0;
+    loader_rewind(&job->val);
+    for (int64_t index = 0; index < job->val_batches; index++) {
+        Batch batch = loader_next(&job->val);
+        upload_batch(model, batch);
         forward(model, whole_batch(model));
-        head(model, 0, batch > 0);
+        head(model, 0, index > 0);
+        targets += count_targets(model, batch);
     }
-    return download_results(model, batches).loss;
+    return download_results(model, targets).loss;
+}
+
+// A step's loss is from before its update. This scores its last slice again, with the weights as they are
+// now.
+static double loss_after_update(const GPT2 *model, const Job *job, int step) {
+    forward(model, whole_batch(model));
+    head(model, 0, false);
+    double loss = download_results(model, job->targets_on_device).loss;
+    if (!isfinite(loss) && !job->steps_not_finite) fail_diverged(model, step, "loss after the update", loss);
+    return loss;
 }
 
 static const float *token_losses(const GPT2 *model, const int32_t *tokens) {
-    upload_batch(model, tokens);
+    upload_batch(model, (Batch){.inputs = tokens, .targets = tokens + 1});
     forward(model, whole_batch(model));
     head(model, 0, false);
     return download_losses(model);
@@ -359,9 +389,9 @@ static void sample(const GPT2 *model, const Job *job, const Options *options) {
     free(tokens);
 }
 
-static void dump_logits(const GPT2 *model, const int32_t *tokens, OutputFile *file) {
+static void dump_logits(const GPT2 *model, Batch batch, OutputFile *file) {
     int N = model->B * model->T;
-    upload_batch(model, tokens);
+    upload_batch(model, batch);
     forward(model, whole_batch(model));
     for (int first = 0; first < N; first += model->head_rows) {
         int rows = min(model->head_rows, N - first);
@@ -376,21 +406,21 @@ static void dump_logits(const GPT2 *model, const int32_t *tokens, OutputFile *fi
 // llm.c's debug state, which llmhip parity compares with PyTorch: the first batch and its logits, then the
 // first step's loss and gradients.
 static void dump_state(const GPT2 *model, Job *job, const char *path) {
-    OutputFile file = output_create(path, (int32_t[HEADER_INTS]){MAGIC_DEBUG_STATE, 2, job->B, job->T});
-    const int32_t *batch = loader_next(&job->train); // its slices lie end to end
-    size_t slice_tokens = (size_t)model->B * (size_t)model->T, batch_tokens = (size_t)job->B * (size_t)job->T;
-    output_write(&file, batch, batch_tokens * sizeof *batch);
-    output_write(&file, batch + 1, batch_tokens * sizeof *batch);
-    for (size_t first = 0; first < batch_tokens; first += slice_tokens)
-        dump_logits(model, batch + first, &file);
+    OutputFile file = debug_state_create(path, job->B, job->T);
+    size_t batch_bytes = (size_t)job->B * (size_t)job->T * sizeof(int32_t);
+    Batch batch = loader_next(&job->train); // its slices lie end to end
+    output_write(&file, batch.inputs, batch_bytes);
+    output_write(&file, batch.targets, batch_bytes);
+    loader_rewind(&job->train);
+    for (int slice = 0; slice < job->B / model->B; slice++)
+        dump_logits(model, loader_next(&job->train), &file);
 
     loader_rewind(&job->train);
-    compute_gradients(model, job);
+    float loss = (float)download_results(model, compute_gradients(model, job)).loss;
     loader_rewind(&job->train);
-    float loss = (float)download_results(model, job->batches_per_step).loss;
     output_write(&file, &loss, sizeof loss);
     state_write_all(model, &file, model->grads, PRECISION_FP32);
-    output_finish(&file);
+    debug_state_finish(&file);
 }
 
 // ---- The loop
@@ -409,17 +439,18 @@ static bool should_skip(const Options *options, const StepSummary *s) {
 // Returns false if the run is to stop after this step.
 static bool train_step(const GPT2 *model, Job *job, const Options *options, int step) {
     double start = seconds_now();
-    float rate = learning_rate(&options->schedule, step, job->steps);
+    float rate = learning_rate(&job->schedule, step, job->steps);
     bool may_skip = options->skip_loss || options->skip_norm; // then the update must wait for the results
     if (options->overfit) loader_rewind(&job->train);
     bool is_warm_up = step == job->first_step && step + 1 < job->steps;
     if (!is_warm_up) profile_begin_step();
-    compute_gradients(model, job);
+    int64_t targets = compute_gradients(model, job);
     if (!may_skip) update(model, step, rate, options->weight_decay);
     if (!options->overfit && step + 1 < job->steps) loader_prefetch(&job->train); // while the device works
-    Results results = download_results(model, job->batches_per_step);
+    Results results = download_results(model, targets);
 
     StepSummary summary = {step,
+                           results.targets,
                            results.loss,
                            results.norm,
                            zscore_add(&job->history.losses, results.loss),
@@ -432,53 +463,64 @@ static bool train_step(const GPT2 *model, Job *job, const Options *options, int 
                       isfinite(results.loss) ? results.norm : results.loss);
     if (may_skip && !should_skip(options, &summary)) update(model, step, rate, options->weight_decay);
     profile_end_step();
+    if (!job->health.first_loss && is_finite) job->health.first_loss = (float)results.loss;
     job->history.tokens += job->tokens_per_step;
     summary.seconds = seconds_now() - start;
     report_step(&summary);
-    return !results.must_stop;
+    return !results.must_stop && step + 1 != options->stop_at;
 }
 
 static bool is_multiple(int step, int every) { return every > 0 && step % every == 0; }
 
+static void validate(const GPT2 *model, Job *job, const Options *options, int step) {
+    double loss = validation_loss(model, job);
+    if (!isfinite(loss)) fail_diverged(model, step, "validation loss", loss);
+    report_validation(step, loss);
+    if (options->keep_best) best_save_if_better(model, job, options, step, loss);
+}
+
+static bool is_validated(const Job *job, const Options *options, int step) {
+    return step == job->steps || is_multiple(step, options->val_every);
+}
+
 static void evaluate(const GPT2 *model, Job *job, const Options *options, int step) {
-    bool last = step == job->steps, validates = last || is_multiple(step, options->val_every);
-    if (job->val_batches && validates) {
-        double loss = validation_loss(model, &job->val, job->val_batches);
-        if (!isfinite(loss)) fail_diverged(model, step, "validation loss", loss);
-        report_validation(step, loss);
-        if (options->keep_best) save_if_best(model, options, step, loss);
-    }
+    bool last = step == job->steps, validates = is_validated(job, options, step);
+    if (job->val_batches && validates) validate(model, job, options, step);
     if (job->hellaswag.count && validates && (last || step > 0))
         report_hellaswag(step, hellaswag_score(model, &job->hellaswag, token_losses), job->hellaswag.count);
     if (options->sample_every && ranks.rank == 0 && (last || (step > 0 && step % options->sample_every == 0)))
         sample(model, job, options);
 }
 
-// Returns false if a signal stopped it. Saving comes before evaluating, so that nothing can lose the work.
-static bool train(const GPT2 *model, Job *job, const Options *options) {
+// Returns the last step that was done. Saving comes before evaluating, so that nothing can lose the work.
+static int train(const GPT2 *model, Job *job, const Options *options) {
     bool keeps_state = options->checkpoint_every || options->resume;
     stop_signals_defer(options->output);
     for (int step = job->first_step; step < job->steps;) {
         evaluate(model, job, options, step);
         bool goes_on = train_step(model, job, options, step++), last = step == job->steps;
         if (is_multiple(step, options->gpu_status_every)) device_report_status();
-        bool is_due = last ? keeps_state : !goes_on || is_multiple(step, options->checkpoint_every);
-        if (is_due && options->output) checkpoint_save(model, job, options, step);
+        if (options->output && (last || !goes_on || is_multiple(step, options->checkpoint_every))) {
+            double loss = loss_after_update(model, job, step);
+            if (keeps_state || !last) checkpoint_save(model, job, options, step, loss);
+        }
         if (goes_on || last) continue;
+        if (options->keep_best) validate(model, job, options, step); // or best.bin might be the first model
         report_stopped(step);
-        return false;
+        return step;
     }
     if (options->output && (!keeps_state || job->steps == 0)) save_final_model(model, options, job->steps);
     ranks_wait(); // a rank that a signal killed now would take rank 0 with it, in mid-save
     stop_signals_defer(false);
     evaluate(model, job, options, job->steps);
-    return true;
+    return job->steps;
 }
 
 int main(int argc, char **argv) {
     signal(SIGXFSZ, SIG_IGN); // so that a limit on file size is an error like a full disk
     Options options = options_parse(argc, argv);
     report_configure(options.json, options.plan);
+    if (options.demo && !options.has_llm_c_flag) report_briefly();
     if (options.self_test) return device_self_test(&options);
     ranks_identify(&options);
     bool owns_folder = options.output && ranks.rank == 0 && !options.plan;
@@ -491,21 +533,25 @@ int main(int argc, char **argv) {
     if (options.profile) device.ops = profile_wrap(device.ops);
 
     GPT2 model = plan_and_allocate(&device, &job, &options);
-    if (owns_folder) run_folder_start(&options, &job.tokenizer, resumed_step >= 0);
-    if (resumed_step >= 0)
-        checkpoint_restore(&model, &job, &options);
-    else
-        state_start(&model, &options);
+    bool resumes = resumed_step >= 0;
+    if (!resumes) state_start(&model, &options); // which may be refused, so it comes before any file is made
+    if (owns_folder) run_folder_start(&options, &job.tokenizer, resumed_step, job.steps > job.first_step);
+    bool may_be_best = resumes && best_review(&model, &job, &options, validation_loss);
+    if (resumes) checkpoint_restore(&model, &job, &options);
     report_start(&(RunSummary){device.ops, job.config, job.B, job.T, ranks.count, job.first_step, job.steps,
                                job.tokens_per_step, model.arena.used, model.pinned.used});
     if (options.dump_state) dump_state(&model, &job, options.dump_state);
-    bool finished = train(&model, &job, &options);
+    if (may_be_best && !is_validated(&job, &options, job.first_step))
+        validate(&model, &job, &options, job.first_step);
+    int last_step = train(&model, &job, &options);
+    bool finished = last_step == job.steps;
     profile_report();
     report_end();
-    if (options.demo && finished) job_suggest_gpt2(argv[0]);
+    if (options.demo && finished) demo_suggest_gpt2(argv[0]);
 
     ranks_close();
     gpt2_free(&model);
     job_close(&job);
-    return finished ? 0 : 128 + (stop_signal() ? stop_signal() : SIGTERM);
+    bool was_planned = finished || (last_step == options.stop_at && !stop_signal());
+    return was_planned ? 0 : 128 + (stop_signal() ? stop_signal() : SIGTERM);
 }

@@ -100,7 +100,8 @@ def main() -> None:
     documents = make_documents(options.text.read_text("utf-8"), options.characters, options.megabytes * 10**6)
     if not documents:
         parser.error("--characters is more than the text, or --megabytes, holds")
-    ranks = named_tokenizer(options.tokenizer).ordinary_ids
+    tokenizer = named_tokenizer(options.tokenizer)
+    ranks = {piece: id_ for id_, piece in enumerate(tokenizer.pieces) if id_ not in tokenizer.unmerged}
     peer = tiktoken.Encoding("peer", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
     print(f"{options.megabytes:,} MB in {len(documents):,} documents, on {CORES} cores")

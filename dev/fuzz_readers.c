@@ -51,10 +51,11 @@ static char path[32];
 enum { V = 257, T = 8 };
 
 static void read_shard(void *headerless) {
-    Loader loader = loader_open("-i", path, (LoaderSettings){2, T, V, 1, 2, true, headerless, 42});
-    loader_checksum(&loader);
+    Loader loader =
+        loader_open(shards_open("-i", path, headerless), (LoaderSettings){2, T, V, 1, 2, 3, true, 42});
+    shards_checksum(&loader.shards);
     for (int i = 0; i < 20; i++)
-        if (loader_next(&loader)[2 * T] >= V) abort();
+        if (loader_next(&loader).targets[2 * T - 1] >= V) abort();
     loader_close(&loader);
 }
 
@@ -86,7 +87,9 @@ static void read_state(void *unused) {
     StateRecord record = state_file_read(path, &config);
     state_file_read_arrays(path, &record, &config, check_piece, &config);
     static const unsigned char text[40];
-    Loader loader = loader_of_text(text, sizeof text, (LoaderSettings){1, T, V, 0, 1, true, false, 42});
+    Shards shards = shards_of_text(text, sizeof text);
+    shards.is_one_text = false;
+    Loader loader = loader_open(shards, (LoaderSettings){1, T, V, 0, 1, 1, true, 42});
     if (loader_resume(&loader, &record.cursor)) loader_next(&loader);
     loader_close(&loader);
     if (!record.settings) return;

@@ -1,11 +1,11 @@
 #include "checkpoint.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "fail.h"
-#include "io/model_file.h"
 #include "io/report.h"
 #include "io/run_folder.h"
 #include "ranks/ranks.h"
@@ -14,16 +14,16 @@
 
 // ---- Saving
 
-// Returns the file's checksum.
-static uint32_t save_model(const GPT2 *model, const char *path, int step, Score score) {
-    OutputFile file = model_file_create(path, &model->config, model->ops->precision, score);
-    size_t fault = state_write_all(model, &file, model->params, model->ops->precision);
-    if (fault < model->parameter_count) {
-        remove(file.temporary_path);
+uint32_t save_model(const GPT2 *model, const char *path, int step, Score score) {
+    Precision precision = model->ops->precision;
+    uint32_t checksum = model_file_shape_checksum(&model->config, precision);
+    size_t fault = state_check_weights(model, &checksum);
+    if (fault != SIZE_MAX)
         fail(EXIT_BAD_INPUT,
              "step %d: a weight is not finite, in %s, so the run has diverged. Lower -l or -c.", step,
              model_name_parameter(&model->config, fault).text);
-    }
+    OutputFile file = model_file_create(path, &model->config, precision, score, checksum);
+    state_write_all(model, &file, model->params, precision);
     output_finish(&file);
     return file.checksum;
 }
@@ -31,19 +31,25 @@ static uint32_t save_model(const GPT2 *model, const char *path, int step, Score 
 void save_final_model(const GPT2 *model, const Options *options, int step) {
     if (ranks.rank != 0) return;
     RunPath path = run_folder_model(options->output, step);
+    run_folder_set_aside(path, "The final model needs the name of");
     save_model(model, path.text, step, (Score){0});
     report_saved(path.text);
 }
 
-void save_if_best(const GPT2 *model, const Options *options, int step, double loss) {
-    RunPath path = run_folder_best(options->output);
-    if (ranks.rank != 0 || (access(path.text, F_OK) == 0 && model_file_score(path.text).loss <= (float)loss))
-        return;
-    save_model(model, path.text, step, (Score){step, (float)loss});
-    report_best(path.text, step, loss);
+// A loss of twice what the run began with, and twice that of guessing, is past anything that data explains.
+static void assess(Job *job, const Options *options, int step, double loss) {
+    Health *health = &job->health;
+    bool is_sound = loss <= 2 * fmax(health->first_loss, log(job->config.V));
+    if (!is_sound && !health->blown_rate && ranks.rank == 0)
+        warn("step %d: the loss is %.4g, so the run may have diverged. Resuming with a lower -l goes back to "
+             "step %d.",
+             step, loss, health->sound_step);
+    health->blown_rate = is_sound ? 0 : fmaxf(health->blown_rate, options->schedule.peak);
+    if (is_sound) health->sound_step = step;
 }
 
-void checkpoint_save(const GPT2 *model, const Job *job, const Options *options, int step) {
+void checkpoint_save(const GPT2 *model, Job *job, const Options *options, int step, double loss) {
+    assess(job, options, step, loss);
     const char *folder = options->output;
     RunPath model_path = run_folder_model(folder, step);
     StateRecord record = {
@@ -54,10 +60,11 @@ void checkpoint_save(const GPT2 *model, const Job *job, const Options *options, 
         .range = share_of_rank(&model->config, model->optimizer, ranks.rank), // with ZeRO or without
         .settings = settings_of_device(job, options, model),
         .history = job->history,
+        .health = job->health,
         .order_checksum = settings_order_checksum(job, options),
     };
     if (job->train.settings.shuffled) record.cursor = loader_cursor(&job->train);
-    if (ranks.rank == 0) run_folder_begin_checkpoint(folder, step);
+    if (ranks.rank == 0) run_folder_begin_checkpoint(folder, step, ranks.count);
     ranks_wait();
     if (ranks.rank == 0) record.model_checksum = save_model(model, model_path.text, step, (Score){0});
     make_folders(folder); // a rank on another machine may not have it
@@ -70,7 +77,7 @@ void checkpoint_save(const GPT2 *model, const Job *job, const Options *options, 
     int seen = 1;
     while (seen < ranks.count && access(run_folder_state(folder, step, seen).text, F_OK) == 0) seen++;
     if (seen == ranks.count)
-        run_folder_prune(options, step);
+        run_folder_prune(options, step, job->health.sound_step);
     else
         warn("%s: is not here, so the ranks do not share this folder. To resume, first copy every machine's "
              "files to all the others.",
@@ -82,11 +89,13 @@ void checkpoint_save(const GPT2 *model, const Job *job, const Options *options, 
 typedef struct {
     const char *folder;
     int step;
+    Health health;
+    bool used_muon;
 } Candidate;
 
 // llm.c's files have no checksums, so their sizes and values are all there is to go by.
 static void verify(void *context) {
-    const Candidate *candidate = context;
+    Candidate *candidate = context;
     RunPath model_path = run_folder_model(candidate->folder, candidate->step);
     Config config = model_file_config(model_path.text);
     size_t covered = 0;
@@ -99,6 +108,8 @@ static void verify(void *context) {
             state_file_read_arrays(path.text, &record, &config, NULL, NULL);
         if (rank == 0) {
             count = record.ranks;
+            candidate->health = record.health;
+            candidate->used_muon = record.settings && settings_used_muon(record.settings);
             if (!record.has_master) model_file_read(model_path.text, NULL, NULL);
             if (record.settings && record.model_checksum != model_file_checksum(model_path.text))
                 fail(EXIT_BAD_INPUT, "%s: is damaged: its checksum is wrong. Restore it from a copy.",
@@ -114,12 +125,11 @@ static void verify(void *context) {
     }
 }
 
-int checkpoint_find(Options *options) {
-    Candidate candidate = {options->output,
-                           options->resume ? run_folder_latest(options->output, INT_MAX) : -1};
-    if (candidate.step < 0) return -1;
-    for (char *damage; (damage = attempt(verify, &candidate)); free(damage)) {
-        candidate.step = run_folder_latest(candidate.folder, candidate.step);
+// The latest whole one below `limit`. Its step is -1 if there never was any.
+static Candidate find_whole(const char *folder, int limit) {
+    Candidate candidate = {.folder = folder, .step = run_folder_latest(folder, limit)};
+    for (char *damage; candidate.step >= 0 && (damage = attempt(verify, &candidate)); free(damage)) {
+        candidate.step = run_folder_latest(folder, candidate.step);
         if (candidate.step < 0)
             fail(EXIT_BAD_INPUT,
                  "%s There is no earlier checkpoint to go back to. To start again, choose another folder "
@@ -127,6 +137,21 @@ int checkpoint_find(Options *options) {
                  damage);
         if (ranks.rank == 0) warn("%s Going back to the checkpoint of step %d.", damage, candidate.step);
     }
+    return candidate;
+}
+
+int checkpoint_find(Options *options) {
+    if (!options->resume) return -1;
+    bool trains = options->steps != 0;
+    Candidate candidate = find_whole(options->output, INT_MAX);
+    if (candidate.step >= 0 && trains && options->schedule.peak < candidate.health.blown_rate) {
+        int blown = candidate.step;
+        candidate = find_whole(options->output, candidate.health.sound_step + 1);
+        if (ranks.rank == 0)
+            warn("The loss had blown up by step %d, under a higher -l. Going back to step %d.", blown,
+                 candidate.step < 0 ? 0 : candidate.step);
+    }
+    if (candidate.step < 0) return -1;
     static RunPath model_path;
     model_path = run_folder_model(candidate.folder, candidate.step);
     Config saved = model_file_config(model_path.text),
@@ -135,6 +160,11 @@ int checkpoint_find(Options *options) {
         fail(EXIT_USAGE,
              "%s: was not trained on the built-in text. Repeat its command, with -i for its data.",
              options->output);
+    if (trains && candidate.used_muon && options->optimizer != OPTIMIZER_MUON)
+        fail(EXIT_USAGE,
+             "%s: was trained with Muon, which keeps none of AdamW's second moments. Add --optimizer "
+             "muon, or start a new run from this model with -e.",
+             model_path.text);
     options->model = model_path.text;
     return candidate.step;
 }
@@ -161,17 +191,18 @@ static void restore_place(Job *job, const Options *options, const StateRecord *f
     if (!job->train.settings.shuffled) return;
     bool is_exact = first->ranks == ranks.count &&
                     (!first->settings || first->order_checksum == settings_order_checksum(job, options));
-    if (is_exact) {
+    if (is_exact && !job->train.shards.is_one_text) {
         StateRecord own = read_record(job, options, ranks.rank);
         is_exact = loader_resume(&job->train, &own.cursor);
         state_record_free(&own);
+        if (is_exact) return;
     }
-    if (is_exact) return;
-    report_note(
-        "The order of the data depends on the shards, -b, -t, --seed and the number of ranks, and is not the "
-        "checkpoint's. This run goes on %lld tokens into the new order.",
-        (long long)job->history.tokens);
-    loader_skip(&job->train, job->history.tokens / job->B / job->T / ranks.count);
+    if (!is_exact)
+        report_note(
+            "The order of the data depends on the shards, -b, -t, --seed and the number of ranks, and "
+            "is not the checkpoint's. This run goes on %lld tokens into the new order.",
+            (long long)job->history.tokens);
+    loader_skip(&job->train, job->history.tokens);
 }
 
 void checkpoint_restore(GPT2 *model, Job *job, const Options *options) {
@@ -179,12 +210,9 @@ void checkpoint_restore(GPT2 *model, Job *job, const Options *options) {
     report_note("Resuming from %s.", options->model);
     job->history =
         first.settings ? first.history : (History){.tokens = job->first_step * job->tokens_per_step};
+    job->health = first.health;
+    if (!job->health.blown_rate) job->health.sound_step = job->first_step;
     if (first.settings && job->trains) {
-        if (settings_used_muon(first.settings) && options->optimizer != OPTIMIZER_MUON)
-            fail(EXIT_USAGE,
-                 "%s: was trained with Muon, which keeps none of AdamW's second moments. Add --optimizer "
-                 "muon, or start a new run from this model with -e.",
-                 options->model);
         char *settings = settings_of_device(job, options, model);
         settings_report_changes(first.settings, settings);
         free(settings);

@@ -2,17 +2,18 @@
 #pragma once
 
 #include "gpt2.h"
+#include "io/model_file.h"
 
 // With -y 1, the step of the latest sound checkpoint, whose model then takes the place of -e. -1 if there is
-// none to resume. Exits if all are damaged.
+// none to resume. Exits if all are damaged, or if it does not suit the options.
 int checkpoint_find(Options *options);
 
 // Gives the model its weights and optimizer state, and the job its place in the data and its history.
 void checkpoint_restore(GPT2 *model, Job *job, const Options *options);
 
-// Every rank calls this, between two steps.
-void checkpoint_save(const GPT2 *model, const Job *job, const Options *options, int step);
+// Every rank calls this, between two steps. `loss` is that of the weights as they are now.
+void checkpoint_save(const GPT2 *model, Job *job, const Options *options, int step, double loss);
 
-// The weights alone: at the end of a run without checkpoints, and whenever they are the best so far.
-void save_final_model(const GPT2 *model, const Options *options, int step);
-void save_if_best(const GPT2 *model, const Options *options, int step, double loss);
+// The weights alone. Returns the checksum of the whole file.
+uint32_t save_model(const GPT2 *model, const char *path, int step, Score score);
+void save_final_model(const GPT2 *model, const Options *options, int step); // of a run without checkpoints

@@ -101,7 +101,8 @@ static void lay_out(GPT2 *model, void *device_memory, void *pinned_memory) {
     if (model->trains) lay_out_training(model);
 
     model->arena.kind = ACTIVATIONS;
-    model->tokens = take_words(model, (size_t)N + 1);
+    model->tokens = take_words(model, (size_t)N);
+    model->targets = take_words(model, (size_t)N);
     model->order = take_words(model, (size_t)N);
     model->lnf = take_normed(model, NULL);
     for (int l = 0; l < L; l++) lay_out_block(model, &model->blocks[l]);

@@ -64,9 +64,9 @@ typedef struct {
     MuonScratch muon;
     float *share_norms; // one for each rank
 
-    int32_t *tokens; // (N + 1) the inputs, and one further on their targets
-    int32_t *order;  // (N) the inputs' positions, sorted by token
-    Block *blocks;   // (L + 1) the last has only an input: the output of the one before
+    int32_t *tokens, *targets; // (N)
+    int32_t *order;            // (N) the inputs' positions, sorted by token
+    Block *blocks;             // (L + 1) the last has only an input: the output of the one before
     Normed lnf;
     void *logits;   // (head_rows, Vp)
     float *results; // (N + 1) each token's loss, then the gradient norm: one download fetches both

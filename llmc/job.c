@@ -1,19 +1,20 @@
 #include "job.h"
 
+#include <float.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
+#include "demo.h"
 #include "fail.h"
+#include "io/debug_state.h"
 #include "io/model_file.h"
 #include "io/report.h"
 #include "ranks/ranks.h"
 
-// The project's own docs and sources. The Makefile generates the file that defines these.
-extern const unsigned char builtin_text[];
-extern const int builtin_text_length;
-
-enum { DEFAULT_T = 1024, MAX_BATCH_TOKENS = 1 << 24 };
+enum { DEFAULT_T = 1024, DEFAULT_VAL_BATCHES = 20, MAX_BATCH_TOKENS = 1 << 24 };
 
 static void choose_batch(Job *job, const Options *options) {
     int max_T = job->config.max_T;
@@ -35,36 +36,47 @@ static void choose_batch(Job *job, const Options *options) {
     job->batches_per_step = (int)(job->tokens_per_step / batch_tokens);
 }
 
-static Loader open_loader(const Job *job, const Options *options, bool validation) {
-    LoaderSettings settings = {job->B,
-                               job->T,
-                               job->config.V,
-                               ranks.rank,
-                               ranks.count,
-                               .shuffled = !validation,
-                               .allow_headerless = options->headerless,
-                               .seed = (uint32_t)options->seed};
-    if (!options->demo)
-        return validation ? loader_open("-j", options->val_data, settings)
-                          : loader_open("-i", options->train_data, settings);
-    int split = builtin_text_length / 10 * 9;
-    return validation ? loader_of_text(builtin_text + split, builtin_text_length - split, settings)
-                      : loader_of_text(builtin_text, split, settings);
+// `of_val_data` is unshuffled.
+static Loader open_loader(const Job *job, const Options *options, bool of_val_data, int batches_per_step) {
+    Shards shards = options->demo ? demo_text(of_val_data)
+                    : of_val_data ? shards_open("-j", options->val_data, options->headerless)
+                                  : shards_open("-i", options->train_data, options->headerless);
+    return loader_open(shards, (LoaderSettings){.B = job->B,
+                                                .T = job->T,
+                                                .V = job->config.V,
+                                                .rank = ranks.rank,
+                                                .ranks = ranks.count,
+                                                .batches_per_step = batches_per_step,
+                                                .shuffled = !of_val_data,
+                                                .seed = (uint32_t)options->seed});
 }
 
-static int batches_in(const Job *job, const Loader *loader) {
-    int64_t batches = loader->tokens / job->B / job->T / ranks.count;
-    return batches < INT_MAX ? (int)batches : INT_MAX;
+static int steps_in(const Loader *loader, double passes) {
+    double steps = passes * (double)loader_steps_per_pass(loader);
+    if (passes != floor(passes)) steps *= 1 - FLT_EPSILON; // 0.1 as a float is a little more
+    return (int)fmin(ceil(steps), INT_MAX);
+}
+
+static void follow_earlier_steps(Job *job, const char *changes) {
+    char *copy = format_text("%s", changes);
+    for (char *rest = copy; rest;) {
+        char *steps = strsep(&rest, ","), *until = strsep(&steps, ":");
+        int step = parse_integer("--earlier-steps", until, 0, INT_MAX);
+        schedule_change_length(&job->schedule, step < job->first_step ? step : job->first_step,
+                               parse_integer("--earlier-steps", steps ? steps : "", 0, INT_MAX));
+    }
+    free(copy);
 }
 
 static void open_data(Job *job, const Options *options) {
-    if (job->trains) job->train = open_loader(job, options, options->overfit);
-    job->steps =
-        options->steps != UNSET ? options->steps : batches_in(job, &job->train) / job->batches_per_step;
+    if (job->trains) job->train = open_loader(job, options, options->overfit, job->batches_per_step);
+    job->steps = options->epochs           ? steps_in(&job->train, options->epochs)
+                 : options->steps == UNSET ? steps_in(&job->train, 1)
+                                           : options->steps;
     if (job->steps == 0 && options->steps != 0)
         fail(EXIT_BAD_INPUT,
              "-d %d: is more than the %lld training tokens. Lower -d, or set the steps with -x.",
-             options->tokens_per_step, (long long)job->train.tokens);
+             options->tokens_per_step, (long long)job->train.shards.tokens);
     if (job->steps < job->first_step) {
         report_note("The checkpoint is of step %d, past -x %d, so there is nothing to train.",
                     job->first_step, job->steps);
@@ -79,6 +91,7 @@ static void open_validation(Job *job, const Options *options) {
     else if (options->eval_hellaswag)
         job->hellaswag = eval_file_read(options->hellaswag, job->config.V, job->T);
 
+    job->val_limit = options->val_batches == NOT_GIVEN ? DEFAULT_VAL_BATCHES : options->val_batches;
     bool has_data = options->val_data || options->demo;
     if (options->keep_best && (options->val_batches == 0 || !has_data))
         fail(EXIT_USAGE, "--keep-best: needs a validation loss. Name shards with -j, and leave out -m 0.");
@@ -88,8 +101,12 @@ static void open_validation(Job *job, const Options *options) {
         return;
     }
     if (options->val_is_foreign) report_note("With no -j, validation is on %s.", options->val_data);
-    job->val = open_loader(job, options, true);
-    job->val_batches = options->val_batches != UNSET ? options->val_batches : batches_in(job, &job->val);
+    job->val = open_loader(job, options, true, 1);
+    bool is_one_text = job->val.shards.is_one_text; // which is scored whole, and never twice
+    if (is_one_text && options->val_batches == NOT_GIVEN) job->val_limit = UNSET;
+    int all = steps_in(&job->val, 1);
+    job->val_batches =
+        job->val_limit == UNSET || (is_one_text && job->val_limit > all) ? all : job->val_limit;
 }
 
 static void open_tokenizer(Job *job, const Options *options) {
@@ -125,6 +142,8 @@ Job job_open(const Options *options, int first_step) {
     Job job = {.config = is_model_path(options->model) ? model_file_config(options->model)
                                                        : config_from_descriptor(options->model),
                .first_step = first_step,
+               .schedule = options->schedule,
+               .best_loss = INFINITY,
                .trains = options->steps != 0 || options->dump_state};
     job.shards_state = job.trains && options->zero_stage == 1 && ranks.count > 1;
     if (options->demo)
@@ -134,6 +153,8 @@ Job job_open(const Options *options, int first_step) {
     if (options->dump_state && (ranks.count > 1 || options->resume))
         fail(EXIT_USAGE,
              "--dump-state: is for the first step of one process. Leave out -y 1, and start one rank.");
+    if (options->dump_state) debug_state_check_path(options->dump_state);
+    if (options->earlier_steps) follow_earlier_steps(&job, options->earlier_steps);
     choose_batch(&job, options);
     note_what_has_no_effect(&job, options);
     if (options->plan) return job; // which needs only shapes
@@ -141,8 +162,8 @@ Job job_open(const Options *options, int first_step) {
     open_validation(&job, options);
     open_tokenizer(&job, options);
     if (options->output || ranks.count > 1) {
-        job.data_checksum = loader_checksum(&job.train);
-        job.val_checksum = loader_checksum(&job.val);
+        job.data_checksum = shards_checksum(&job.train.shards);
+        job.val_checksum = shards_checksum(&job.val.shards);
     }
     return job;
 }
@@ -159,14 +180,4 @@ void job_slice(Job *job, int slice) {
     job->train.slice = job->val.slice = slice;
     job->batches_per_step *= job->B / slice;
     job->val_batches *= job->B / slice;
-}
-
-void job_suggest_gpt2(const char *program) {
-    report_note(
-        "\nThat was a small byte-level model on built-in text. To fine-tune GPT-2 124M on Tiny Shakespeare:\n"
-        "  python3 -m venv .venv && . .venv/bin/activate && pip install .\n"
-        "  python dev/data/tinyshakespeare.py\n"
-        "  llmhip convert gpt2 gpt2_124M.bin\n"
-        "  %s -e gpt2_124M.bin -b 4 -t 64 -m 5 -l 1e-4 -x 200 -o shakespeare",
-        program);
 }

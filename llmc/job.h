@@ -15,6 +15,8 @@ typedef struct {
     int first_step, steps;
     int batches_per_step;    // of this rank
     int64_t tokens_per_step; // of all ranks
+    Schedule schedule;
+    int val_limit; // what -m stands for
     int64_t val_batches;
     bool trains, shards_state;
     Loader train, val;                    // either is empty if the run has no use for it
@@ -23,7 +25,10 @@ typedef struct {
     Tokenizer tokenizer;
     Prompt prompt;
     History history;
-    int steps_not_finite; // in a row
+    Health health;
+    float best_loss;       // that best.bin has, on rank 0
+    int targets_on_device; // of a step's last slice
+    int steps_not_finite;  // in a row
 } Job;
 
 Job job_open(const Options *options, int first_step);
@@ -31,6 +36,3 @@ void job_close(Job *job);
 
 // From now on the loaders serve each batch in slices of this many sequences, and the counts are of slices.
 void job_slice(Job *job, int slice);
-
-// Prints the commands that lead from the built-in text to GPT-2 124M.
-void job_suggest_gpt2(const char *program);

@@ -22,6 +22,7 @@ enum {
     MAX_CHANNELS = 16384,
     MAX_HEAD_SIZE = 128,
     ATTENTION_PADDING = 128, // per-query statistics have T rounded up to this: Tp
+    NO_TARGET = -1,          // a row that is not scored
 };
 
 // out[b, t] = wte[tokens[b, t]] + wpe[t]
@@ -113,7 +114,8 @@ typedef struct {
 } AttentionBackward;
 
 // losses = -log softmax(logits)[targets], over the first V columns. Unless dloss is 0, the logits become
-// their gradient, dloss * (softmax - one hot), with zeros in the padding.
+// their gradient, dloss * (softmax - one hot), with zeros in the padding. A row with NO_TARGET has a loss and
+// a gradient of 0.
 typedef struct {
     void *logits;           // (N, Vp)
     float *losses;          // (N)

@@ -44,6 +44,9 @@ static const Flag flags[] = {
     {"-t", "--seq-len", INTEGER, FIELD(T), "N", NULL, "tokens in a sequence (1024, or a shorter context)", 1},
     {"-d", "--tokens-per-step", INTEGER, FIELD(tokens_per_step), "N", "-1", "tokens to accumulate over; -1 is one batch", -1},
     {"-x", "--steps", INTEGER, FIELD(steps), "N", "-1", "steps; -1 is one pass over the data, 0 only evaluates", -1},
+    {NULL, "--epochs", NUMBER, FIELD(epochs), "X", NULL, "passes over the data, in place of -x", 0},
+    {NULL, "--stop-at", INTEGER, FIELD(stop_at), "N", NULL, "save and stop after this step, short of -x", 1},
+    {NULL, "--earlier-steps", TEXT, FIELD(earlier_steps), "STEP:N,...", NULL, "until STEP, -x was N: the rate goes on from where that left it", 0},
     {"-k", "--schedule", CHOICE, FIELD(schedule.kind), "cosine|linear|constant|wsd", "cosine", "learning-rate schedule", 0},
     {"-l", "--learning-rate", NUMBER, FIELD(schedule.peak), "X", "3e-4", "peak learning rate", 0},
     {"-u", "--warmup", INTEGER, FIELD(schedule.warmup_steps), "N", "0", "warm-up steps", 0},
@@ -52,13 +55,14 @@ static const Flag flags[] = {
     {"-sl", "--skip-loss", NUMBER, FIELD(skip_loss), "Z", "0", "skip an update whose loss has a z-score above this; 0 is off", 0},
     {"-sg", "--skip-norm", NUMBER, FIELD(skip_norm), "Z", "0", "the same for the gradient norm", 0},
     {"-v", "--val-every", INTEGER, FIELD(val_every), "N", "20", "steps between validations; 0 is only at the end", 0},
-    {"-m", "--val-batches", INTEGER, FIELD(val_batches), "N", "20", "batches in a validation; -1 is all, 0 is off", -1},
+    {"-m", "--val-batches", INTEGER, FIELD(val_batches), "N", NULL, "batches in a validation; -1 is all, 0 is off (20, or all of llmhip prepare's)", -1},
     {"-h", "--eval-hellaswag", CHOICE, FIELD(eval_hellaswag), "0|1", "0", "1 scores HellaSwag at each validation", 0},
     {NULL, "--hellaswag", TEXT, FIELD(hellaswag), "FILE", "dev/data/hellaswag/hellaswag_val.bin", "its examples", 0},
     {"-s", "--sample-every", INTEGER, FIELD(sample_every), "N", "20", "steps between samples; 0 is off", 0},
     {"-g", "--sample-length", INTEGER, FIELD(sample_length), "N", "64", "tokens in a sample, counting its start token", 1},
     {NULL, "--prompt", TEXT, FIELD(prompt), "TEXT", NULL, "samples go on from this, in place of the start token", 0},
     {NULL, "--prompt-tokens", TEXT, FIELD(prompt_tokens), "ID,ID,...", NULL, "the same, as token ids", 0},
+    {NULL, "--markers", CHOICE, FIELD(markers_as_text), "token|text", "token", "what special tokens in --prompt become", 0},
     {NULL, "--temperature", NUMBER, FIELD(sampling.temperature), "X", "1", "of samples; 0 takes the likeliest token", 0},
     {NULL, "--top-k", INTEGER, FIELD(sampling.top_k), "N", "0", "draw among this many likeliest tokens; 0 is all", 0},
     {NULL, "--top-p", NUMBER, FIELD(sampling.top_p), "X", "1", "and among the fewest that hold this much probability", 0},
@@ -98,8 +102,9 @@ static const Flag flags[] = {
 
 // Defaults that suit the built-in text. The command line still wins.
 static char *demo_arguments[] = {
-    "-e", "layers=3,channels=128,heads=2,vocab=257,context=128", "-b", "4", "-x", "600",
-    "-l", "3e-3", "-u", "40", "-q", "0.1", "-v", "100", "-s", "300", "-g", "300",
+    "-e", "layers=3,channels=128,heads=2,vocab=257,context=128", "-b", "16", "-x", "600", "--optimizer", "muon",
+    "-l", "1e-2", "-u", "40", "-k", "linear", "-q", "0.02", "-c", "0.1", "-v", "120", "-s", "600", "-g", "300",
+    "--temperature", "0.6",
 };
 // clang-format on
 
@@ -201,6 +206,7 @@ static void apply(Options *options, int count, char **arguments) {
         bool takes_value = flag->kind != SWITCH;
         if (takes_value && !text) fail(EXIT_USAGE, "%s: needs a value. --help lists the flags.", name);
         set(options, flag, name, text);
+        options->has_llm_c_flag |= flag->short_name != NULL;
         i += takes_value;
     }
 }
@@ -210,6 +216,8 @@ static void check_together(const Options *options) {
     if (!options->output && (options->resume || options->keep_best))
         fail(EXIT_USAGE, "%s: needs the run's folder. Name it with -o.",
              options->resume ? "-y 1" : "--keep-best");
+    if (options->epochs && options->steps != UNSET)
+        fail(EXIT_USAGE, "--epochs and -x: each says how long to train. Leave one out.");
     if (options->prompt && options->prompt_tokens)
         fail(EXIT_USAGE, "--prompt and --prompt-tokens: each gives the whole prompt. Leave one out.");
     if (options->sampling.top_p > 1)
@@ -248,6 +256,7 @@ const char *options_tokenizer(const Options *options) {
 
 Options options_parse(int argc, char **argv) {
     Options defaults = {.T = UNSET,
+                        .val_batches = NOT_GIVEN,
                         .precision = UNSET,
                         .slice = UNSET,
                         .head_rows = UNSET,
@@ -264,9 +273,12 @@ Options options_parse(int argc, char **argv) {
     find_default_files(&options);
     if (names_files || (exists(options.model) && exists(options.train_data))) return options;
 
-    options = defaults;
-    options.demo = true;
-    apply(&options, COUNT(demo_arguments), demo_arguments);
-    apply(&options, argc - 1, argv + 1);
-    return options;
+    Options demo = defaults;
+    apply(&demo, COUNT(demo_arguments), demo_arguments);
+    apply(&demo, argc - 1, argv + 1);
+    demo.demo = true;
+    if (options.epochs) demo.steps = UNSET;
+    if (!demo.prompt && !demo.prompt_tokens) demo.prompt = "The "; // the text has no start token
+    demo.has_llm_c_flag = options.has_llm_c_flag;
+    return demo;
 }

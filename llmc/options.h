@@ -7,7 +7,7 @@
 #include "sampler.h"
 #include "schedule.h"
 
-enum { UNSET = -1 };
+enum { UNSET = -1, NOT_GIVEN = -2 }; // the second is for a flag that takes -1
 
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU } DeviceKind;
 
@@ -35,15 +35,18 @@ typedef struct {
 
 typedef struct {
     const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
-    int B, T, tokens_per_step, steps;
+    int B, T, tokens_per_step, steps, stop_at;
+    float epochs; // or 0
     Schedule schedule;
-    int optimizer; // an Optimizer
+    const char *earlier_steps; // or NULL
+    int optimizer;             // an Optimizer
     float weight_decay, skip_loss, skip_norm;
     int checkpoint_every, keep_checkpoints, keep_every, keep_best, resume;
     int val_every, val_batches, eval_hellaswag, gpu_status_every;
     const char *hellaswag;
     int sample_every, sample_length, stream;
     const char *prompt, *prompt_tokens; // or NULL
+    int markers_as_text;
     Sampling sampling;
     int overfit, headerless, master_weights, zero_stage;
     Meeting meeting;
@@ -53,6 +56,7 @@ typedef struct {
     int precision; // a Precision, or UNSET
     int seed, threads;
     int json, self_test, profile, plan;
+    bool has_llm_c_flag;
     bool val_is_foreign; // -i was given but -j was not, and llm.c's default is there
     bool demo;           // no files were named and llm.c's are absent, so the built-in text is the data
 } Options;

@@ -49,7 +49,8 @@ static int compare_entries(const void *a, const void *b) {
 
 typedef struct {
     const Tokenizer *tokenizer;
-    uint8_t ***sorted; // pointers into its entries
+    uint8_t ***sorted; // pointers into its entries, but for the added tokens
+    size_t count;
 } Dictionary;
 
 // INT_MAX if no token has these bytes.
@@ -57,8 +58,8 @@ static int look_up(Dictionary dictionary, const char *text, int length) {
     if (length > UINT8_MAX) return INT_MAX;
     uint8_t bytes[1 + UINT8_MAX] = {(uint8_t)length}, *entry = bytes, **key = &entry;
     memcpy(bytes + 1, text, (size_t)length);
-    uint8_t ***found = (uint8_t ***)bsearch((void *)&key, (void *)dictionary.sorted,
-                                            (size_t)dictionary.tokenizer->count, sizeof key, compare_entries);
+    uint8_t ***found = (uint8_t ***)bsearch((void *)&key, (void *)dictionary.sorted, dictionary.count,
+                                            sizeof key, compare_entries);
     return found ? (int)(*found - dictionary.tokenizer->entries) : INT_MAX;
 }
 
@@ -84,15 +85,60 @@ static void add_word(Prompt *prompt, Dictionary dictionary, const char *word, in
     }
 }
 
-static void add_text(Prompt *prompt, const Tokenizer *tokenizer, const char *text) {
+// ---- Markers and added words, which are found first
+
+// The end-of-text token comes last, as a file of llm.c's lists none.
+static AddedToken added_at(const Tokenizer *tokenizer, int index) {
+    return index < tokenizer->added_count ? tokenizer_added(tokenizer, index)
+                                          : (AddedToken){tokenizer->end_of_text, true};
+}
+
+// The longest that `text` starts with, or -1.
+static int added_token_in(const Tokenizer *tokenizer, const char *text, bool markers_as_text) {
+    int found = -1, longest = 0;
+    size_t left = strnlen(text, UINT8_MAX);
+    for (int i = 0; i <= tokenizer->added_count; i++) {
+        AddedToken token = added_at(tokenizer, i);
+        const uint8_t *entry = tokenizer->entries[token.id];
+        if (!(token.is_special && markers_as_text) && entry[0] > longest && entry[0] <= left &&
+            memcmp(text, entry + 1, entry[0]) == 0)
+            found = token.id, longest = entry[0];
+    }
+    return found;
+}
+
+static Dictionary dictionary_of(const Tokenizer *tokenizer) {
+    Dictionary dictionary = {tokenizer,
+                             (uint8_t ***)host_allocate((size_t)tokenizer->count, sizeof(uint8_t **)), 0};
+    bool *is_added = host_allocate((size_t)tokenizer->count, sizeof *is_added);
+    for (int i = 0; i <= tokenizer->added_count; i++) is_added[added_at(tokenizer, i).id] = true;
+    for (int i = 0; i < tokenizer->count; i++)
+        if (!is_added[i]) dictionary.sorted[dictionary.count++] = tokenizer->entries + i;
+    free(is_added);
+    qsort((void *)dictionary.sorted, dictionary.count, sizeof *dictionary.sorted, compare_entries);
+    return dictionary;
+}
+
+static void add_text(Prompt *prompt, const Tokenizer *tokenizer, const char *text, bool markers_as_text) {
     if (!tokenizer->count)
         fail(EXIT_BAD_INPUT,
              "--prompt: needs a tokenizer. Name one with --tokenizer, or use --prompt-tokens.");
-    Dictionary dictionary = {tokenizer,
-                             (uint8_t ***)host_allocate((size_t)tokenizer->count, sizeof(uint8_t **))};
-    for (int i = 0; i < tokenizer->count; i++) dictionary.sorted[i] = tokenizer->entries + i;
-    qsort((void *)dictionary.sorted, (size_t)tokenizer->count, sizeof *dictionary.sorted, compare_entries);
-    for (int length; *text; text += length) add_word(prompt, dictionary, text, length = word_length(text));
+    if (tokenizer->is_unlike_gpt2)
+        fail(EXIT_BAD_INPUT, "--prompt: the trainer can split text only as GPT-2 does, and this tokenizer "
+                             "differs. Use llmhip sample, or --prompt-tokens.");
+    Dictionary dictionary = dictionary_of(tokenizer);
+    while (*text) {
+        int plain = 0, added = -1;
+        while (text[plain] && (added = added_token_in(tokenizer, text + plain, markers_as_text)) < 0) plain++;
+        char *words = format_text("%.*s", plain, text);
+        for (int at = 0, length; at < plain; at += length)
+            add_word(prompt, dictionary, words + at, length = word_length(words + at));
+        free(words);
+        text += plain;
+        if (added < 0) break;
+        prompt->tokens[prompt->count++] = added;
+        text += tokenizer->entries[added][0];
+    }
     free((void *)dictionary.sorted);
 }
 
@@ -111,7 +157,7 @@ Prompt prompt_open(const Options *options, const Tokenizer *tokenizer, int V) {
     if (!*given)
         prompt.tokens[prompt.count++] = tokenizer->count ? tokenizer->end_of_text : V - 1;
     else if (options->prompt)
-        add_text(&prompt, tokenizer, given);
+        add_text(&prompt, tokenizer, given, options->markers_as_text);
     else
         add_ids(&prompt, given, V);
     return prompt;

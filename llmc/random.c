@@ -62,6 +62,27 @@ void shuffle(Mersenne *generator, int *values, int count) {
     }
 }
 
+// SplitMix64's output function.
+static uint64_t scramble(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return x ^ x >> 31;
+}
+
+// A Feistel network shuffles the numbers of so many bits, and is applied again to any that is too large.
+uint64_t permute(uint64_t index, uint64_t count, uint64_t key) {
+    int half = 2;
+    while (count > 1ull << 2 * half) half++;
+    uint64_t mask = (1ull << half) - 1;
+    do {
+        for (uint64_t round = 1; round <= 6; round++) {
+            uint64_t high = index >> half, low = index & mask;
+            index = low << half | ((high ^ scramble(scramble(key) + (round << 32) + low)) & mask);
+        }
+    } while (index >= count);
+    return index;
+}
+
 float xorshift_uniform(uint64_t *state) {
     *state ^= *state >> 12;
     *state ^= *state << 25;

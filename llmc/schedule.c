@@ -6,12 +6,22 @@ static float progress(int step, int start, int end) { return (float)(step - star
 
 // The share of the way from the final rate up to the peak, after warm-up.
 static float height(const Schedule *schedule, int step, int steps) {
-    if (schedule->kind == SCHEDULE_WSD) {
-        int decay_start = (int)(0.8f * (float)steps);
-        return step < decay_start ? 1 : 1 - sqrtf(progress(step, decay_start, steps));
+    int start = schedule->kind == SCHEDULE_WSD ? (int)(0.8f * (float)steps) : schedule->warmup_steps;
+    if (start < schedule->start) start = schedule->start;
+    float top = 1 - schedule->fallen;
+    if (step <= start) return top;
+    if (step >= steps) return 0;
+    float x = progress(step, start, steps);
+    switch (schedule->kind) {
+    case SCHEDULE_WSD: return top * (1 - sqrtf(x));
+    case SCHEDULE_LINEAR: return top * (1 - x);
+    default: return top * ((1 + cosf((float)M_PI * x)) / 2);
     }
-    float x = progress(step, schedule->warmup_steps, steps);
-    return schedule->kind == SCHEDULE_LINEAR ? 1 - x : (1 + cosf((float)M_PI * x)) / 2;
+}
+
+void schedule_change_length(Schedule *schedule, int step, int steps) {
+    schedule->fallen = 1 - height(schedule, step, steps);
+    schedule->start = step;
 }
 
 float learning_rate(const Schedule *schedule, int step, int steps) {

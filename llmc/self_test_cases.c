@@ -11,9 +11,9 @@
 enum { BATCH = 2 };
 
 // Each of V ids in turn, from the last.
-static int32_t *token_ids(Trial *trial, int count, int V) {
+static int32_t *token_ids(Trial *trial, int count, int V, bool as_targets) {
     int32_t *ids = host_allocate((size_t)count, sizeof *ids);
-    for (int i = 0; i < count; i++) ids[i] = V - 1 - i % V;
+    for (int i = 0; i < count; i++) ids[i] = as_targets && i % 3 == 1 ? NO_TARGET : V - 1 - i % V;
     int32_t *on_device = trial_integers(trial, ids, count);
     free(ids);
     return on_device;
@@ -31,14 +31,14 @@ static int32_t *token_order(Trial *trial, int count, int V) {
 
 static void embedding_forward(Trial *trial, const Backend *ops, Shape shape) {
     int T = shape.rows, C = shape.width, V = shape.other, N = BATCH * T;
-    ops->embedding_forward(&(EmbeddingForward){REALS(out, N * C), .tokens = token_ids(trial, N, V),
+    ops->embedding_forward(&(EmbeddingForward){REALS(out, N * C), .tokens = token_ids(trial, N, V, false),
                                                REALS(wte, V * C), REALS(wpe, T * C), BATCH, T, C});
 }
 
 static void embedding_backward(Trial *trial, const Backend *ops, Shape shape) {
     int T = shape.rows, C = shape.width, V = shape.other, N = BATCH * T;
     ops->embedding_backward(&(EmbeddingBackward){FLOATS(dwte, V * C), FLOATS(dwpe, T * C), REALS(dout, N * C),
-                                                 .tokens = token_ids(trial, N, V),
+                                                 .tokens = token_ids(trial, N, V, false),
                                                  .order = token_order(trial, N, V), BATCH, T, C, true});
 }
 
@@ -111,7 +111,7 @@ static void cross_entropy(Trial *trial, const Backend *ops, Shape shape) {
     int N = shape.rows, V = shape.other, Vp = V + shape.width;
     ops->cross_entropy(&(CrossEntropy){.logits = trial_reals(trial, "logits", N * Vp, -8, 8),
                                        FLOATS(losses, N),
-                                       .targets = token_ids(trial, N, V),
+                                       .targets = token_ids(trial, N, V, true),
                                        N,
                                        V,
                                        Vp,

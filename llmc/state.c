@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "checksum.h"
 #include "fail.h"
 #include "io/model_file.h"
 
@@ -67,17 +68,32 @@ void state_start(GPT2 *model, const Options *options) {
     }
 }
 
-size_t state_write_all(const GPT2 *model, OutputFile *file, const void *device, Precision precision) {
-    enum { PIECE = 1 << 20 };
+enum { PIECE = 1 << 20 };
+
+// Returns how many of the values from `first` on it has fetched.
+static size_t download_piece(const GPT2 *model, void *piece, const void *device, size_t first, size_t size) {
+    size_t count = model->parameter_count - first < PIECE ? model->parameter_count - first : PIECE;
+    model->ops->download(piece, (const char *)device + first * size, count * size);
+    return count;
+}
+
+void state_write_all(const GPT2 *model, OutputFile *file, const void *device, Precision precision) {
+    size_t size = precision_bytes(precision);
+    void *piece = host_allocate(PIECE, size);
+    for (size_t done = 0; done < model->parameter_count; done += PIECE)
+        output_write(file, piece, download_piece(model, piece, device, done, size) * size);
+    free(piece);
+}
+
+size_t state_check_weights(const GPT2 *model, uint32_t *checksum) {
     float *piece = host_allocate(PIECE, sizeof *piece);
-    size_t total = model->parameter_count, size = precision_bytes(precision), fault = SIZE_MAX;
-    for (size_t done = 0; done < total; done += PIECE) {
-        size_t count = total - done < PIECE ? total - done : PIECE;
-        model->ops->download(piece, (const char *)device + done * size, count * size);
-        output_write(file, piece, count * size);
-        widen_to_fp32(precision, piece, count);
-        for (size_t i = 0; i < count; i++)
-            if (!isfinite(piece[i]) && fault == SIZE_MAX) fault = done + i;
+    size_t fault = SIZE_MAX;
+    for (size_t done = 0; done < model->parameter_count && fault == SIZE_MAX; done += PIECE) {
+        size_t count = download_piece(model, piece, model->params, done, bytes_of(model, 1));
+        *checksum = checksum_add(*checksum, piece, bytes_of(model, count));
+        widen_to_fp32(model->ops->precision, piece, count);
+        for (size_t i = 0; i < count && fault == SIZE_MAX; i++)
+            if (!isfinite(piece[i])) fault = done + i;
     }
     free(piece);
     return fault;

@@ -16,7 +16,7 @@ GPT2 = "openai-community/gpt2"
 def llmhip(*arguments, status=0):
     """In this process, to import torch only once. An exception that would be a traceback fails the test."""
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert status in (None, result.exit_code), result.output
     return result.output
 
 

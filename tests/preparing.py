@@ -6,20 +6,18 @@ from tests.helpers import llmhip, shard_tokens
 
 
 def prepare(*arguments, tokenizer="bytes", status=0):
-    return llmhip("prepare", *arguments, "-o", "out", "--tokenizer", tokenizer, status=status)
+    """With no validation unless the arguments ask for some, so that the documents keep their order."""
+    whole = [] if any(str(word).startswith("--val-") for word in arguments) else ["--val-fraction", 0]
+    return llmhip("prepare", *arguments, *whole, "-o", "out", "--tokenizer", tokenizer, status=status)
 
 
 def split(name):
     return [token for path in sorted(Path("out").glob(f"{name}_*.bin")) for token in shard_tokens(path)]
 
 
-def everything():
-    return split("val") + split("train")
-
-
-def documents():
+def documents(name="train"):
     """Decodes shards that were made with the bytes tokenizer."""
-    before, *texts = "".join(map(chr, everything())).split(chr(256))
+    before, *texts = "".join(map(chr, split(name))).split(chr(256))
     assert not before
     return [text.encode("latin-1").decode() for text in texts]
 

@@ -57,7 +57,7 @@ def run(make, tmp_path):
         ("-o data.bin", 1, "data.bin: Not a directory"),
         ("--device gpu", 3, "--device cpu"),
         ("--precision bf16", 2, "the CPU computes in fp32 only"),
-        ("-l 3e38 -c 10 -x 1 -s 0 -o run", 1, "a weight is not finite"),
+        ("-l 3e38 -c 10 -x 1 -s 0 -o run", 1, "the loss after the update is nan"),
         ("-i a\x1b[2Jb.bin", 1, "error: a?[2Jb.bin: No such file"),
         ("-y 1", 2, "-y 1: needs the run's folder"),
         ("-ga 4", 2, "-ga: no such flag"),
@@ -111,7 +111,7 @@ def test_a_weight_that_is_not_finite(run, tmp_path):
     np.memmap(tmp_path / "model.bin", np.float32, "r+", offset=1024)[5] = np.inf
     assert run() == (
         1,
-        "error: model.bin: weight 5 is inf. Start from an earlier model, or convert it again.\n",
+        "error: model.bin: the weight wte holds inf. Use an earlier model, or convert it again.\n",
     )
 
 

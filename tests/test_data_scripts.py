@@ -125,7 +125,7 @@ def test_tinystories_are_stripped_shuffled_and_split_by_file(hub, expected_token
 
     hub["roneneldan/TinyStories"] = {"TinyStories_all_data.tar.gz": archive(2, 0, 1)}
     run(tinystories)
-    assert {path.name: shard_tokens(path) for path in Path("tinystories").iterdir()} == {
+    assert {path.name: shard_tokens(path) for path in Path("tinystories").glob("[!.]*")} == {
         "TinyStories_val.bin": expected_tokens(shuffled(0, 1337)),
         "TinyStories_train.bin": expected_tokens(shuffled(1, 1337) + shuffled(2, 1338)),
     }
@@ -139,7 +139,7 @@ def test_tinystories_are_stripped_shuffled_and_split_by_file(hub, expected_token
 def test_a_bad_tinystories_archive_leaves_nothing(content, cause):
     Path("a.tar.gz").write_bytes(content)
     assert cause in run(tinystories, "--input", "a.tar.gz", status=1)
-    assert not list(Path("tinystories").iterdir())
+    assert not Path("tinystories").exists()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_fineweb_fills_each_shard_and_validates_on_the_first(
     run(fineweb, *options, "-s", "20")
     run(fineweb, *options, "-s", "150")
     tokens = expected_tokens(pages)
-    assert {path.name: shard_tokens(path) for path in Path(name + size).iterdir()} == {
+    assert {path.name: shard_tokens(path) for path in Path(name + size).glob("[!.]*")} == {
         f"{name}_val_000000.bin": tokens[:150],
         f"{name}_train_000001.bin": tokens[150:300],
         f"{name}_train_000002.bin": tokens[300:],
@@ -169,7 +169,7 @@ def test_fineweb_fills_each_shard_and_validates_on_the_first(
 def test_too_little_fineweb_leaves_nothing():
     Path("a.parquet").write_bytes(web_pages(["One page"]))
     assert "3 tokens leave none to train on" in run(fineweb, "--input", "a.parquet", status=1)
-    assert not list(Path("fineweb10B").iterdir())
+    assert not Path("fineweb10B").exists()
 
 
 @pytest.mark.parametrize("script", [tinystories, fineweb])

@@ -4,11 +4,13 @@ import os
 import random
 import struct
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from llmhip._model import Config, write_model
+from llmhip._shards import stream_shard
 from llmhip._synthetic import random_model
 from llmhip._tokenizer import byte_tokenizer, write_tokenizer
 from tests.tiny_run import DataOrder, eval_file, llm_c_state
@@ -21,6 +23,10 @@ def write_seeds(tiny, folder):
     folder.mkdir()
     write_model(folder / "model", random_model(Config(1, 2, 1, 2, 2)), "bf16")
     write_tokenizer(folder / "tokenizer", byte_tokenizer())
+    write_tokenizer(
+        folder / "added", replace(byte_tokenizer(), added={1: False, 256: True}, files={"a": b"b"})
+    )
+    stream_shard(folder / "one text", [tiny.val[:50]], one_text=True)
     shard, arrays = (tiny.folder / "train_2.bin").read_bytes(), [[np.ones(86, np.float32)]] * 3
     state = llm_c_state(arrays, 3, DataOrder([range(40)], batch_tokens=8))
     settings = b"-b=2\n-t=8\n"

@@ -266,7 +266,7 @@ def test_offloading_needs_room_on_the_host(run, stand_in, tmp_path):
         (["--memory", "8"], "--memory 8: expected a size with its unit"),
         (["--memory", "-1GiB"], "expected a size"),
         (["--memory", "nanGiB"], "expected a size"),
-        (["--slice", 3], "--slice 3: must divide the 4 sequences"),
+        (["--slice", 3], "--slice 3: must divide the 16 sequences"),
         (["--offload", 1], "this run is on the CPU"),
     ],
 )

@@ -15,16 +15,28 @@ import pytest
 import tokenizers
 import transformers
 
-from llmhip import _prepare, _text
+from llmhip import _text
+from llmhip._encoder import Encoder
 from llmhip._errors import UserError
-from llmhip._prepare import Settings, input_files, tokenizing
+from llmhip._prepare import input_files, splitting, tokenizing
 from llmhip._shards import read_shard, stream_shard, write_shard
 from llmhip._tokenizer import Tokenizer, byte_tokenizer
 from tests.helpers import GPT2, llmhip, shard_tokens
-from tests.preparing import documents, everything, prepare, split, write
+from tests.preparing import documents, prepare, split, write
 
-COMMAND = [sys.executable, "-m", "llmhip", "prepare", "-o", "out", "--tokenizer", "bytes"]
-TEXT = "It's a naïve café:  12,345 €.\n\n\n  Indented\tand trailing  \n<|endoftext|> they'll say 日本語 🙂\n"
+COMMAND = [
+    sys.executable,
+    "-m",
+    "llmhip",
+    "prepare",
+    "-o",
+    "out",
+    "--tokenizer",
+    "bytes",
+    "--val-fraction",
+    "0",
+]
+TEXT = "It's a naïve café:  12,345 €.\n\n\n  Indented\tand trailing  \n<|endoftext| they'll say 日本語 🙂\n"
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +49,18 @@ def outputs():
     return {path.name: path.read_bytes() for path in Path("out").iterdir()}
 
 
-def test_default_tokens_are_those_of_transformers_wherever_the_blocks_end(monkeypatch):
+@pytest.mark.parametrize("markers", ["token", "text"])
+def test_gpt2s_tokens_are_those_of_transformers_wherever_the_blocks_end(markers, monkeypatch):
     monkeypatch.setattr(_text, "BLOCK_CHARACTERS", 37)
     Path("a.txt").write_bytes(TEXT.encode() * 40)
-    records = ["ends in spaces  ", " 's", "\n", TEXT * 3, "a\0b", "x"]
+    records = ["ends in spaces  ", " 's", "\n", TEXT * 3, "a\0b", "x", "a <|endoftext|> b<|endoftext|>"]
     Path("b.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in records))
-    llmhip("prepare", "a.txt", "b.jsonl", "-o", "out")
-    reference = transformers.AutoTokenizer.from_pretrained(GPT2, split_special_tokens=True)
-    assert everything() == [id_ for text in [TEXT * 40, *records] for id_ in [50256, *reference.encode(text)]]
-    assert everything().count(50256) == 1 + len(records)
-    assert len(split("val")) == round(0.1 * len(everything()))
+    prepare("a.txt", "b.jsonl", *["--markers", "text"] * (markers == "text"), tokenizer="gpt2")
+    reference = transformers.AutoTokenizer.from_pretrained(GPT2, split_special_tokens=markers == "text")
+    assert split("train") == [
+        id_ for text in [TEXT * 40, *records] for id_ in [50256, *reference.encode(text)]
+    ]
+    assert split("train").count(50256) == 1 + len(records) + 2 * (markers == "token")
 
 
 @pytest.mark.parametrize("form", ["tokenizer.json", "vocab.json"])
@@ -55,17 +69,15 @@ def test_a_folders_own_tokenizer(form):
     own.train_from_iterator([Path(__file__).read_text("utf-8")], 400, special_tokens=["<|endoftext|>"])
     Path("model").mkdir()
     own.save("model/tokenizer.json") if form == "tokenizer.json" else own.save_model("model")
-    text = TEXT.replace("<|endoftext|>", "")
-    Path("a.txt").write_bytes(text.encode())
     prepare("a.txt", tokenizer="model")
-    assert everything() == [0, *own.encode(text).ids]
+    assert split("train") == [0, *own.encode(TEXT).ids]
 
 
-def test_another_kind_of_tokenizer_is_refused():
+def test_a_tokenizer_that_cannot_end_a_text_is_refused():
     other = tokenizers.BertWordPieceTokenizer()
     other.train_from_iterator([TEXT])
     other.save("tokenizer.json")
-    assert "not a byte-level BPE" in prepare("a.txt", tokenizer=".", status=1)
+    assert "has no end-of-text token" in prepare("a.txt", tokenizer=".", status=1)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +93,7 @@ def test_another_kind_of_tokenizer_is_refused():
 def test_a_file_as_people_save_it_gives_the_clean_tokens(saved, encoding):
     Path("a.txt").write_bytes(saved)
     prepare("a.txt", "--encoding", encoding)
-    assert everything() == [256, *TEXT.encode()]
+    assert split("train") == [256, *TEXT.encode()]
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 3), ("utf-16", 1), ("utf-16-le", 1)])
@@ -96,33 +108,26 @@ def test_another_encoding_is_refused_and_earlier_shards_stay(encoding, line, mon
     assert outputs() == before
 
 
-@pytest.mark.parametrize("fraction", [0.001, 0.999])
-def test_one_character_fills_both_splits(fraction):
-    Path("a.txt").write_text("x")
-    prepare("a.txt", "--val-fraction", fraction)
-    assert (split("val"), split("train")) == ([256], [ord("x")])
-
-
 def test_a_folder_gives_its_text_files_in_order_and_reports_the_rest():
     files = {"b.md": "2", "a.TXT": "1", "c/d.txt": "3", "empty.txt": "", ".git/e.txt": "4", "[red].png": "5"}
     for name, text in files.items():
         Path("notes", name).parent.mkdir(parents=True, exist_ok=True)
         Path("notes", name).write_text(text)
     assert "Skipped 1 without a text suffix, such as notes/[red].png" in prepare("notes")
-    assert everything() == [256, *b"1", 256, *b"2", 256, *b"3"]
+    assert split("train") == [256, *b"1", 256, *b"2", 256, *b"3"]
 
 
 def test_long_splits_become_even_shards_and_a_rerun_leaves_none_stale(monkeypatch):
-    monkeypatch.setattr(_prepare, "SHARD_TOKENS", 20)
+    monkeypatch.setattr(splitting, "SHARD_TOKENS", 20)
     prepare("a.txt")
     sizes = [len(shard_tokens(path)) for path in Path("out").glob("train_*.bin")]
     assert len(sizes) > 3
     assert max(sizes) - 1 <= min(sizes) <= max(sizes) <= 20
-    assert everything() == [256, *TEXT.encode()]
+    assert split("train") == [256, *TEXT.encode()]
 
     Path("a.txt").write_text("new")
     prepare("a.txt")
-    assert everything() == [256, *b"new"]
+    assert split("train") == [256, *b"new"]
 
 
 @pytest.mark.parametrize("name", ["tokenizer.bin", "train_mine.bin"])
@@ -152,7 +157,7 @@ def test_one_endless_line_is_read_in_bounded_memory(unit, monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < len(text) / 2
-    assert everything() == [256, *text.encode()]
+    assert split("train") == [256, *text.encode()]
 
 
 def test_a_long_run_of_spaces_does_not_overflow_the_tokenizers_stack():
@@ -162,22 +167,10 @@ def test_a_long_run_of_spaces_does_not_overflow_the_tokenizers_stack():
     assert documents() == [text]
 
 
-@pytest.mark.parametrize(
-    ("fraction", "least", "val", "train"),
-    [(0.1, 30, 30, 70), (0.9, 30, 70, 30), (0.1, 50, 50, 50), (0.1, 51, 10, 90)],
-)
-def test_splits_reach_the_least_size_when_there_is_room(fraction, least, val, train):
-    write({"a.txt": "x" * 99})
-    summary = _prepare.prepare(["a.txt"], Path("out"), Settings(fraction, "bytes"), least)
-    assert (
-        (len(split("val")), len(split("train"))) == (summary.val_tokens, summary.train_tokens) == (val, train)
-    )
-
-
 def test_globs_match_as_in_a_shell_and_a_real_name_wins():
     write({"n/b.txt": "b", "n/a.txt": "a", "n/.h.txt": "h", "n/d/c.txt": "c", "[n].txt": "odd", "n.txt": "n"})
     prepare("n/*.txt", "[n].txt", "n/**", "n/**/c.*")
-    assert documents() == ["a", "b", "odd", "a", "b", "c", "c"]
+    assert documents() == ["a", "b", "odd", "c"]
     assert input_files(["n/*.txt", "-", "hf:squad"]) == [Path("n/a.txt"), Path("n/b.txt")]
 
 
@@ -199,6 +192,7 @@ def test_control_codes_in_a_name_do_not_reach_the_terminal():
         (b"a", ["/dev/stdin"], "a"),
         (gzip.compress(b'{"text": "a"}'), ["-", "--format", "jsonl"], "a"),
     ],
+    ids=["dash", "device", "gzip"],
 )
 def test_standard_input(piped, options, expected):
     result = subprocess.run([*COMMAND, *options], input=piped, capture_output=True, check=True)
@@ -246,9 +240,10 @@ def test_an_unfinished_shard_is_not_a_shard():
         read_shard(Path("a.bin"))
 
 
-@pytest.mark.parametrize("renames", [0, 1, 2])
-def test_a_half_replaced_set_has_no_validation_split(renames, monkeypatch):
-    prepare("a.txt")
+@pytest.mark.parametrize("renames", range(4))
+def test_a_half_replaced_set_has_no_validation_split_and_can_be_made_again(renames, monkeypatch):
+    write({"a.csv": "text\n" + "\n".join(map(str, range(100)))})
+    prepare("a.csv", "--val-fraction", 0.1)
     replace, done = Path.replace, []
 
     def replace_until_stopped(path, target):
@@ -256,9 +251,12 @@ def test_a_half_replaced_set_has_no_validation_split(renames, monkeypatch):
             raise KeyboardInterrupt
         done.append(replace(path, target))
 
-    monkeypatch.setattr(Path, "replace", replace_until_stopped)
-    prepare("a.txt", status=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_until_stopped)
+        prepare("a.csv", "--val-fraction", 0.2, status=1)
     assert not split("val")
+    prepare("a.csv", "--val-fraction", 0.2)
+    assert sorted(documents() + documents("val"), key=int) == list(map(str, range(100)))
 
 
 def test_ids_are_stored_whatever_their_type_and_never_wrapped():
@@ -269,7 +267,7 @@ def test_ids_are_stored_whatever_their_type_and_never_wrapped():
             write_shard(Path("a.bin"), np.array([1, id_]))
     large = Tokenizer(byte_tokenizer().pieces[:256] + [b"pad"] * 65281, end_of_text=65536)
     with pytest.raises(UserError, match="id 65,536 does not fit"):
-        large.encode("a", starts_document=True)
+        Encoder(large).encode("a", starts_document=True)
 
 
 def test_an_exported_model_among_the_notes_is_not_read_as_text():
@@ -287,6 +285,8 @@ def test_a_second_column_is_not_dropped():
 def test_with_no_network_it_names_the_tokenizer_that_needs_none(tmp_path):
     write({"a.txt": "a"})
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
-    result = subprocess.run([*COMMAND[:-1], "gpt2", "a.txt"], env=offline, capture_output=True, text=True)
+    result = subprocess.run(
+        [*COMMAND, "--tokenizer", "gpt2", "a.txt"], env=offline, capture_output=True, text=True
+    )
     assert result.returncode == 1
     assert result.stderr.endswith("`--tokenizer bytes` needs no download.\n")

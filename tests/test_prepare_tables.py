@@ -19,7 +19,7 @@ from llmhip import _text
 from llmhip._prepare import records, tokenizing
 from tests.preparing import documents, prepare, write
 
-TEXTS = ["Hello, café; 🙂", ' Two "lines"\n\n\tand <|endoftext|> ', "007", "NA", "a\u2028b\x0cc\\n"]
+TEXTS = ["Hello, café; 🙂", ' Two "lines"\n\n\tand <|a|> ', "007", "NA", "a\u2028b\x0cc\\n"]
 ROWS = [{"id": number, "text": text, "score": number / 2} for number, text in enumerate(TEXTS)]
 
 
@@ -199,7 +199,7 @@ def test_a_doubtful_file_is_refused_with_the_place_and_the_cause(name, content, 
     message = prepare(name, status=1)
     assert message.startswith(f"error: {name}: ")
     assert expected in message
-    assert not list(Path("out").iterdir())
+    assert not Path("out").exists()
 
 
 def test_a_template_needs_a_column_and_excludes_the_other_option():

@@ -36,7 +36,8 @@ def test_a_prompt_longer_than_the_context_counts_by_its_end(tiny):
     assert long.of("sample", "text")[0].startswith("Supercalifragilistic")
 
 
-def test_a_prompt_is_tokenized_as_gpt2_does(tiny):
+@pytest.mark.parametrize("markers", ["token", "text"])
+def test_a_prompt_is_tokenized_as_gpt2_does(tiny, markers):
     """Through a model whose continuation depends on every token."""
     texts = [
         "Hello, world! It's 2024; we'll  see  \n\n  THEY'RE naïve...\tunbelievably 3.14159x ",
@@ -46,7 +47,7 @@ def test_a_prompt_is_tokenized_as_gpt2_does(tiny):
     (tiny.folder / "text.txt").write_text("a b c")
     llmhip("prepare", tiny.folder / "text.txt", "-o", tiny.folder / "gpt2")
     write_model(tiny.folder / "model.bin", random_model(Config(1, 16, 1, 50257, 80)), "fp32")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, split_special_tokens=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, split_special_tokens=markers == "text")
 
     def continuation(*prompt):
         command = [*tiny.command(f"{SAMPLE} -g 6 -t 80 --tokenizer gpt2/tokenizer.bin --stream"), *prompt]
@@ -56,7 +57,7 @@ def test_a_prompt_is_tokenized_as_gpt2_does(tiny):
     for text in texts:
         ids = ",".join(map(str, tokenizer.encode(text)))
         assert (
-            continuation("--prompt", text)
+            continuation("--prompt", text, "--markers", markers)
             == continuation("--prompt-tokens", ids)
             != continuation("--prompt-tokens", f"0,{ids}")
         )

@@ -69,4 +69,4 @@ def test_sigterm_leaves_no_scratch_files():
         wait_until(lambda: list(Path("out").glob(".*/tokenizer.bin")), job)
         job.terminate()
         assert job.wait() == 128 + signal.SIGTERM
-    assert not list(Path("out").iterdir())
+    assert not Path("out").exists()

@@ -65,15 +65,18 @@ def test_two_kilobytes_give_a_model_and_commands_that_work():
 def test_the_model_that_is_kept_is_the_best_by_transformers():
     transformers_model(vocab_size=257, n_embd=48).save_pretrained("start")
     Path("short.txt").write_text(TEXT[:400])
-    run = api.train(Path("short.txt"), init="start", out="run", steps=200, learning_rate=1e-2, val_batches=1)
+    run = api.train(Path("short.txt"), init="start", out="run", steps=200, learning_rate=1e-2)
     losses = [event["loss"] for event in events("val")]
     assert min(losses) < min(losses[0], losses[-1]) - 0.1  # it learns, and then learns by heart
     assert run == (Path("run"), Path("run/best.bin"), 200, pytest.approx(min(losses)))
 
     (start,) = events("start")
-    tokens = torch.tensor(shard_tokens("run/data/val_000000.bin")[: start["tokens_per_step"] + 1])
-    logits = load_export(api.convert(run.folder, "export"))(tokens[:-1].view(-1, start["seq_len"])).logits
-    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[1:]).item()
+    tokens, model = (
+        torch.tensor(shard_tokens("run/data/val_000000.bin")),
+        load_export(api.convert("run", "export")),
+    )
+    logits = torch.cat([model(row[None]).logits[0] for row in tokens[:-1].split(start["seq_len"])])
+    expected = torch.nn.functional.cross_entropy(logits, tokens[1:]).item()
     assert run.val_loss == pytest.approx(expected, rel=1e-5)
 
     greedy = load_export("export").generate(torch.tensor([list(b"The ")]), max_new_tokens=8, do_sample=False)
@@ -157,7 +160,7 @@ def test_piped_input_is_known_by_its_tokens():
     assert [event["first_step"] for event in events("start")] == [0, 2]
 
 
-@pytest.mark.parametrize("stage", ["_convert.publish", "_prepare.publish", "_train.data.write_yaml"])
+@pytest.mark.parametrize("stage", ["start.write_model", "data.write_tokenizer", "data._scored"])
 @pytest.mark.parametrize("again", [["notes", "--init", "start", "-x", 3], []])
 def test_an_interruption_before_training_is_made_good(stage, again):
     def interrupt(*_):
@@ -167,19 +170,55 @@ def test_an_interruption_before_training_is_made_good(stage, again):
     command = ["train", "notes", "--init", "start", "-x", 3, "-o"]
     llmhip(*command, "whole")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(f"llmhip.{stage}", interrupt)
+        patch.setattr(f"llmhip._train.{stage}", interrupt)
         assert "Run this again" in llmhip(*command, "run", status=130)
     llmhip("train", *again, "-o", "run")
     assert Path("run/model_00000003.bin").read_bytes() == Path("whole/model_00000003.bin").read_bytes()
 
 
 def test_a_run_that_never_trained_forgets_its_mistakes():
-    output = llmhip(*COMMAND, "-b", 64, "-t", 32, status=1)
-    assert re.search(r"has 2,\d+ tokens, but .* need 4,098.*lower --batch-size", output)
+    llmhip(*COMMAND, "-x", 5, "-l", 1e30, status=1)
     Path("notes/b.txt").unlink()
-    assert "starts afresh" in llmhip(*COMMAND, "-x", 2)
-    tokens = [token for split in ("val", "train") for token in shard_tokens(f"run/data/{split}_000000.bin")]
-    assert bytes(tokens[1:]).decode() == TEXT
+    assert "starts afresh" in llmhip(*COMMAND, "-x", 2, "--val-fraction", 0)
+    assert bytes(shard_tokens("run/data/train_000000.bin")[1:]).decode() == TEXT
+    assert not list(Path("run").glob("*.1"))
+
+
+def test_one_epoch_learns_the_end_of_a_text_too():
+    """By the losses of a model that does not change, each step's being a mean over its own targets."""
+    llmhip(*COMMAND, "--epochs", 1, "-l", 0, "-b", 1, "--val-fraction", 0)
+    tokens = torch.tensor(shard_tokens("run/data/train_000000.bin"))
+    model = load_export(api.convert("run", "export"))
+    rows = zip(tokens[:-1].split(32), tokens[1:].split(32), strict=True)
+    expected = [torch.nn.functional.cross_entropy(model(x[None]).logits[0], y).item() for x, y in rows]
+    assert sorted(event["loss"] for event in events("step")) == pytest.approx(sorted(expected), rel=1e-5)
+    assert not events("val")
+
+
+def test_epochs_count_passes_through_a_change_of_batch():
+    llmhip(*COMMAND, "--epochs", 0.5, "-b", 1, "--val-fraction", 0)  # of 68 rows
+    for _ in range(2):
+        llmhip("train", "-o", "run", "--epochs", 2.5, "-b", 4)
+    assert [event["steps"] for event in events("start")] == [34, 34 + 2 * 17, 34 + 2 * 17]
+    assert "Give one of them" in llmhip(*COMMAND, "--epochs", 1, "-x", 1, status=2)
+
+
+@pytest.mark.parametrize("batches", [0, 1, 3])
+def test_no_more_is_held_out_than_is_scored(batches):
+    Path("notes/a.txt").write_text("".join(f"line {number}\n" for number in range(5000)))
+    llmhip(*COMMAND, "-x", 1, "-m", batches)
+    held = [len(shard_tokens(path)) for path in Path("run/data").glob("val_*.bin")]
+    assert len(held) == bool(batches)
+    assert batches * 128 / 2 <= sum(held) <= batches * 128
+
+
+def test_given_validation_data_is_scored_whole_and_may_not_change():
+    Path("held.txt").write_text(TEXT.upper() * 3)
+    run = api.train("notes", init=TINY, out="run", val_data="held.txt", steps=2)
+    assert run.val_loss == pytest.approx(json.loads(llmhip("eval", "run", "held.txt", "--json"))["loss"])
+    Path("held.txt").rename("moved.txt")
+    llmhip(*COMMAND, "-x", 3, "--val-data", "moved.txt")
+    assert "notes/a.txt is new" in llmhip(*COMMAND, "--val-data", "notes/a.txt", status=1)
 
 
 def test_flags_pass_through_and_win_over_the_file(trainer):
@@ -215,7 +254,8 @@ def test_flags_pass_through_and_win_over_the_file(trainer):
 def test_every_flag_of_the_trainer_is_passed_or_ours_to_set(trainer):
     """A new flag goes in _train/flags.py, or here if `train` has no use for it."""
     ours = "train-data val-data model output tokenizer resume keep-best eval-hellaswag json rendezvous "
-    ours += "ranks rank gpus-per-node rendezvous-folder server port headerless stream self-test"
+    ours += "ranks rank gpus-per-node rendezvous-folder server port headerless stream self-test "
+    ours += "epochs stop-at earlier-steps markers"
     listed = re.findall(
         r"^  (-\w+)? +--([\w-]+)", subprocess.check_output([trainer, "--help"], text=True), re.M
     )
@@ -306,10 +346,13 @@ def test_a_damaged_checkpoint_is_named_and_an_earlier_one_used():
 
 def test_an_interrupted_change_of_inputs_does_not_fall_back_on_the_old_ones():
     transformers_model(vocab_size=257).save_pretrained("start")
-    llmhip("train", "notes/b.txt", "--init", "start", "-d", 7, "-o", "run", status=2)
-    llmhip("train", "notes/a.txt", "--init", "missing.bin", "-o", "run", status=1)
-    llmhip("train", "--init", "start", "-x", 1, "-o", "run")
-    assert bytes(shard_tokens("run/data/val_000000.bin")[1:12]) == b"MIT License"
+    command = ["--init", "start", "--val-fraction", 0, "-x", 0, "-o", "run"]
+    llmhip("train", "notes/b.txt", *command)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llmhip._train.start.write_model", lambda *_: signal.raise_signal(signal.SIGINT))
+        llmhip("train", "notes/a.txt", *command, status=130)
+    llmhip("train", "-x", 1, "-o", "run")
+    assert bytes(shard_tokens("run/data/train_000000.bin")[1:12]) == b"MIT License"
 
 
 def test_cpu_ranks_stop_and_resume_together(require_tool, monkeypatch):
@@ -365,7 +408,7 @@ def test_the_api_saves_before_it_raises(capsys):
 def test_the_api_prepares_and_checks_its_arguments():
     counts = api.prepare([Path("notes/a.txt")], "data", tokenizer="bytes", val_fraction=0.25)
     assert counts == tuple(len(shard_tokens(f"data/{split}_000000.bin")) for split in ("train", "val"))
-    assert counts[1] == round((len(TEXT) + 1) / 4)
+    assert len(TEXT) / 6 < counts[1] < len(TEXT) / 4
     with pytest.raises(api.UserError, match="Did you mean warmup"):
         api.train("notes", out="run", warmpu=3)
     with pytest.raises(api.UserError, match="batch_size: 0 is not in the range"):

@@ -89,13 +89,14 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     "given", [{}, {"batch_size": 3}, {"seq_len": 10}, {"gpus": 3}, {"batch_size": 2, "seq_len": 5, "gpus": 2}]
 )
-def test_chosen_batches_fit_both_splits(given):
+def test_chosen_steps_see_every_token_and_all_of_validation_is_scored(given):
     sizes = [21, 22, 64, 65, 257, 1000, 4096, 4097, 10**6, 10**10]
     for train_tokens, val_tokens, context in itertools.product(sizes, sizes, [10, 100, 2048]):
         chosen = defaults(given, Start(10**8, context, True), train_tokens, val_tokens) | given
         batch = chosen["batch_size"] * chosen["seq_len"] * given.get("gpus", 1)
         assert batch < train_tokens
-        assert batch <= chosen["val_batches"] * batch < val_tokens
+        assert chosen["steps"] * chosen.get("tokens_per_step", batch) >= train_tokens - 1
+        assert chosen["val_batches"] == -1
         assert chosen["seq_len"] <= context
         assert chosen.get("tokens_per_step", batch) % batch == 0
         assert chosen["warmup"] < chosen["steps"]
@@ -105,4 +106,4 @@ def test_ten_billion_tokens_from_scratch_get_llm_cs_recipe():
     chosen = defaults({}, Start(124_475_904, 1024, pretrained=False), 10**10, 10**8)
     recipe = {"seq_len": 1024, "tokens_per_step": 524288, "learning_rate": 6e-4, "warmup": 700}
     assert recipe.items() <= chosen.items()
-    assert chosen["steps"] == 10**10 // 524288
+    assert chosen["steps"] == 10**10 // 524288 + 1

@@ -15,6 +15,7 @@ from llmhip._model import Config, read_model, write_model
 from llmhip._shards import write_shard
 from llmhip._synthetic import random_model, random_tokens
 from llmhip._tokenizer import byte_tokenizer, write_tokenizer
+from tests.conftest import ROOT
 from tests.helpers import train
 from tests.tiny_run import DataOrder
 
@@ -63,14 +64,23 @@ def reference_loss(model, tokens, batch, B, T):
     return _reference.token_losses(logits, torch.tensor(window[1:])).mean().item()
 
 
-def test_with_no_files_it_learns_the_built_in_text(make, tmp_path):
-    output = text_of(make("train_gpt2"), "-x", 120, "-o", "run", cwd=tmp_path)
-    losses = [float(loss) for loss in re.findall(r"val loss (.*)", output)]
-    assert losses[-1] < losses[0] * 2 / 3
-    assert "small byte-level model" in output
-    assert "generating:\n---\n" in output
+def test_with_no_arguments_it_learns_words_in_few_lines(make, tmp_path):
+    output = text_of(make("train_gpt2"), cwd=tmp_path)
+    assert len(output.splitlines()) <= 60  # which leaves room in a hundred for what make prints
+    assert not re.search(r"nanz|MFU|-100", output.partition("generating:")[0])
+    assert float(re.findall(r"val loss (.*)", output)[-1]) < 2.1
+    sources = [path for pattern in ("*.md", "docs/*.md", "llmc/**/*.[ch]") for path in ROOT.glob(pattern)]
+    known = set(re.findall("[a-z]{3,}", " ".join(path.read_text() for path in sources).lower()))
+    words = re.findall("[a-z]{3,}", output.split("---\n")[1].lower())
+    assert sum(word in known for word in words) > max(0.6 * len(words), 10)
     assert "llmhip convert gpt2 gpt2_124M.bin" in output
-    assert sorted(os.listdir(tmp_path / "run")) == ["main.log", "model_00000120.bin", "tokenizer.bin"]  # noqa: PTH208
+
+
+def test_with_a_flag_of_llm_cs_the_built_in_text_gets_llm_cs_lines(make, tmp_path):
+    output = text_of(make("train_gpt2"), "-x", 3, "-o", "run", cwd=tmp_path)
+    assert len(STEP_LINE.findall(output)) == 3
+    assert "small byte-level model" in output
+    assert sorted(os.listdir(tmp_path / "run")) == ["main.log", "model_00000003.bin", "tokenizer.bin"]  # noqa: PTH208
 
 
 def test_llm_cs_default_files_are_used_when_present(make, folder):

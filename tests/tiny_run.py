@@ -50,11 +50,15 @@ class Run:
         return [*launcher, *before, trainer or self.trainer, *usual.split(), *flags.split()]
 
     def start(self, flags, variables=None, **how):
+        return self._open(self.command(flags, **how), variables)
+
+    def run(self, command):
+        return Result(self._open(command))
+
+    def _open(self, command, variables=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
         environment = os.environ | (variables or {})
-        return subprocess.Popen(
-            self.command(flags, **how), cwd=self.folder, env=environment, text=True, **pipes
-        )
+        return subprocess.Popen(command, cwd=self.folder, env=environment, text=True, **pipes)
 
     def __call__(self, flags, status=0, **how):
         return Result(self.start(flags, **how), status)

@@ -7,9 +7,10 @@ import click
 from llmhip._cli.group import Command
 from llmhip._cli.values import PATH
 from llmhip._eval_file import write_eval_file
-from llmhip._files import publish, staging
+from llmhip._files import staging
 from llmhip._hellaswag import download_hellaswag, read_hellaswag
 from llmhip._hf_tokenizer import named_tokenizer
+from llmhip._own_files import OwnFiles
 
 OUTPUT = Path(__file__).with_suffix("") / "hellaswag_val.bin"
 
@@ -22,7 +23,7 @@ def main(source: Path | None) -> None:
     examples = read_hellaswag(source or download_hellaswag(), named_tokenizer("gpt2"))
     with staging(OUTPUT.parent) as scratch:
         write_eval_file(scratch / OUTPUT.name, examples)
-        publish(scratch)
+        OwnFiles(OUTPUT.parent, "prepare").add(scratch)
     click.echo(f"{OUTPUT}: {len(examples):,} examples")
 
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from llmhip._cli.group import Command
 from llmhip._cli.values import PATH
+from llmhip._encoder import Encoder
 from llmhip._errors import UserError
 from llmhip._files import publish, staging
 from llmhip._hf_tokenizer import named_tokenizer
+from llmhip._own_files import OwnFiles
 from llmhip._shards import write_shard
 from llmhip._text import read_passages
 
@@ -40,8 +42,8 @@ def download() -> Path:
 def main(source: Path | None) -> None:
     source = source or download()
     speeches = re.findall(r".*?\n\n|.+", "".join(read_passages(source, "utf-8")), re.DOTALL)
-    tokenizer = named_tokenizer("gpt2")
-    documents = [tokenizer.encode(speech, starts_document=True) for speech in speeches]
+    encoder = Encoder(named_tokenizer("gpt2"), "text")
+    documents = [encoder.encode(speech, starts_document=True) for speech in speeches]
     if sum(map(len, documents)) <= VAL_TOKENS:
         raise UserError(
             f"{source}: is too short to be Tiny Shakespeare. For other text, use `llmhip prepare`."
@@ -52,7 +54,7 @@ def main(source: Path | None) -> None:
     with staging(FOLDER) as scratch:
         for name, tokens in shards.items():
             write_shard(scratch / name, tokens)
-        publish(scratch)
+        OwnFiles(FOLDER, "prepare").add(scratch)
     for name, tokens in shards.items():
         click.echo(f"{FOLDER / name}: {len(tokens):,} tokens")
 

@@ -11,12 +11,15 @@ import click
 
 from llmhip._cli.group import Command
 from llmhip._cli.values import PATH
+from llmhip._encoder import Encoder
 from llmhip._errors import UserError
-from llmhip._files import publish, staging
+from llmhip._files import staging
 from llmhip._hf_tokenizer import named_tokenizer
+from llmhip._own_files import OwnFiles
 from llmhip._prepare import Settings
 from llmhip._prepare.corpus import Corpus
 from llmhip._prepare.hub import download_files
+from llmhip._prepare.inputs import find_sources
 from llmhip._prepare.tokenizing import tokenize
 from llmhip._shards import stream_shard
 
@@ -42,7 +45,7 @@ def unpack(archive: Path, folder: Path) -> Path:
 def shuffled_stories(files: list[Path]) -> Iterator[str]:
     for index, path in enumerate(files):
         click.echo(f"Tokenizing {path.name}")
-        records = Corpus([str(path)], Settings(column="story"))
+        records = Corpus(find_sources([str(path)]), Settings(column="story"))
         stories = ["".join(story).strip() for story in records]
         random.Random(SEED + index).shuffle(stories)
         yield from stories
@@ -56,7 +59,7 @@ def shuffled_stories(files: list[Path]) -> Iterator[str]:
     help=f"A copy of {ARCHIVE}, or a folder of its files, to skip the download.",
 )
 def main(source: Path | None) -> None:
-    tokenizer = named_tokenizer("gpt2")
+    encoder = Encoder(named_tokenizer("gpt2"), "text")
     source = source or download_files(DATA_SET, ARCHIVE)[0]
     with staging(FOLDER) as unpacked, staging(FOLDER) as scratch:
         files = sorted((source if source.is_dir() else unpack(source, unpacked)).glob("[!.]*.json"))
@@ -65,12 +68,14 @@ def main(source: Path | None) -> None:
                 f"{source}: needs a JSON file for each split. For other text, use `llmhip prepare`."
             )
         counts = {
-            name: stream_shard(scratch / name, tokenize(shuffled_stories(split), tokenizer))
+            name: stream_shard(
+                scratch / name, (chunk.tokens for chunk in tokenize(shuffled_stories(split), encoder))
+            )
             for name, split in {"TinyStories_val.bin": files[:1], "TinyStories_train.bin": files[1:]}.items()
         }
         if not all(counts.values()):
             raise UserError(f"{source}: a split would have no stories. Download {ARCHIVE} again.")
-        publish(scratch)
+        OwnFiles(FOLDER, "prepare").add(scratch)
     for name, count in counts.items():
         click.echo(f"{FOLDER / name}: {count:,} tokens")
 

@@ -119,6 +119,9 @@ DEFAULT = [
     case(op.cross_entropy, N=2, V=50257, Vp=50257, mean=110),
     case(op.cross_entropy, N=2, V=50257, Vp=50304, peak=16.75),
     case(op.cross_entropy, N=2, V=70001, Vp=70016),
+    case(op.cross_entropy, N=4, V=9001, Vp=9088, unscored=True),
+    case(op.cross_entropy, N=5, V=65, Vp=65, unscored=True, accumulate=True),
+    case(op.cross_entropy, N=5, V=65, Vp=128, unscored=True, dloss=0),
     case(op.linear_forward, N=21, C=1031, OC=18, bias=True, gelu=True),  # these three are split
     case(op.linear_forward, N=5, C=1032, OC=24, bias=True, gelu=True),
     case(op.linear_backward_input, N=5, C=24, OC=1032, pre_gelu=True, gelu=True),

@@ -13,7 +13,7 @@ SCALARS = {"int": ctypes.c_int, "float": ctypes.c_float, "bool": ctypes.c_bool, 
 
 @cache
 def _source() -> str:
-    return re.sub("//.*", "", HEADER.read_text())
+    return re.sub("//.*", "", HEADER.read_text("utf-8"))
 
 
 def _fields(struct: str) -> Iterator[tuple[str, Any]]:

@@ -243,6 +243,7 @@ def cross_entropy(
     dloss: float = 0.125,
     accumulate: bool = False,
     peak: float = 0.0,
+    unscored: bool = False,
 ) -> Problem:
     logits, losses = unwritten(dtype, N, Vp), accumulator(accumulate, N)
     logits[:, :V] = normal(dtype, N, V, mean=mean, std=2.0)
@@ -250,10 +251,12 @@ def cross_entropy(
         logits[:, :V], logits[:, 1] = mean, mean + peak
     targets = torch.randint(V, (N,), dtype=torch.int32)
     targets[0], targets[-1] = 0, V - 1
+    if unscored:
+        targets[1::2] = -1
 
     def reference(t: torch.dtype) -> Tensors:
         x = leaf(logits, t)
-        loss = functional.cross_entropy(x[:, :V], targets.long(), reduction="none")
+        loss = functional.cross_entropy(x[:, :V], targets.long(), reduction="none", ignore_index=-1)
         gradient = {"logits": torch.autograd.grad(dloss * loss.sum(), x)[0]} if dloss else {}
         return {"losses": accumulated(losses, loss), **gradient}
 

@@ -13,6 +13,11 @@ static void cross_entropy_rows(const void *context, int begin, int end) {
     bool backward = op->dloss != 0;
     for (Index n = begin; n < end; n++) {
         float *logits = (float *)op->logits + n * Vp;
+        if (op->targets[n] == NO_TARGET) {
+            if (!op->accumulate) op->losses[n] = 0;
+            if (backward) memset(logits, 0, sizeof(float) * (size_t)Vp);
+            continue;
+        }
         float target_logit = logits[op->targets[n]];
 
         Vec peaks = broadcast(-INFINITY), sums = {0};

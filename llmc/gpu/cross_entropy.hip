@@ -13,6 +13,12 @@ cross_entropy_kernel(CrossEntropy op) {
     constexpr int STRIDE = THREADS * RUN;
     Real *logits = static_cast<Real *>(op.logits) + size_t(block_index()) * op.Vp;
     int own = thread_index() * RUN, target = op.targets[block_index()];
+    if (target == NO_TARGET) { // for the whole block
+        if (own == 0 && !op.accumulate) op.losses[block_index()] = 0;
+        for (int col = own; col < op.Vp && op.dloss != 0; col += STRIDE)
+            store_pack<ALIGNED>(logits + col, op.Vp - col, Pack<Real, RUN>{});
+        return;
+    }
 
     Pack<Real, RUN> held[HELD];
     UNROLLED(j, HELD) {

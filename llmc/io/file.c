@@ -100,10 +100,29 @@ void sync_folder_of(const char *path) {
     free(copy);
 }
 
+bool path_exists(const char *path) { return lstat(path, &(struct stat){0}) == 0; }
+
+bool is_of_kind(const char *path, Magic magic) {
+    struct stat status;
+    if (lstat(path, &status) != 0 || !S_ISREG(status.st_mode)) return false;
+    int32_t first = 0;
+    int file = status.st_size ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    bool matches = file >= 0 && read(file, &first, sizeof first) == sizeof first && first == (int32_t)magic;
+    if (file >= 0) close(file);
+    return matches || status.st_size == 0;
+}
+
+void remove_if_of_kind(const char *path, Magic magic) {
+    if (is_of_kind(path, magic)) unlink(path);
+}
+
 OutputFile output_create(const char *path, const int32_t header[HEADER_INTS]) {
     OutputFile file = {.path = format_text("%s", path), .temporary_path = format_text("%s" UNFINISHED, path)};
-    file.stream = fopen(file.temporary_path, "wb");
-    if (!file.stream) abandon(&file);
+    remove_if_of_kind(file.temporary_path, (Magic)header[0]); // from a run that was killed
+    file.stream = fopen(file.temporary_path, "wbx");
+    if (!file.stream && errno == EEXIST)
+        fail(EXIT_BAD_INPUT, "%s: is in the way of writing %s. Move it.", file.temporary_path, path);
+    if (!file.stream) fail_to_write(path, errno);
     output_write(&file, header, HEADER_BYTES);
     return file;
 }
@@ -118,6 +137,13 @@ void output_finish(OutputFile *file) {
         rename(file->temporary_path, file->path) != 0)
         abandon(file);
     sync_folder_of(file->path);
+    free(file->path);
+    free(file->temporary_path);
+}
+
+void output_discard(OutputFile *file) {
+    fclose(file->stream);
+    unlink(file->temporary_path);
     free(file->path);
     free(file->temporary_path);
 }

@@ -35,7 +35,8 @@ void input_read(InputFile *file, void *data, size_t bytes);
 uint32_t input_checksum(InputFile *file, int64_t payload_bytes);
 void input_close(InputFile *file);
 
-// Written under a temporary name, so that the real one never holds half a file.
+// Written under a temporary name, so that the real one never holds half a file. Finishing replaces whatever
+// has the real name, so the caller must know that to be ours.
 #define UNFINISHED ".partial"
 typedef struct {
     char *path, *temporary_path;
@@ -46,6 +47,12 @@ typedef struct {
 OutputFile output_create(const char *path, const int32_t header[HEADER_INTS]);
 void output_write(OutputFile *file, const void *data, size_t bytes);
 void output_finish(OutputFile *file);
+void output_discard(OutputFile *file);
+
+bool path_exists(const char *path); // a broken link does
+// Whether it is a plain file that is empty, or starts with `magic`: all that our writing can leave.
+bool is_of_kind(const char *path, Magic magic);
+void remove_if_of_kind(const char *path, Magic magic);
 
 __attribute__((noreturn)) void fail_to_write(const char *path, int error);
 void sync_folder_of(const char *path);

@@ -1,30 +1,31 @@
-// Batches from llm.c's token shards, in llm.c's order.
+// Batches from token shards, in one of two orders.
+//
+// llm.c's shards come in llm.c's: shard by shard, in whole batches, and what is left of each is never read.
+// Shards that are one text are cut into rows, and a pass takes each row once. Its steps share the rows out
+// evenly, and what they leave of their batches is not scored. That order follows from the step alone.
 #pragma once
 
-#include <stdbool.h>
-
 #include "../random.h"
-#include "file.h"
-
-typedef struct {
-    char *path;
-    const unsigned char *text; // instead of a file: built-in text, a byte a token
-    int64_t tokens;
-    bool headerless;
-} Shard;
+#include "shards.h"
 
 typedef struct {
     int B, T, V;
-    int rank, ranks; // a shard is cut into a batch for each rank in turn
-    bool shuffled, allow_headerless;
+    int rank, ranks, batches_per_step; // the last is for each rank
+    bool shuffled;
     uint32_t seed;
 } LoaderSettings;
+
+typedef struct {
+    const int32_t *inputs, *targets; // (sequences, T); a target may be NO_TARGET
+    int64_t step_targets;            // how many are scored in the whole step, on all ranks
+} Batch;
 
 // A shuffled list, and how far it has been read.
 typedef struct {
     int *items, count, position;
 } Order;
 
+// A place in llm.c's order.
 typedef struct {
     Mersenne generator;
     Order shards;  // position is that of the current shard
@@ -33,34 +34,30 @@ typedef struct {
 
 typedef struct {
     LoaderSettings settings;
-    Shard *shards;
-    int shard_count; // 0 if there is no data
-    int64_t tokens;  // in all shards
-
+    Shards shards;
     Cursor cursor;
-    InputFile file;
-    uint16_t *stored;
-    int32_t *batch;
+    int64_t batches_read; // the place in one text
+
+    int32_t *inputs, *targets;
+    int64_t step_targets;
     int slice, served; // sequences that a call returns, and that the current batch has given
 } Loader;
 
-// Checks every header. `flag` is the one that gave the pattern.
-Loader loader_open(const char *flag, const char *pattern, LoaderSettings settings);
-Loader loader_of_text(const unsigned char *text, int length, LoaderSettings settings);
+Loader loader_open(Shards shards, LoaderSettings settings);
 void loader_rewind(Loader *loader);
 void loader_close(Loader *loader);
 
-// slice * T + 1 tokens, valid until the next call: the inputs, and one further on their targets.
-const int32_t *loader_next(Loader *loader);
+int64_t loader_steps_per_pass(const Loader *loader);
+
+// The next slice, valid until the next call.
+Batch loader_next(Loader *loader);
 
 // Reads the next batch from disk now, if that call would have to.
 void loader_prefetch(Loader *loader);
 
-// Where the loader stands between two batches. The lists are the loader's own.
+// Where the loader stands between two batches. The lists are its own, and are empty for one text.
 Cursor loader_cursor(const Loader *loader);
 // Returns false, having changed nothing, if the cursor is not one for shards of these sizes.
 bool loader_resume(Loader *loader, const Cursor *cursor);
-void loader_skip(Loader *loader, int64_t batches);
-
-// Of every shard's size and first tokens, 64 MiB in all: enough to tell data apart, and quick for any amount.
-uint32_t loader_checksum(const Loader *loader);
+// From the start, to the last step that begins within so many tokens.
+void loader_skip(Loader *loader, int64_t tokens);

@@ -15,7 +15,7 @@
 #include "../fail.h"
 #include "../precision.h"
 
-static bool as_json, notes_muted;
+static bool as_json, notes_muted, is_brief;
 static FILE *out, *log_file;
 static RunSummary run;
 static int steps_taken;
@@ -28,6 +28,8 @@ void report_configure(bool json, bool plan) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     setlocale(LC_CTYPE, "C.UTF-8");
 }
+
+void report_briefly(void) { is_brief = true; }
 
 // RCCL writes its log to standard output, where it would be lost, or break the JSON.
 void report_as_rank(int rank) {
@@ -151,7 +153,7 @@ static void print_number(const char *key, double value) {
 }
 
 void report_step(const StepSummary *s) {
-    double rate = (double)run.tokens_per_step / s->seconds, shown_rate = rate;
+    double rate = (double)s->targets / s->seconds, shown_rate = rate;
     if (steps_taken == 0) seconds_of_first_step = s->seconds;
     if (steps_taken++ > 0) { // the first step pays for warming up
         seconds_after_first_step += s->seconds;
@@ -164,6 +166,10 @@ void report_step(const StepSummary *s) {
         print_number("norm", s->norm);
         fprintf(out, ",\"lr\":%.9g,\"ms\":%.3f,\"tokens_per_second\":%.1f}\n", s->learning_rate,
                 1e3 * s->seconds, rate);
+    } else if (is_brief) {
+        if ((s->step + 1) % ((run.steps + 9) / 10) == 0)
+            fprintf(out, "step %4d/%d | loss %.4f | %.0f tok/s\n", s->step + 1, run.steps, s->loss,
+                    shown_rate);
     } else {
         fprintf(
             out,

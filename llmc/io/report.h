@@ -16,7 +16,8 @@ typedef struct {
 } RunSummary;
 
 typedef struct {
-    int step; // counts from 0
+    int step;        // counts from 0
+    int64_t targets; // that were scored
     double loss, norm, loss_z, norm_z, learning_rate, seconds;
 } StepSummary;
 
@@ -30,6 +31,7 @@ typedef struct {
 
 // A JSON plan is a single object, so nothing else may be printed beside it.
 void report_configure(bool json, bool plan);
+void report_briefly(void);          // ten plain lines of progress, in place of llm.c's line for every step
 void report_as_rank(int rank);      // only the first is heard
 void report_text(const char *text); // with no control codes; in JSON, escaped for a string
 void report_log_to(int descriptor);

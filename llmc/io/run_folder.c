@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,74 +28,159 @@ __attribute__((format(printf, 1, 2))) static RunPath path_of(const char *format,
     return path;
 }
 
-RunPath run_folder_model(const char *folder, int step) { return path_of("%s/model_%08d.bin", folder, step); }
+// One of a checkpoint's files.
+typedef struct {
+    enum { MODEL, STATE, MARKER } kind;
+    int step, rank;
+    bool unfinished;
+} Entry;
+
+static RunPath path_in(const char *folder, Entry entry) {
+    const char *suffix = entry.unfinished ? UNFINISHED : "";
+    switch (entry.kind) {
+    case MODEL: return path_of("%s/model_%08d.bin%s", folder, entry.step, suffix);
+    case STATE: return path_of("%s/state_%08d_%05d.bin%s", folder, entry.step, entry.rank, suffix);
+    default: return path_of("%s/DONE_%08d%s", folder, entry.step, suffix);
+    }
+}
+
+RunPath run_folder_model(const char *folder, int step) {
+    return path_in(folder, (Entry){MODEL, .step = step});
+}
 RunPath run_folder_state(const char *folder, int step, int rank) {
-    return path_of("%s/state_%08d_%05d.bin", folder, step, rank);
+    return path_in(folder, (Entry){STATE, step, .rank = rank});
 }
 RunPath run_folder_best(const char *folder) { return path_of("%s/best.bin", folder); }
-static RunPath marker(const char *folder, int step, const char *suffix) {
-    return path_of("%s/DONE_%08d%s", folder, step, suffix);
+static RunPath marker(const char *folder, int step, bool unfinished) {
+    return path_in(folder, (Entry){MARKER, step, .unfinished = unfinished});
 }
 
-static bool exists(RunPath path) { return access(path.text, F_OK) == 0; }
+static bool exists(RunPath path) { return path_exists(path.text); }
 
-// The highest step below `limit` in the name of a file that matches `pattern`, or -1.
-static int highest_step(const char *folder, const char *pattern, int limit) {
-    DIR *listing = opendir(folder);
-    if (!listing && errno == ENOENT) return -1;
-    if (!listing) fail(EXIT_BAD_INPUT, "-o %s: %s. " ANOTHER ".", folder, strerror(errno));
-    long highest = -1;
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        if (fnmatch(pattern, entry->d_name, FNM_EXTMATCH) != 0) continue;
-        long step = strtol(entry->d_name + strcspn(entry->d_name, "0123456789"), NULL, 10);
-        if (step < limit && step > highest) highest = step;
+// Whether `name` is spelled exactly as we would spell it.
+static bool parse_name(const char *name, Entry *entry) {
+    char *rest = NULL;
+    long step = strtol(name + strcspn(name, "0123456789"), &rest, 10);
+    long rank = *rest == '_' ? strtol(rest + 1, NULL, 10) : 0;
+    if (step > INT_MAX || rank < 0 || rank > MOST_RANKS) return false;
+    *entry = (Entry){*name == 'm'   ? MODEL
+                     : *name == 's' ? STATE
+                                    : MARKER,
+                     (int)step, (int)rank, strstr(name, UNFINISHED) != NULL};
+    return strcmp(path_in("", *entry).text + 1, name) == 0;
+}
+
+typedef struct {
+    Entry *items;
+    int count;
+} Entries;
+
+static void append(Entries *entries, Entry entry) {
+    int count = entries->count++;
+    if ((count & (count - 1)) == 0) { // it is full
+        Entry *larger = host_allocate(2 * (size_t)count, sizeof entry);
+        if (count) memcpy(larger, entries->items, (size_t)count * sizeof entry);
+        free(entries->items);
+        entries->items = larger;
     }
-    closedir(listing);
-    return (int)highest;
+    entries->items[count] = entry;
 }
 
-int run_folder_latest(const char *folder, int limit) { return highest_step(folder, "DONE_+([0-9])", limit); }
+static int by_step_then_kind(const void *left, const void *right) {
+    const Entry *a = left, *b = right;
+    return a->step != b->step ? (a->step > b->step) - (a->step < b->step) : (int)a->kind - (int)b->kind;
+}
+
+// In the order of steps, and each marker after its files. For free().
+static Entries list(const char *folder) {
+    Entries entries = {0};
+    DIR *listing = opendir(folder);
+    if (!listing && errno == ENOENT) return entries;
+    if (!listing) fail(EXIT_BAD_INPUT, "-o %s: %s. " ANOTHER ".", folder, strerror(errno));
+    Entry entry;
+    for (const struct dirent *found; (found = readdir(listing));)
+        if (parse_name(found->d_name, &entry)) append(&entries, entry);
+    closedir(listing);
+    if (entries.count) qsort(entries.items, (size_t)entries.count, sizeof entry, by_step_then_kind);
+    return entries;
+}
+
+static int highest_step(const char *folder, unsigned kind, int limit) {
+    Entries entries = list(folder);
+    int highest = -1;
+    for (int i = 0; i < entries.count; i++) {
+        Entry entry = entries.items[i];
+        if (entry.kind == kind && !entry.unfinished && entry.step < limit) highest = entry.step;
+    }
+    free(entries.items);
+    return highest;
+}
+
+int run_folder_latest(const char *folder, int limit) { return highest_step(folder, MARKER, limit); }
+
+// ---- Making room
+
+void run_folder_set_aside(RunPath path, const char *why) {
+    if (!exists(path)) return;
+    RunPath aside;
+    for (int number = 1; exists(aside = path_of("%s.%d", path.text, number));) number++;
+    if (rename(path.text, aside.text) != 0) fail_to_write(aside.text, errno);
+    report_note("%s %s. It is now %s.", why, path.text, aside.text);
+}
+
+static void remove_entry(const char *folder, Entry entry) {
+    static const Magic magics[] = {[MODEL] = MAGIC_MODEL, [STATE] = MAGIC_OPTIMIZER_STATE, [MARKER] = 0};
+    remove_if_of_kind(path_in(folder, entry).text, magics[entry.kind]);
+}
 
 // ---- Checkpoints
 
-void run_folder_begin_checkpoint(const char *folder, int step) {
-    RunPath unfinished = marker(folder, step, UNFINISHED);
-    if (rename(marker(folder, step, "").text, unfinished.text) != 0) {
-        int file = open(unfinished.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-        if (file < 0) fail_to_write(unfinished.text, errno);
-        close(file);
-    }
+// The markers of the whole ones, oldest first. Those before `oldest` are gone, or are kept for good.
+static Entries checkpoints;
+static int oldest;
+
+void run_folder_begin_checkpoint(const char *folder, int step, int ranks) {
+    const char *why = "The next checkpoint needs the name of";
+    run_folder_set_aside(run_folder_model(folder, step), why);
+    for (int rank = 0; rank < ranks; rank++) run_folder_set_aside(run_folder_state(folder, step, rank), why);
+    RunPath unfinished = marker(folder, step, true);
+    int file = open(unfinished.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (file < 0) fail_to_write(unfinished.text, errno);
+    close(file);
     sync_folder_of(unfinished.text);
 }
 
+static void rename_marker(const char *folder, int step, bool to_unfinished) {
+    RunPath to = marker(folder, step, to_unfinished);
+    if (rename(marker(folder, step, !to_unfinished).text, to.text) != 0) fail_to_write(to.text, errno);
+    sync_folder_of(to.text);
+}
+
 void run_folder_end_checkpoint(const char *folder, int step) {
-    RunPath done = marker(folder, step, "");
-    if (rename(marker(folder, step, UNFINISHED).text, done.text) != 0) fail_to_write(done.text, errno);
-    sync_folder_of(done.text);
+    rename_marker(folder, step, false);
+    append(&checkpoints, (Entry){MARKER, .step = step});
 }
 
-static void remove_matching(const char *folder, const char *pattern) {
-    DIR *listing = opendir(folder);
-    if (!listing) fail_to_write(folder, errno);
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        if (fnmatch(pattern, entry->d_name, FNM_EXTMATCH) == 0)
-            unlink(path_of("%s/%s", folder, entry->d_name).text);
-    closedir(listing);
+static void remove_checkpoint(const char *folder, int step) {
+    if (!exists(marker(folder, step, false))) return; // its user has been here first
+    rename_marker(folder, step, true);
+    remove_entry(folder, (Entry){MODEL, .step = step});
+    for (int rank = 0; exists(run_folder_state(folder, step, rank)); rank++)
+        remove_entry(folder, (Entry){STATE, step, .rank = rank});
+    remove_entry(folder, (Entry){MARKER, step, .unfinished = true});
 }
 
-static void remove_unfinished(const char *folder, int step) {
-    remove_matching(folder, path_of("@(model_%08d|state_%08d_+([0-9])).bin", step, step).text);
-    unlink(marker(folder, step, UNFINISHED).text);
-}
-
-void run_folder_prune(const Options *options, int step) {
+void run_folder_prune(const Options *options, int step, int spared) {
     int64_t span = (int64_t)options->keep_checkpoints * options->checkpoint_every;
-    for (int old = step, newer = 1; span && (old = run_folder_latest(options->output, old)) > 0; newer++) {
-        bool is_milestone = options->keep_every && old % options->keep_every == 0;
-        if (is_milestone || newer < options->keep_checkpoints || old > step - span) continue;
-        run_folder_begin_checkpoint(options->output, old);
-        remove_unfinished(options->output, old);
+    bool has_spared = false;
+    for (; span && checkpoints.count - oldest > options->keep_checkpoints; oldest++) {
+        int old = checkpoints.items[oldest].step;
+        if (old > step - span) break;
+        bool is_milestone = old == 0 || (options->keep_every && old % options->keep_every == 0);
+        has_spared |= old == spared;
+        if (!is_milestone && old != spared) remove_checkpoint(options->output, old);
     }
+    if (has_spared) checkpoints.items[--oldest].step = spared; // until a later one is sound
 }
 
 // ---- Starting
@@ -125,8 +209,8 @@ static void refuse_earlier_run(const Options *options) {
     const char *folder = options->output;
     bool has_checkpoint = run_folder_latest(folder, INT_MAX) >= 0;
     if (options->resume && has_checkpoint) return;
-    int step = highest_step(folder, "model_+([0-9]).bin", INT_MAX);
-    if (options->resume && (step < 0 || exists(marker(folder, step, UNFINISHED)))) return;
+    int step = highest_step(folder, MODEL, INT_MAX);
+    if (options->resume && (step < 0 || exists(marker(folder, step, true)))) return;
     if (step < 0 && !has_checkpoint && !exists(run_folder_best(folder))) return;
     RunPath model = step >= 0 ? run_folder_model(folder, step) : run_folder_best(folder);
     if (has_checkpoint)
@@ -145,51 +229,62 @@ void run_folder_claim(const Options *options) {
     refuse_earlier_run(options);
 }
 
-static void keep_tokenizer(const Tokenizer *tokenizer, RunPath path) {
-    if (!exists(path)) {
-        tokenizer_write(tokenizer, path.text);
-        return;
-    }
+// A run that resumes goes on with its own, as long as the ids mean the same.
+static void refuse_other_tokenizer(const Tokenizer *tokenizer, RunPath path, bool resumed) {
     Tokenizer present = tokenizer_read(path.text);
-    if (present.table_bytes != tokenizer->table_bytes ||
-        memcmp(present.table, tokenizer->table, present.table_bytes) != 0)
+    size_t compared = tokenizer->table_bytes + (resumed ? 0 : tokenizer->extra_bytes);
+    if (present.table_bytes + (resumed ? 0 : present.extra_bytes) != compared ||
+        memcmp(present.table, tokenizer->table, compared) != 0)
         fail(EXIT_BAD_INPUT, "%s: is not this run's tokenizer. " ANOTHER ", or move it away.", path.text);
     tokenizer_free(&present);
 }
 
-// Returns false if there is nothing in it to keep.
-static bool set_aside(RunPath path) {
-    struct stat status;
-    if (stat(path.text, &status) != 0 || status.st_size == 0) return false;
-    RunPath aside;
-    for (int number = 1; exists(aside = path_of("%s.%d", path.text, number));) number++;
-    if (rename(path.text, aside.text) != 0) fail_to_write(aside.text, errno);
-    report_note("An earlier run that reached no checkpoint left %s. It is now %s.", path.text, aside.text);
-    return true;
+static const char left_by_earlier_run[] = "An earlier run that reached no checkpoint left";
+
+// Files that look unfinished are ours only if a run has been here. What lies after the step that this run
+// goes on from would be taken for its latest work.
+static void tidy(const char *folder, Entry entry, int resumed_step, bool trains, bool had_run) {
+    bool is_resumed = resumed_step >= 0, is_later = entry.step > resumed_step && (trains || !is_resumed);
+    bool is_abandoned =
+        exists(marker(folder, entry.step, true)) && !exists(marker(folder, entry.step, false));
+    bool is_waste = entry.unfinished || (is_abandoned && (is_resumed || entry.kind != MODEL));
+    if ((is_waste && had_run) || (is_later && entry.kind == MARKER))
+        remove_entry(folder, entry);
+    else if (entry.kind == MARKER && !is_later)
+        append(&checkpoints, entry);
+    if (is_later)
+        run_folder_set_aside(path_in(folder, entry),
+                             is_resumed ? "This run goes on from before" : left_by_earlier_run);
 }
 
-static void set_earlier_run_aside(const char *folder) {
-    for (int step = INT_MAX; (step = highest_step(folder, "model_+([0-9]).bin", step)) >= 0;)
-        set_aside(run_folder_model(folder, step));
-    set_aside(run_folder_best(folder));
-    if (!set_aside(path_of("%s/main.log", folder))) return;
-    int earlier = log_descriptor;
-    log_descriptor = lock_log(folder, O_CREAT);
-    close(earlier);
-}
-
-void run_folder_start(const Options *options, const Tokenizer *tokenizer, bool resumed) {
+void run_folder_start(const Options *options, const Tokenizer *tokenizer, int resumed_step, bool trains) {
     const char *folder = options->output;
+    RunPath tokenizer_path = path_of("%s/tokenizer.bin", folder);
+    bool has_tokenizer = exists(tokenizer_path);
+    if (tokenizer->count && has_tokenizer)
+        refuse_other_tokenizer(tokenizer, tokenizer_path, resumed_step >= 0);
     if (!make_folders(folder))
         fail(EXIT_BAD_INPUT, "%s: cannot be created: %s. " ANOTHER ".", folder, strerror(errno));
     if (log_descriptor < 0) {
         log_descriptor = lock_log(folder, O_CREAT);
         refuse_earlier_run(options); // which may have come and gone since the claim
     }
-    if (tokenizer->count) keep_tokenizer(tokenizer, path_of("%s/tokenizer.bin", folder));
-    if (!resumed) set_earlier_run_aside(folder);
+    if (tokenizer->count && !has_tokenizer) tokenizer_write(tokenizer, tokenizer_path.text);
+
+    struct stat log;
+    bool had_run = resumed_step >= 0 || (fstat(log_descriptor, &log) == 0 && log.st_size > 0);
+    Entries entries = list(folder);
+    for (int i = 0; i < entries.count; i++) tidy(folder, entries.items[i], resumed_step, trains, had_run);
+    free(entries.items);
+    RunPath unfinished_best = path_of("%s" UNFINISHED, run_folder_best(folder).text);
+    if (had_run) remove_if_of_kind(unfinished_best.text, MAGIC_MODEL);
+    run_folder_set_aside(unfinished_best, "This run needs the name of");
+    if (resumed_step < 0) run_folder_set_aside(run_folder_best(folder), left_by_earlier_run);
+    if (resumed_step < 0 && had_run) {
+        run_folder_set_aside(path_of("%s/main.log", folder), left_by_earlier_run);
+        int earlier = log_descriptor;
+        log_descriptor = lock_log(folder, O_CREAT);
+        close(earlier);
+    }
     report_log_to(log_descriptor);
-    for (int step = INT_MAX; (step = highest_step(folder, "DONE_+([0-9])" UNFINISHED, step)) >= 0;)
-        if (!exists(marker(folder, step, ""))) remove_unfinished(folder, step);
-    remove_matching(folder, "@(model_*|state_*|best).bin" UNFINISHED);
 }

@@ -17,7 +17,9 @@ typedef struct {
     uint64_t shard_position, batch_position, unused_34[3];
     uint32_t additions, settings_bytes; // from here on is ours: additions is 1, where llm.c leaves 0
     uint64_t first, end;
-    uint32_t order_checksum, model_checksum, unused_48[208];
+    uint32_t order_checksum, model_checksum;
+    Health health;
+    uint32_t unused_51[205];
 } Header;
 
 typedef struct {
@@ -67,6 +69,7 @@ void state_file_write(const char *path, const StateRecord *record, StateTransfer
         .end = record->range.end,
         .order_checksum = record->order_checksum,
         .model_checksum = record->model_checksum,
+        .health = record->health,
     };
     int32_t words[HEADER_INTS];
     OutputFile file = output_create(path, memcpy(words, &header, sizeof header));
@@ -155,6 +158,7 @@ StateRecord state_file_read(const char *path, const Config *config) {
                           .step = h.step,
                           .has_master = h.has_master,
                           .range = h.additions ? (Range){h.first, h.end} : (Range){0, P},
+                          .health = h.health,
                           .order_checksum = h.order_checksum,
                           .model_checksum = h.model_checksum};
     require(path,
@@ -188,15 +192,16 @@ void state_record_free(StateRecord *record) {
     free(record->settings);
 }
 
-static void read_range(InputFile *file, StateArray array, Range range, StateTransfer *sink, void *context) {
+static void read_range(InputFile *file, const Config *config, StateArray array, Range range,
+                       StateTransfer *sink, void *context) {
     float *values = host_allocate(PIECE, sizeof *values);
     for (size_t offset = range.first; offset < range.end; offset += PIECE) {
         size_t count = range.end - offset < PIECE ? range.end - offset : PIECE;
         input_read(file, values, count * sizeof *values);
-        bool is_sound = true;
         for (size_t i = 0; i < count; i++)
-            is_sound &= isfinite(values[i]) && (array != SECOND_MOMENT || values[i] >= 0);
-        require(file->path, is_sound, "it holds a value that no optimizer could");
+            if (!isfinite(values[i]) || (array == SECOND_MOMENT && values[i] < 0))
+                fail(EXIT_BAD_INPUT, "%s: is damaged: for %s it holds %g, which no optimizer could. %s",
+                     file->path, model_name_parameter(config, offset + i).text, values[i], remedy);
         if (sink) sink(context, array, offset, values, count);
     }
     free(values);
@@ -206,13 +211,14 @@ void state_file_read_arrays(const char *path, const StateRecord *record, const C
                             StateTransfer *sink, void *context) {
     InputFile file = input_open(path, MAGIC_OPTIMIZER_STATE, remedy);
     for (int array = 0; array < arrays_in(record); array++) {
-        if (!record->is_interleaved) read_range(&file, (StateArray)array, record->range, sink, context);
+        if (!record->is_interleaved)
+            read_range(&file, config, (StateArray)array, record->range, sink, context);
         for (TensorKind kind = WTE; record->is_interleaved && kind < TENSOR_KINDS; kind++) {
             Tensor tensor = model_tensor(config, kind);
             size_t piece = tensor_layer_size(tensor) / (size_t)record->ranks;
             for (int layer = 0; layer < tensor.layers; layer++) {
                 size_t first = tensor.offset + piece * (size_t)(layer * record->ranks + record->rank);
-                read_range(&file, (StateArray)array, (Range){first, first + piece}, sink, context);
+                read_range(&file, config, (StateArray)array, (Range){first, first + piece}, sink, context);
             }
         }
     }

@@ -13,16 +13,24 @@ typedef struct {
     ZScoreWindow losses, norms;
 } History;
 
+// Whether the loss has blown up, though it is still finite. Zeros say that it has not.
+typedef struct {
+    float first_loss;   // of the run
+    float blown_rate;   // the -l under which it has
+    int32_t sound_step; // of the last checkpoint before that, or 0
+} Health;
+
 // All of the file but its arrays.
 typedef struct {
     int rank, ranks, step;
     bool has_master;
     Range range;         // the parameters that the arrays cover, unless:
     bool is_interleaved; // they hold this rank's piece of every tensor, as under llm.c's ZeRO
-    Cursor cursor;       // with no shards if the data is not shuffled
+    Cursor cursor;       // with no shards unless the data is in llm.c's shuffled order
 
     char *settings; // NULL if llm.c wrote the file, and then the rest is missing too
     History history;
+    Health health;
     uint32_t order_checksum; // of all that the cursor's meaning depends on
     uint32_t model_checksum; // of the model file; only rank 0 has it
 } StateRecord;

@@ -7,6 +7,7 @@
 #include "file.h"
 
 enum { LONGEST_TOKEN = 255, GPT2_END_OF_TEXT = 50256 };
+enum { ADDED_SLOT = 4, FILES_SLOT = 5, UNLIKE_GPT2_SLOT = 6 };
 
 static const char remedy[] = "llmhip prepare and llmhip convert each write one; --tokenizer names it.";
 
@@ -29,19 +30,35 @@ Tokenizer tokenizer_read(const char *path) {
     if (version != 1 && version != 2)
         fail(EXIT_BAD_INPUT, "%s: is a tokenizer of version %d; only 1 and 2 can be read. %s", path, version,
              remedy);
-    Tokenizer tokenizer = {.count = file.header[2],
-                           .end_of_text = version == 1 ? GPT2_END_OF_TEXT : file.header[3],
-                           .table_bytes = (size_t)file.payload_bytes};
-    if (tokenizer.end_of_text < 0 || tokenizer.end_of_text >= tokenizer.count ||
-        file.payload_bytes < tokenizer.count || file.payload_bytes > (LONGEST_TOKEN + 1LL) * tokenizer.count)
+    const int32_t *h = file.header;
+    int64_t extra_bytes = h[ADDED_SLOT] * (int64_t)sizeof(AddedToken) + h[FILES_SLOT];
+    int64_t table_bytes = file.payload_bytes - extra_bytes;
+    Tokenizer tokenizer = {.count = h[2],
+                           .end_of_text = version == 1 ? GPT2_END_OF_TEXT : h[3],
+                           .table_bytes = (size_t)table_bytes,
+                           .extra_bytes = (size_t)extra_bytes,
+                           .added_count = h[ADDED_SLOT],
+                           .is_unlike_gpt2 = h[UNLIKE_GPT2_SLOT]};
+    if (tokenizer.end_of_text < 0 || tokenizer.end_of_text >= tokenizer.count || h[ADDED_SLOT] < 0 ||
+        h[FILES_SLOT] < 0 || table_bytes < tokenizer.count ||
+        table_bytes > (LONGEST_TOKEN + 1LL) * tokenizer.count)
         fail(EXIT_BAD_INPUT,
-             "%s: its header (%d tokens, end of text %d) does not fit its %zu bytes of tokens. %s", path,
-             tokenizer.count, tokenizer.end_of_text, tokenizer.table_bytes, remedy);
-    tokenizer.table = host_allocate(tokenizer.table_bytes, 1);
-    input_read(&file, tokenizer.table, tokenizer.table_bytes);
+             "%s: its header (%d tokens, end of text %d) does not fit its %lld bytes of tokens. %s", path,
+             tokenizer.count, tokenizer.end_of_text, (long long)file.payload_bytes, remedy);
+    tokenizer.table = host_allocate((size_t)file.payload_bytes, 1);
+    input_read(&file, tokenizer.table, (size_t)file.payload_bytes);
     input_close(&file);
     index_table(&tokenizer, path);
+    for (int i = 0; i < tokenizer.added_count; i++)
+        if ((uint32_t)tokenizer_added(&tokenizer, i).id >= (uint32_t)tokenizer.count)
+            fail(EXIT_BAD_INPUT, "%s: lists an added token that it does not hold. %s", path, remedy);
     return tokenizer;
+}
+
+AddedToken tokenizer_added(const Tokenizer *tokenizer, int index) {
+    AddedToken token;
+    memcpy(&token, tokenizer->table + tokenizer->table_bytes + (size_t)index * sizeof token, sizeof token);
+    return token;
 }
 
 Tokenizer tokenizer_of_bytes(void) {
@@ -61,8 +78,12 @@ Tokenizer tokenizer_of_bytes(void) {
 
 void tokenizer_write(const Tokenizer *tokenizer, const char *path) {
     int32_t header[HEADER_INTS] = {MAGIC_TOKENIZER, 2, tokenizer->count, tokenizer->end_of_text};
+    header[ADDED_SLOT] = tokenizer->added_count;
+    header[FILES_SLOT] =
+        (int32_t)(tokenizer->extra_bytes - (size_t)tokenizer->added_count * sizeof(AddedToken));
+    header[UNLIKE_GPT2_SLOT] = tokenizer->is_unlike_gpt2;
     OutputFile file = output_create(path, header);
-    output_write(&file, tokenizer->table, tokenizer->table_bytes);
+    output_write(&file, tokenizer->table, tokenizer->table_bytes + tokenizer->extra_bytes);
     output_finish(&file);
 }
 

@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "../fail.h"
@@ -161,7 +162,8 @@ static bool read_whole(const char *path, void *data, size_t bytes) {
 }
 
 static void write_whole(const char *path, const void *data, size_t bytes) {
-    unlink(path);
+    struct stat status; // one that an earlier job left has the same size, or none
+    if (lstat(path, &status) == 0 && (status.st_size == 0 || (size_t)status.st_size == bytes)) unlink(path);
     int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (file < 0 || write(file, data, bytes) != (ssize_t)bytes || close(file) != 0)
         fail_to_write(path, errno);

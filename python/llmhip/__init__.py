@@ -30,6 +30,8 @@ def train(
     init: _Path | None = None,
     config: _Path | None = None,
     steps: int | None = None,
+    epochs: float | None = None,
+    val_data: _Path | Iterable[_Path] = (),
     batch_size: int | None = None,
     seq_len: int | None = None,
     learning_rate: float | None = None,
@@ -46,9 +48,8 @@ def train(
     from llmhip._cli import train as command
 
     named = {"steps": steps, "batch_size": batch_size, "seq_len": seq_len, "learning_rate": learning_rate}
-    given = _checked(
-        "train", inputs=_names(inputs), out=out, init=init, device=device, gpus=gpus, **named, **settings
-    )
+    files = {"inputs": _names(inputs), "val_data": _names(val_data), "out": out, "init": init}
+    given = _checked("train", epochs=epochs, device=device, gpus=gpus, **files, **named, **settings)
     run, stopped_by = command.start(given, Path(config) if config else None, on_event)
     if stopped_by:
         signal.raise_signal(stopped_by)  # now that the run is saved, the caller's own handler has its turn
@@ -67,13 +68,14 @@ def sample(
     top_p: float | None = None,
     seed: int | None = None,
     past_end: bool = False,
+    markers: Literal["token", "text"] = "token",
     device: str = "auto",
 ) -> Iterator[str]:
     """Yields the text that follows `prompt` as it is drawn, in whole characters."""
     from llmhip import _sample
 
     drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    settings = _checked("sample", tokens=tokens, past_end=past_end, device=device, **drawing)
+    settings = _checked("sample", tokens=tokens, past_end=past_end, markers=markers, device=device, **drawing)
     return _sample.sample(os.fspath(model), prompt, **settings)
 
 
@@ -82,7 +84,8 @@ def prepare(
     out: _Path,
     *,
     tokenizer: _Path = "gpt2",
-    val_fraction: float = 0.1,
+    val_fraction: float | None = None,
+    val_data: _Path | Iterable[_Path] = (),
     encoding: str = "utf-8",
     column: str | None = None,
     template: str | None = None,
@@ -94,7 +97,7 @@ def prepare(
     """
     from llmhip import _prepare
 
-    reading = {"encoding": encoding, "column": column, "template": template}
+    reading = {"encoding": encoding, "column": column, "template": template, "val_data": _names(val_data)}
     settings = _checked("prepare", tokenizer=tokenizer, val_fraction=val_fraction, **reading, **options)
     summary = _prepare.prepare(_names(inputs), Path(out), _prepare.Settings(**settings))
     return summary.train_tokens, summary.val_tokens
@@ -108,8 +111,8 @@ def convert(source: _Path, destination: _Path, *, precision: Literal["fp32", "bf
     return Path(destination)
 
 
-def _names(inputs: _Path | Iterable[_Path]) -> list[str]:
-    return [os.fspath(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+def _names(inputs: _Path | Iterable[_Path] | None) -> list[str]:
+    return [os.fspath(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs or ())]
 
 
 def _checked(command: str, /, **arguments: object) -> dict[str, Any]:

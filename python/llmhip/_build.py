@@ -36,7 +36,7 @@ def trainer(device: str = "auto") -> Path:
     folder = _cache() / f"{target}-{key}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
+        lock = (folder / "lock").open("ab")
     except OSError as error:
         raise UserError(
             f"{folder}: the trainer cannot be built there ({error.strerror}). "
@@ -110,7 +110,7 @@ def _make(target: str, folder: Path) -> None:
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         errors="replace",
     )
     if result.returncode:

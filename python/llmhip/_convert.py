@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from llmhip._errors import UserError
-from llmhip._files import publish, refuse_to_replace, staging
+from llmhip._files import publish, staging
 from llmhip._hf_model import write_hf_model
-from llmhip._hf_tokenizer import write_hf_tokenizer
+from llmhip._hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
 from llmhip._model import Model, Precision, write_model
-from llmhip._sources import load
+from llmhip._sources import load, to_lie_beside
 from llmhip._tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
 
 _OTHER_FORMATS = (".pt", ".pth", ".safetensors", ".gguf", ".onnx", ".zip")
@@ -38,15 +38,15 @@ def _save_model_file(path: Path, model: Model, tokenizer: Tokenizer | None, prec
         if tokenizer:
             if path.name == MODEL_TOKENIZER:
                 raise UserError(f"{path}: is where the tokenizer goes. Give the model another name.")
-            write_tokenizer(scratch / MODEL_TOKENIZER, tokenizer)
-        for file in scratch.iterdir():
-            refuse_to_replace(path.with_name(file.name), file)
+            write_tokenizer(
+                scratch / MODEL_TOKENIZER, to_lie_beside(without_idle_files(tokenizer), model.config.vocab)
+            )
         publish(scratch)
 
 
 def _save_folder(folder: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision) -> None:
     with staging(folder) as scratch:
-        write_hf_model(scratch, model, precision, tokenizer.end_of_text if tokenizer else None)
+        write_hf_model(scratch, model, precision, token_ids_for_config(tokenizer) if tokenizer else {})
         if tokenizer:
             write_hf_tokenizer(scratch, tokenizer, model.config.context)
         publish(scratch)

@@ -14,6 +14,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from llmhip._encoder import Encoder, Markers, as_passages
 from llmhip._errors import UserError
 from llmhip._eval_file import ENDINGS, Example, read_eval_file, write_eval_file
 from llmhip._header import format_of
@@ -38,6 +39,7 @@ def evaluate(
     *,
     seq_len: int | None = None,
     encoding: str = "utf-8",
+    markers: Markers = "token",
     device: str = "auto",
     precision: Precision | None = None,
 ) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def evaluate(
             )
         T = seq_len or context
         # Both inputs are read first, so that a fault in the second does not waste the first's work.
-        tokens = _read_tokens(runner, text, encoding) if text else None
+        tokens = _read_tokens(runner, text, encoding, markers) if text else None
         examples = _read_examples(runner, hellaswag, T) if hellaswag else None
         scores: dict[str, Any] = {"model": runner.origin, "seq_len": T}
         if tokens is not None:
@@ -87,7 +89,7 @@ def _result(runner: Runner, kind: str, flags: dict[str, object]) -> Event:
 # ---- Perplexity
 
 
-def _read_tokens(runner: Runner, path: Path, encoding: str) -> Tokens:
+def _read_tokens(runner: Runner, path: Path, encoding: str, markers: Markers) -> Tokens:
     """The first token is never predicted, so a text gets end-of-text before it, as in training."""
     if format_of(path):
         tokens = read_shard(path)
@@ -97,8 +99,8 @@ def _read_tokens(runner: Runner, path: Path, encoding: str) -> Tokens:
             "Make a shard of it with `llmhip prepare`, or name it .txt."
         )
     else:
-        passages = enumerate(read_passages(path, encoding))
-        pieces = [runner.tokenizer.encode(passage, starts_document=i == 0) for i, passage in passages]
+        encoder, passages = Encoder(runner.tokenizer, markers), as_passages(read_passages(path, encoding))
+        pieces = [encoder.encode_passages([passage]).tokens for passage in passages]
         tokens = np.concatenate([np.zeros(0, np.uint16), *pieces])
     if len(tokens) < 2:
         raise UserError(f"{path}: holds no text to predict. Give another file.")

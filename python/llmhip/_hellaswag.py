@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from llmhip._encoder import Encoder
 from llmhip._errors import UserError
 from llmhip._eval_file import ENDINGS, Example
 from llmhip._hub import fetch_dataset_file
+from llmhip._text import has_surrogate
 from llmhip._tokenizer import Tokenizer
 
 _LABELS = [*range(ENDINGS), *map(str, range(ENDINGS))]  # numbers in the authors' files, strings on the hub
@@ -20,9 +22,10 @@ def download_hellaswag() -> Path:
 
 def read_hellaswag(path: Path, tokenizer: Tokenizer) -> list[Example]:
     """From JSON Lines or Parquet, tokenized as llm.c does: no end-of-text, and a space before each ending."""
+    encoder = Encoder(tokenizer, "text")
 
     def encode(text: str) -> list[int]:
-        return list(map(int, tokenizer.encode(text, starts_document=False)))
+        return list(encoder.encode(text).tolist())
 
     examples = []
     for place, row in _parquet_rows(path) if path.suffix.lower() == ".parquet" else _json_lines(path):
@@ -40,6 +43,10 @@ def read_hellaswag(path: Path, tokenizer: Tokenizer) -> list[Example]:
             raise UserError(
                 f"{path}: {place} has no `label` from 0 to {ENDINGS - 1}. "
                 "Give the validation split: the test split has no labels."
+            )
+        if any(map(has_surrogate, (context, *endings))):
+            raise UserError(
+                rf"{path}: {place} holds half a character, like a lone \ud83d. Repair or remove it."
             )
         examples.append(Example(encode(context), [encode(" " + ending) for ending in endings], int(label)))
     if not examples:

@@ -14,6 +14,7 @@ from llmhip._model import Array, Config, Model, Precision, storage_type
 from llmhip._pickled import as_arrays, read_pickled
 from llmhip._state_dict import assemble_model, flip, key_of
 
+_ADAPTER = "adapter_config.json"
 # Config's fields, with their keys in config.json and the values that Transformers assumes.
 _SIZES = {
     "layers": ("n_layer", 12),
@@ -41,7 +42,13 @@ _OPTIONS: dict[str, list[Any]] = {
 
 
 def read_hf_config(source: str) -> Config:
-    path = fetch_folder(source, "config.json") / "config.json"
+    path = fetch_folder(source, "config.json", _ADAPTER) / "config.json"
+    for adapter in (path.with_name(_ADAPTER), *path.parent.glob("adapter_model.*")):
+        if adapter.exists():
+            raise UserError(
+                f"{Path(source, adapter.name)}: is a LoRA or other adapter, which llmhip cannot load. "
+                "Merge it with PEFT's merge_and_unload and save that, or move it away to use the base alone."
+            )
     if not path.exists():
         raise UserError(
             f"{source}: holds neither config.json nor model_<step>.bin. "
@@ -106,7 +113,7 @@ def read_hf_model(source: str) -> Model:
     )
 
 
-def write_hf_model(folder: Path, model: Model, precision: Precision, end_of_text: int | None) -> None:
+def write_hf_model(folder: Path, model: Model, precision: Precision, token_ids: dict[str, Any]) -> None:
     dtype = storage_type(precision)
     settings = {
         "model_type": "gpt2",
@@ -115,7 +122,8 @@ def write_hf_model(folder: Path, model: Model, precision: Precision, end_of_text
         **{key: getattr(model.config, field) for field, (key, _) in _SIZES.items()},
         **{option: supported[0] for option, supported in _OPTIONS.items()},
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
-        **dict.fromkeys(["bos_token_id", "eos_token_id"], end_of_text),
+        **dict.fromkeys(["bos_token_id", "eos_token_id"]),
+        **token_ids,
     }
     write_json(folder / "config.json", settings)
     stored = {

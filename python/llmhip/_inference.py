@@ -13,7 +13,7 @@ from llmhip._errors import UserError
 from llmhip._header import format_of
 from llmhip._model import Config, Precision, write_model
 from llmhip._sources import load
-from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer, write_tokenizer
+from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer
 from llmhip._trainer import Event, stream_events, trainer_command
 
 _MODEL_FILE = "llmhip-model.bin"
@@ -54,7 +54,6 @@ class Runner:
             "-x": 0,
             "--device": self.device,
             "--precision": self.precision,
-            "--tokenizer": DATA_TOKENIZER if self.own_tokenizer else None,
         }
         command = trainer_command(self.trainer, {**fixed, **flags})
         try:
@@ -77,8 +76,6 @@ def open_runner(source: str | Path, device: str, precision: Precision | None = N
         (scratch / _MODEL_FILE).symlink_to(f"/proc/{os.getpid()}/fd/{held.fileno()}")
         if not is_model_file:
             write_model(scratch / _MODEL_FILE, model, "fp32")
-        if tokenizer:
-            write_tokenizer(scratch / DATA_TOKENIZER, tokenizer)
         runner = Runner(origin, model.config, tokenizer, device, precision, scratch)
         del model  # the trainer is about to hold its own copy
         yield runner

@@ -14,10 +14,10 @@ from llmhip._errors import UserError
 from llmhip._eval_file import read_eval_file
 from llmhip._header import Format, format_of, read_header
 from llmhip._hf_model import read_hf_config
-from llmhip._model import read_best_score, read_model
+from llmhip._model import read_best_score, read_model, require_undamaged
 from llmhip._run_log import EVENTS_NAME, LOG_NAME, read_log
 from llmhip._shards import read_shard
-from llmhip._sources import model_of_run, numbered_models
+from llmhip._sources import checkpoint_steps, model_of_run, numbered_models
 from llmhip._terminal import printable
 from llmhip._tokenizer import DATA_TOKENIZER, read_tokenizer
 
@@ -76,6 +76,7 @@ def _finite(value: float) -> float | None:
 
 def _model(path: Path) -> Facts:
     model = read_model(path)
+    require_undamaged(path)
     padded_vocab = read_header(path, Format.MODEL_FILE, 3, 5)[6]
     step, loss = read_best_score(path)
     facts = {
@@ -161,7 +162,7 @@ def _folder(folder: Path) -> Facts:
 def _run(folder: Path) -> Facts:
     facts = _log(folder / LOG_NAME) if (folder / LOG_NAME).exists() else {}
     facts["saved_steps"] = [int(path.stem[-8:]) for path in numbered_models(folder)]
-    facts["checkpoint_steps"] = sorted(int(path.name[-8:]) for path in folder.glob(f"DONE_{'[0-9]' * 8}"))
+    facts["checkpoint_steps"] = checkpoint_steps(folder)
     if model := model_of_run(folder):
         facts["model"] = describe(model)
     return facts

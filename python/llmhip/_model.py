@@ -2,6 +2,7 @@
 
 import math
 import struct
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmhip._errors import UserError
-from llmhip._header import HEADER_BYTES, Format, pack_header, read_header, require_payload
+from llmhip._header import HEADER_BYTES, Format, format_of, pack_header, read_header, require_payload
 
 Precision = Literal["fp32", "bf16"]
 Array = NDArray[Any]
@@ -114,6 +115,32 @@ def read_model(path: Path) -> Model:
     require_payload(path, 12 * layers * channels**2 * dtype.itemsize)  # before listing a damaged count
     weights = map_tensors(path, config.tensors(wte_rows), dtype)
     return Model(config, weights | {"wte": weights["wte"][:vocab]})
+
+
+def require_finite(model: Model, origin: str) -> None:
+    for name, values in model.weights.items():
+        if not (is_finite := np.isfinite(values)).all():
+            raise UserError(
+                f"{origin}: the weight {name} holds {values[~is_finite][0]}. "
+                "Use an earlier model, or convert it again."
+            )
+
+
+def require_undamaged(path: Path) -> None:
+    """The trainer's files have a checksum of their shape and weights, or else their checkpoint has one."""
+    has_checksum, stored = read_header(path, Format.MODEL_FILE, *_VERSIONS.values())[9:11]
+    content = np.memmap(path, np.uint8, "r").data
+    state = path.with_name(f"state_{path.stem.removeprefix('model_')}_00000.bin")
+    if has_checksum:
+        checksum = zlib.crc32(content[HEADER_BYTES:], zlib.crc32(content[:32]))
+    elif state.is_file() and format_of(state) == Format.OPTIMIZER_STATE:
+        header = read_header(state, Format.OPTIMIZER_STATE, 1, 2)
+        has_checksum, stored, checksum = header[39], header[46], zlib.crc32(content)
+    if has_checksum and checksum != stored % 2**32:
+        raise UserError(
+            f"{path}: is damaged: its checksum is wrong. "
+            "Restore it from a copy, or use another model of its run."
+        )
 
 
 def read_best_score(path: Path) -> tuple[int, float]:

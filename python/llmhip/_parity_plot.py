@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from llmhip._comparison import Check, Report
-from llmhip._files import publish, staging
+from llmhip._figure_file import save_figure
 
 
 def plot_report(report: Report, path: Path) -> None:
@@ -33,9 +33,7 @@ def plot_report(report: Report, path: Path) -> None:
         axes.grid(alpha=0.3)
         axes.legend()
     tensor_errors.set_xticks([])
-    with staging(path.parent) as scratch:
-        figure.savefig(scratch / path.name, dpi=120)
-        publish(scratch)
+    save_figure(figure, path)
 
 
 def _plot_errors(axes: Axes, checks: list[Check]) -> None:

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from llmhip._errors import UserError
-from llmhip._files import publish, staging
+from llmhip._figure_file import save_figure
 from llmhip._model import Array
 from llmhip._run_log import LOG_NAME, RunLog, Series
 from llmhip._terminal import printable
@@ -46,11 +46,9 @@ def plot(logs: Sequence[RunLog], path: Path) -> bool:
     with (
         matplotlib.rc_context(_STYLE),  # type: ignore[arg-type]
         warnings.catch_warnings(record=True) as caught,
-        staging(path.parent) as scratch,
     ):
         warnings.filterwarnings("always", "Glyph")
-        draw(logs).savefig(scratch / path.name, dpi=120)
-        publish(scratch)
+        save_figure(draw(logs), path)
     return path.suffix.lower() == ".svg" or not any("Glyph" in str(warning.message) for warning in caught)
 
 

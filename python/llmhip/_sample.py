@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from llmhip._encoder import Encoder, Markers
 from llmhip._errors import UserError
 from llmhip._inference import open_runner
 from llmhip._terminal import without_control_codes
@@ -22,14 +23,15 @@ def sample(
     seed: int | None = None,
     device: str = "auto",
     past_end: bool = False,
+    markers: Markers = "token",
 ) -> Iterator[str]:
     """Yields the text that follows `prompt` as it is drawn, in whole characters.
 
-    It stops after `tokens`, or at the end-of-text token unless `past_end`. Temperature 0 is greedy.
+    It stops after `tokens`, or at any of the model's stop tokens unless `past_end`. Temperature 0 is greedy.
     """
     with open_runner(model, device) as runner:
-        tokenizer, context = runner.tokenizer, runner.config.context
-        ids = tokenizer.encode(prompt, starts_document=not prompt).tolist()
+        encoder, context = Encoder(runner.tokenizer, markers), runner.config.context
+        ids, pieces = encoder.encode_prompt(prompt), encoder.whole_pieces()
         runner.require_in_vocabulary(max(ids), "the prompt")
         if len(ids) > context:
             raise UserError(
@@ -50,8 +52,8 @@ def sample(
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")  # a token may end inside a character
         with closing(runner.events(flags, "--stream")) as events:
             for id_ in (event["token"] for event in events if event["event"] == "token"):
-                if id_ == tokenizer.end_of_text and not past_end:
+                if id_ in encoder.stop_ids and not past_end:
                     return
-                piece = tokenizer.pieces[id_] if id_ < len(tokenizer.pieces) else b""  # padding has no text
+                piece = pieces[id_] if id_ < len(pieces) else b""  # padding has no text
                 if text := without_control_codes(decoder.decode(piece)):
                     yield text

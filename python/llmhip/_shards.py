@@ -1,6 +1,7 @@
 """Token shards: a header, then 16-bit ids."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +33,28 @@ def write_shard(path: Path, tokens: Tokens) -> None:
     stream_shard(path, [tokens])
 
 
-def stream_shard(path: Path, chunks: Iterable[Tokens]) -> int:
-    """Returns the number of tokens. The header comes last, so an unfinished file is not a shard."""
+def by_shard(chunks: Iterable[Tokens], sizes: Iterable[int]) -> Iterator[tuple[int, Iterator[Tokens]]]:
+    """Cuts the chunks where shards of these sizes end. Gives each shard's number and its pieces."""
+
+    def numbered() -> Iterator[tuple[int, Tokens]]:
+        shards, index, room = enumerate(sizes), 0, 0
+        for chunk in chunks:
+            while len(chunk):
+                index, room = (index, room) if room else next(shards)
+                piece, chunk = chunk[:room], chunk[room:]
+                room -= len(piece)
+                yield index, piece
+
+    return (
+        (index, (piece for _, piece in group)) for index, group in groupby(numbered(), lambda pair: pair[0])
+    )
+
+
+def stream_shard(path: Path, chunks: Iterable[Tokens], *, one_text: bool = False) -> int:
+    """Returns the number of tokens. The header comes last, so an unfinished file is not a shard.
+
+    `one_text` has the trainer read every token of the set, and not go by llm.c's order.
+    """
     count = 0
     with path.open("wb") as file:
         file.seek(HEADER_BYTES)
@@ -43,7 +64,7 @@ def stream_shard(path: Path, chunks: Iterable[Tokens]) -> int:
                 raise UserError(f"{path.name}: a shard holds at most {MAX_TOKENS:,} tokens. Give less text.")
             file.write(chunk.data)
         file.seek(0)
-        file.write(pack_header(Format.TOKEN_SHARD, _VERSION, count))
+        file.write(pack_header(Format.TOKEN_SHARD, _VERSION, count, one_text))
     return count
 
 

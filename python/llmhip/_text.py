@@ -35,23 +35,23 @@ def cut_at_words(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_blocks(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
-    """The text without a byte-order mark and with \\n line ends. Closes the stream."""
+    """The text with \\n line ends and no byte-order marks, even between joined files. Closes the stream."""
     way_out = (
         "If it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16. "
         "Save a spreadsheet as CSV, and a document as plain text."
     )
-    line = 1
+    line, last = 1, "\n"
     try:
         with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:
-            block = file.read(BLOCK_CHARACTERS).removeprefix("\ufeff")
-            while block:
+            while block := file.read(BLOCK_CHARACTERS):
+                if "\ufeff" in block and not (block := (last + block).replace("\n\ufeff", "\n")[1:]):
+                    continue
                 if ("\0" in block or has_surrogate(block)) and (bad := _NOT_TEXT.search(block)):
                     line += block.count("\n", 0, bad.start())
                     cause = "it holds a NUL" if bad[0] == "\0" else f"byte {ord(bad[0]) & 0xFF:#x}"
                     raise UserError(f"{name}: line {line} is not {encoding} text ({cause}). {way_out}")
-                line += block.count("\n")
+                line, last = line + block.count("\n"), block[-1]
                 yield block
-                block = file.read(BLOCK_CHARACTERS)
     except UnicodeError as error:
         raise UserError(f"{name}: is not {encoding} text ({error}). {way_out}") from error
 

@@ -1,37 +1,50 @@
-"""A byte-level BPE tokenizer, and the tokenizer file that holds it."""
+"""A tokenizer, and the file that holds it: llm.c's table of tokens, then the original files."""
 
-import secrets
-from dataclasses import dataclass
+import hashlib
+import io
+import struct
+import zipfile
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-import tiktoken
-from tiktoken_ext.openai_public import r50k_pat_str
-
 from llmhip._errors import UserError
 from llmhip._header import HEADER_BYTES, Format, pack_header, read_header
-from llmhip._shards import Tokens, as_tokens
 
 END_OF_TEXT = "<|endoftext|>"
-# Encodes as end-of-text, so that one call can take many documents. It is random, so no text holds it.
-DOCUMENT_START = "\0" + secrets.token_hex(8)
 GPT2_VOCAB = 50257
-MAX_PIECE_BYTES = 255
+LONGEST_PIECE = 255
 
 DATA_TOKENIZER = "tokenizer.bin"  # beside shards, and in a run folder
 MODEL_TOKENIZER = "gpt2_tokenizer.bin"  # beside a converted model: the trainer's default, as in llm.c
+
+_ADDED = struct.Struct("<ii")
+_GPT2_TABLE = "a622700e3255b4a6186e052c4c715c1d05634cb6041c12ab6c95c9ee0a2c9772"
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     pieces: list[bytes]  # by id
     end_of_text: int
+    files: dict[str, bytes] = field(
+        default_factory=dict
+    )  # as Transformers saved them. llm.c's file has none.
+    added: dict[int, bool] = field(default_factory=dict)  # whether each added token is special
+    is_unlike_gpt2: bool = False  # in how it makes tokens of text
+    model_vocab: int = 0  # of the model that it lies beside, if that has another size
+
+    @cached_property
+    def table(self) -> bytes:
+        return b"".join(bytes([len(piece)]) + piece for piece in self.pieces)
+
+    @cached_property
+    def has_gpt2s_tokens(self) -> bool:
+        return hashlib.sha256(self.table).hexdigest() == _GPT2_TABLE
 
     @cached_property
     def merges(self) -> list[tuple[bytes, bytes]]:
-        """The file stores no merges, as the pieces imply them: a piece joins the two parts that earlier
-        merges reduce it to. Pieces that do not reduce to two are special, and text never yields them."""
+        """For a table without its files. A piece joins the two parts that earlier merges reduce it to."""
         ranks: dict[tuple[bytes, bytes], int] = {}
         for id_, piece in enumerate(self.pieces):
             parts = [piece[i : i + 1] for i in range(len(piece))]
@@ -43,28 +56,17 @@ class Tokenizer:
         return list(ranks)
 
     @cached_property
-    def ordinary_ids(self) -> dict[bytes, int]:
+    def unmerged(self) -> dict[int, str]:
+        """The special tokens of a table without its files: those that no merge makes."""
+        if self.has_gpt2s_tokens:
+            return {self.end_of_text: END_OF_TEXT}
         merged = {left + right for left, right in self.merges}
+        first_ids = {piece: id_ for id_, piece in reversed(list(enumerate(self.pieces)))}
         return {
-            piece: id_
+            id_: piece.decode(errors="replace")
             for id_, piece in enumerate(self.pieces)
-            if (len(piece) == 1 or piece in merged) and id_ != self.end_of_text
+            if id_ == self.end_of_text or first_ids[piece] != id_ or not (len(piece) == 1 or piece in merged)
         }
-
-    @cached_property
-    def _encoding(self) -> tiktoken.Encoding:
-        marks = {DOCUMENT_START: self.end_of_text}
-        return tiktoken.Encoding(
-            "llmhip", pat_str=r50k_pat_str, mergeable_ranks=self.ordinary_ids, special_tokens=marks
-        )
-
-    def encode(self, text: str, *, starts_document: bool) -> Tokens:
-        """A document starts with end-of-text, as in llm.c. A literal <|endoftext|> stays text."""
-        marked = DOCUMENT_START + text if starts_document else text
-        try:
-            return as_tokens(self._encoding.encode_to_numpy(marked, allowed_special="all"))
-        except UnicodeEncodeError as error:
-            raise UserError(f"{text[:40]!r}: holds bytes that are not text. Give it as UTF-8.") from error
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -72,19 +74,49 @@ def byte_tokenizer() -> Tokenizer:
 
 
 def write_tokenizer(path: Path, tokenizer: Tokenizer) -> None:
-    header = pack_header(Format.TOKENIZER_FILE, 2, len(tokenizer.pieces), tokenizer.end_of_text)
-    path.write_bytes(header + b"".join(bytes([len(piece)]) + piece for piece in tokenizer.pieces))
+    files = _zipped(tokenizer.files) if tokenizer.files else b""
+    added = b"".join(_ADDED.pack(*token) for token in tokenizer.added.items())
+    ours = len(tokenizer.added), len(files), tokenizer.is_unlike_gpt2, tokenizer.model_vocab
+    header = pack_header(Format.TOKENIZER_FILE, 2, len(tokenizer.pieces), tokenizer.end_of_text, *ours)
+    path.write_bytes(header + tokenizer.table + added + files)
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    version, count, end_of_text = read_header(path, Format.TOKENIZER_FILE, 1, 2)[:3]
+    header = read_header(path, Format.TOKENIZER_FILE, 1, 2)
+    version, count, end_of_text, added_count, files_bytes, is_unlike_gpt2, model_vocab = header[:7]
     if version == 1:
         end_of_text = GPT2_VOCAB - 1
     pieces: list[bytes] = []
     with path.open("rb") as file:
         file.seek(HEADER_BYTES)
-        while (length := file.read(1)) and len(piece := file.read(length[0])) == length[0]:
+        while len(pieces) < count and (size := file.read(1)) and len(piece := file.read(size[0])) == size[0]:
             pieces.append(piece)
+        rest = file.read()
+    damaged = UserError(f"{path}: is cut short or damaged. Copy or make it again.")
+    added_bytes = added_count * _ADDED.size
     if len(pieces) != count or not 0 <= end_of_text < count:
-        raise UserError(f"{path}: is cut short or damaged. Copy or make it again.")
-    return Tokenizer(pieces, end_of_text)
+        raise damaged
+    if min(added_count, files_bytes) < 0 or len(rest) != added_bytes + files_bytes:
+        raise damaged
+    added = {id_: bool(special) for id_, special in _ADDED.iter_unpack(rest[:added_bytes])}
+    try:
+        files = _unzipped(rest[added_bytes:]) if files_bytes else {}
+    except (zipfile.BadZipFile, ValueError, RuntimeError, EOFError) as error:
+        raise damaged from error
+    return Tokenizer(pieces, end_of_text, files, added, bool(is_unlike_gpt2), model_vocab)
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    """With no dates and no compression, so that the same files always give the same bytes."""
+    stored = io.BytesIO()
+    with zipfile.ZipFile(stored, "w") as archive:
+        for name in sorted(files):
+            archive.writestr(zipfile.ZipInfo(name), files[name])
+    return stored.getvalue()
+
+
+def _unzipped(stored: bytes) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(stored)) as archive:
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+            raise ValueError("we compress none")
+        return {name: archive.read(name) for name in archive.namelist()}

@@ -51,7 +51,7 @@ class RunFailed(UserError):
 
 def stream_events(command: Sequence[str], folder: Path | None = None) -> Generator[Event, None, None]:
     """Yields the events as they come. Closing the iterator ends the trainer."""
-    with tempfile.TemporaryFile("w+", errors="replace") as errors:  # a pipe could fill up
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:  # a pipe could fill up
         with subprocess.Popen(
             command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
         ) as process:

@@ -53,15 +53,17 @@ def checked(entries: list[Entry], command: click.Command) -> dict[str, Any]:
 
 
 def _convert(value: object, option: click.Parameter, context: click.Context) -> Any:
-    several = option.nargs == -1
-    values = value if several and isinstance(value, list) else [value]
+    several = option.nargs == -1 or option.multiple
+    values = value if several and isinstance(value, list | tuple) else [value]
     if any(isinstance(each, list | dict | None) for each in values):
         raise click.BadParameter("takes a single value. Put text with braces or brackets in quotes.")
     # As text, so that 2.5 steps are refused and not rounded.
     words = [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in values]
     if any("\0" in word for word in words):
         raise click.BadParameter("holds a NUL character. Remove it.")
-    if option.name in ("inputs", "out", "init", "tokenizer"):  # no shell has seen these
+    if option.name in ("inputs", "val_data", "out", "init", "tokenizer"):  # no shell has seen these
+        if sys.getfilesystemencoding() == "ascii":
+            words = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
         words = [str(Path.home() / word[2:]) if word.startswith("~/") else word for word in words]
     converted = option.type_cast_value(context, words if several else words[0])
     converted = option.callback(context, option, converted) if option.callback else converted

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import signal
 import sys
 from typing import Any
@@ -28,8 +29,12 @@ class Command(click.Command):
     """Shows what the user can put right as one line, and exits with its status."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-            sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(
+                stream, io.TextIOWrapper
+            ):  # only a terminal goes by the locale, and may lack a character
+                is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+                stream.reconfigure(encoding=None if is_chosen else "utf-8", errors="backslashreplace")
         try:
             # Unwinding removes scratch files, which may be as large as the data.
             with handling([signal.SIGTERM, signal.SIGHUP], lambda number: sys.exit(128 + number)):

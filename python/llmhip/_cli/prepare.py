@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from llmhip._cli.group import Command, main, say
-from llmhip._cli.values import PATH, Number, text_encoding
+from llmhip._cli.values import MARKERS_OPTION, PATH, TEXT, Number, text_encoding
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -20,6 +20,11 @@ class ReadingCommand(Command):
             raise click.UsageError(
                 r"--column takes one name. To join several, use --template '{prompt}\n{solution}'.", ctx
             )
+        for index in (index for index, word in enumerate(args) if word == "--val-data"):
+            if not any(word.startswith("-") for word in (args[0], *(args[index + 2 : index + 3] or "-"))):
+                raise click.UsageError(  # as from a shell's glob, whose other files would be trained on
+                    "--val-data takes one name. Put a glob in quotes, or repeat the option.", ctx
+                )
         return super().parse_args(ctx, args)
 
 
@@ -28,20 +33,21 @@ def reading_options(command: _Function) -> _Function:
     options = [
         click.option(
             "--val-fraction",
-            default=0.1,
-            type=Number(0, 1, min_open=True, max_open=True),
-            help="Share of the tokens, from the start, kept for validation.",
+            type=Number(0, 1, max_open=True),
+            help="Share to validate on; 0 is none.  [default: 0.1, or less of large data]",
         ),
+        click.option("--val-data", metavar="INPUT", multiple=True, help="Validate on this. May be repeated."),
+        MARKERS_OPTION,
         click.option("--tokenizer", default="gpt2", help="gpt2, bytes, or a model's folder or hub name."),
         click.option("--encoding", default="utf-8", callback=text_encoding, help="Encoding of the files."),
-        click.option("--column", metavar="NAME", help="Column or key to read.  [default: text]"),
-        click.option("--template", metavar="TEXT", help=r"Joins columns, as in '{prompt}\n{solution}'."),
+        click.option("--column", metavar="NAME", type=TEXT, help="Column or key to read.  [default: text]"),
+        click.option("--template", type=TEXT, help=r"Joins columns, as in '{prompt}\n{solution}'."),
         click.option(
             "--format",
-            type=click.Choice(["text", "jsonl", "json", "csv", "tsv", "unquoted", "parquet"]),
+            type=click.Choice(["text", "jsonl", "json", "csv", "tsv", "unquoted", "parquet", "arrow"]),
             metavar="NAME",
-            help="text, jsonl, json, csv, tsv, parquet, or unquoted for a table whose quotes are text. "
-            "Without it, the suffix decides.",
+            help="text, jsonl, json, csv, tsv, parquet, arrow, or unquoted for a table whose quotes are "
+            "text. Without it, the suffix decides.",
         ),
         click.option("--subset", metavar="NAME", help="Configuration of a Hugging Face data set."),
         click.option("--split", metavar="NAME", default="train", help="Split of a Hugging Face data set."),
@@ -56,13 +62,13 @@ def reading_options(command: _Function) -> _Function:
 @click.option("-o", "--out", metavar="DIR", required=True, type=PATH, help="Folder for the shards.")
 @reading_options
 def prepare(inputs: tuple[str, ...], out: Path, **settings: Any) -> None:
-    """Turn text, JSON, CSV or Parquet into token shards.
+    """Turn text, JSON, CSV, Parquet or Arrow into token shards.
 
-    INPUT is a file, which may be gzip or zstd; a folder; a glob; - for standard input; or OWNER/NAME of a
+    INPUT is a file, which may be compressed; a folder; a glob; - for standard input; or OWNER/NAME of a
     Hugging Face data set.
 
-    Writes train_*.bin, val_*.bin and tokenizer.bin, in place of any earlier shards in DIR.
+    Writes train_*.bin, val_*.bin and tokenizer.bin, in place of the shards that it wrote to DIR before.
     """
     from llmhip import _prepare
 
-    say(_prepare.prepare(inputs, out, _prepare.Settings(**settings)))
+    say(_prepare.prepare(inputs, out, _prepare.Settings(**settings)).describe(out))

@@ -15,9 +15,10 @@ from click.core import ParameterSource
 
 from llmhip._cli.group import main
 from llmhip._cli.prepare import ReadingCommand, reading_options
-from llmhip._cli.values import COUNT, DEVICE_OPTION, PATH, Number
+from llmhip._cli.values import COUNT, DEVICE_OPTION, PATH, TEXT, Number
 from llmhip._errors import UserError
-from llmhip._train.flags import PASSED, SWITCHES, SYNONYMS, Settings, flag
+from llmhip._train import stages
+from llmhip._train.flags import PASSED, SWITCHES, SYNONYMS, Settings, flag, overlay
 
 if TYPE_CHECKING:
     from llmhip import Run
@@ -33,7 +34,10 @@ class TrainCommand(ReadingCommand):
             if isinstance(option, click.Option) and option.name == "tokenizer":
                 option.show_default = "the model's own"
         self.params += [
-            click.Option([flag(name), *filter(None, [short])], hidden=True) for name, short in PASSED.items()
+            click.Option(
+                [flag(name), *filter(None, [short])], hidden=True, type=TEXT if name == "prompt" else str
+            )
+            for name, short in PASSED.items()
         ]
         self.params += [click.Option([flag(name)], is_flag=True, hidden=True) for name in SWITCHES]
 
@@ -53,6 +57,13 @@ class TrainCommand(ReadingCommand):
             raise
 
 
+def _stage_lines(_ctx: click.Context, _param: click.Parameter, lines: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        return tuple(str(stages.parse(line)) for line in lines)
+    except ValueError as error:
+        raise click.BadParameter("each line is like `until=100 steps=200 learning_rate=0.001`.") from error
+
+
 @main.command(cls=TrainCommand)
 @click.argument("inputs", metavar="INPUT...", nargs=-1)
 @click.option("-o", "--out", metavar="DIR", type=PATH, help="The run folder.  [required]")
@@ -63,6 +74,10 @@ class TrainCommand(ReadingCommand):
 )
 @click.option("--config", metavar="FILE", type=PATH, help="Settings in YAML or TOML. The command line wins.")
 @click.option("-x", "--steps", type=click.IntRange(min=0), help="Training steps.")
+@click.option(
+    "--epochs", type=Number(min=0, min_open=True), help="Passes over the data, in place of --steps."
+)
+@click.option("--earlier", multiple=True, hidden=True, callback=_stage_lines)
 @click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch, on each GPU.")
 @click.option("-t", "--seq-len", type=COUNT, help="Tokens in a sequence.")
 @click.option("-l", "--learning-rate", type=Number(min=0), help="Peak learning rate.")
@@ -100,8 +115,20 @@ def start(
     """Returns the run, and the signal that stopped it or 0."""
     from llmhip._cli.config import read_config
 
-    inputs = list(given.pop("inputs", ()))
-    settings = (read_config(config, train) if config else {}) | ({"inputs": inputs} if inputs else {}) | given
+    given = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
+    given = {name: value for name, value in given.items() if value != []}
+    from_file = {
+        name: value for name, value in (read_config(config, train) if config else {}).items() if value != []
+    }
+    settings = overlay(from_file, given)
+    if (
+        stages.differ(from_file, settings) and "earlier" not in given
+    ):  # so it is not that run that is repeated
+        settings.pop("earlier", None)
+    if "steps" in settings and "epochs" in settings:
+        raise UserError("--steps and --epochs both say how long to train. Give one of them.", 2)
+    if "val_data" in settings and "val_fraction" in settings:
+        raise UserError("--val-data and --val-fraction both choose the validation data. Give one of them.")
     if "out" not in settings:
         raise UserError("name the run folder with -o, as in: llmhip train notes/ --init gpt2 -o run", 2)
 

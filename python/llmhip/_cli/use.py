@@ -9,7 +9,17 @@ from typing import Any
 import click
 
 from llmhip._cli.group import main
-from llmhip._cli.values import COUNT, DEVICE_OPTION, JSON_FLAG, PATH, PRECISION, Number, text_encoding
+from llmhip._cli.values import (
+    COUNT,
+    DEVICE_OPTION,
+    JSON_FLAG,
+    MARKERS_OPTION,
+    PATH,
+    PRECISION,
+    TEXT,
+    Number,
+    text_encoding,
+)
 from llmhip._terminal import without_control_codes
 
 _FROM_THE_HUB = "\0"  # no file has this name
@@ -18,7 +28,9 @@ _LARGEST = 2**31 - 2  # that the trainer can count to
 
 @main.command()
 @click.argument("model")
-@click.option("--prompt", default="", help="The text to continue.  [default: start a new document]")
+@click.option(
+    "--prompt", default="", type=TEXT, help="The text to continue.  [default: start a new document]"
+)
 @click.option("--tokens", default=100, type=click.IntRange(1, _LARGEST), help="The most tokens to draw.")
 @click.option("--temperature", default=1.0, type=Number(min=0), help="0 always takes the likeliest token.")
 @click.option(
@@ -29,6 +41,7 @@ _LARGEST = 2**31 - 2  # that the trainer can count to
 )
 @click.option("--seed", type=click.IntRange(0, _LARGEST + 1), help="[default: a new one each time]")
 @click.option("--past-end", is_flag=True, help="Go on after the model ends its document.")
+@MARKERS_OPTION
 @DEVICE_OPTION
 def sample(model: str, prompt: str, **settings: Any) -> None:
     """Print a prompt and a model's continuation of it.
@@ -64,6 +77,7 @@ def sample(model: str, prompt: str, **settings: Any) -> None:
 )
 @click.option("-t", "--seq-len", type=COUNT, help="Tokens read at a time.  [default: the model's context]")
 @click.option("--encoding", default="utf-8", callback=text_encoding, help="Of a text FILE.")
+@MARKERS_OPTION
 @click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]")
 @DEVICE_OPTION
 @JSON_FLAG

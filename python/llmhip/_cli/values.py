@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from llmhip._terminal import as_utf8
+
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 PRECISION = click.Choice(["fp32", "bf16"])
@@ -20,6 +22,23 @@ class Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         return number if math.isfinite(number) else self.fail(f"{value} is not a finite number.", param, ctx)
+
+
+class Text(click.types.StringParamType):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            return as_utf8(str(value))
+        except UnicodeError:
+            self.fail("holds half a character.", param, ctx)
+
+
+TEXT = Text()
+MARKERS_OPTION = click.option(
+    "--markers",
+    default="token",
+    type=click.Choice(["token", "text"]),
+    help="What a special token such as <|endoftext|> in the text becomes.",
+)
 
 
 def text_encoding(_ctx: click.Context, _param: click.Parameter, name: str) -> str:

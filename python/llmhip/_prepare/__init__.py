@@ -1,102 +1,59 @@
 """`llmhip prepare`: text to token shards."""
 
-import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import fcntl
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
-
-import numpy as np
 
 from llmhip._errors import UserError
-from llmhip._files import publish, refuse_to_replace, staging
-from llmhip._hf_tokenizer import named_tokenizer
-from llmhip._prepare.corpus import Corpus
-from llmhip._prepare.inputs import FORMATS, File, find_sources
+from llmhip._files import refuse_to_replace, staging
+from llmhip._hf_tokenizer import named_tokenizer, without_idle_files
+from llmhip._own_files import OwnFiles
+from llmhip._prepare.inputs import File, find_sources
 from llmhip._prepare.settings import Settings
-from llmhip._prepare.tokenizing import progress_bar, tokenize
-from llmhip._shards import Tokens, stream_shard
+from llmhip._prepare.splitting import Splitter, Summary
 from llmhip._tokenizer import DATA_TOKENIZER, write_tokenizer
 
-__all__ = ["Settings", "Summary", "input_files", "prepare"]
-
-SHARD_TOKENS = 100_000_000
-_COPIED_TOKENS = 2**15
-
-
-@dataclass(frozen=True)
-class Summary:
-    out: Path
-    train_tokens: int
-    val_tokens: int
-    notes: tuple[str, ...]
-
-    def __str__(self) -> str:
-        counts = {"train": self.train_tokens, "val": self.val_tokens}
-        lines = [f"{self.out / split}_*.bin: {count:,} tokens" for split, count in counts.items()]
-        return "\n".join([*lines, *self.notes])
+__all__ = ["Settings", "Splitter", "Summary", "earlier_shards", "input_files", "prepare"]
 
 
 def input_files(inputs: Sequence[str]) -> list[Path]:
-    """The files on this machine that `prepare` would open: neither standard input nor a hub's data set."""
-    return [source.path for source in find_sources(inputs)[0] if isinstance(source, File) and source.path]
+    """The files on this machine that the names reach: neither standard input nor a hub's data set."""
+    return [
+        source.path for source in find_sources(inputs).sources if isinstance(source, File) and source.path
+    ]
 
 
-def prepare(inputs: Sequence[str], out: Path, settings: Settings, min_tokens: int = 1) -> Summary:
-    """Each split gets at least `min_tokens`, if the input has enough for both."""
-    corpus = Corpus(inputs, settings)
-    earlier = _earlier_shards(out)
-    tokenizer = named_tokenizer(settings.tokenizer)
-
-    # The split depends on the total, so tokens wait in a nameless file.
-    with staging(out) as scratch, tempfile.TemporaryFile(dir=scratch) as spool:
+def prepare(inputs: Sequence[str], out: Path, settings: Settings) -> Summary:
+    splitter, own = Splitter(inputs, settings), OwnFiles(out, "prepare")
+    earlier_shards(own, out)  # a refusal is better before an hour of tokenizing
+    tokenizer = without_idle_files(named_tokenizer(settings.tokenizer))
+    with staging(out) as scratch:
         write_tokenizer(scratch / DATA_TOKENIZER, tokenizer)
         refuse_to_replace(out / DATA_TOKENIZER, scratch / DATA_TOKENIZER)  # a model may depend on it
-
-        with progress_bar(corpus) as count:
-            for chunk in tokenize(filter(None, corpus), tokenizer):
-                spool.write(count(chunk).data)
-        total = spool.tell() // 2
-        if total == 0:
-            raise corpus.unread_tables[0] if corpus.unread_tables else _no_text(inputs)
-
-        least = max(min_tokens, 1) if total >= 2 * min_tokens else 1
-        val = min(max(round(total * settings.val_fraction), least), total - least)
-        spool.seek(0)
-        _write_split(scratch, "val", val, spool)
-        _write_split(scratch, "train", total - val, spool)
-
-        # Validation shards go first and arrive last, so a half-replaced set cannot be trained on.
-        for shard in sorted(earlier, reverse=True):
-            shard.unlink()
-        publish(scratch)
-    return Summary(out, total - val, val, tuple(corpus.notes()))
+        summary = splitter.write(scratch, tokenizer)
+        own.add(scratch, instead_of=earlier_shards(own, out))
+    return summary
 
 
-def _no_text(inputs: Sequence[str]) -> UserError:
-    return UserError(
-        f"{', '.join(map(str, inputs))}: found no text. Give files or a --column that are not empty. "
-        f"A folder is searched for {', '.join(FORMATS)}; name other files one by one."
-    )
+def earlier_shards(own: OwnFiles, folder: Path, prefix: str = "") -> list[Path]:
+    """All that the trainer's globs would take for part of the data. Refuses any that may not be replaced.
 
-
-def _earlier_shards(out: Path) -> list[Path]:
-    """Everything that the trainer's globs would take for part of this data set."""
-    shards = [*out.glob("train_*.bin"), *out.glob("val_*.bin")]
+    Validation shards are first to go, as they are last to arrive: a half-replaced set cannot be trained on.
+    """
+    shards = [path for split in ("val", "train") for path in sorted(folder.glob(f"{prefix}{split}_*.bin"))]
     for shard in shards:
-        if not re.fullmatch(r"(train|val)_\d{6}\.bin", shard.name):
-            raise UserError(f"{shard}: would be taken for one of the new shards. Move it, or change -o.")
+        if shard not in own:
+            raise UserError(
+                f"{shard}: would be taken for one of the new shards, and this command has no record of "
+                "writing it. A run may depend on it. Move it, or write somewhere else."
+            )
+        with shard.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise UserError(
+                    f"{shard}: a trainer is reading it. Wait, or write somewhere else."
+                ) from error
+            except OSError:
+                pass  # NFS locks a file only for writing
     return shards
-
-
-def _write_split(folder: Path, split: str, count: int, spool: IO[bytes]) -> None:
-    # Equal shards, since a last one that is shorter than a batch would never be read.
-    shards = -(-count // SHARD_TOKENS)
-    for index in range(shards):
-        stream_shard(folder / f"{split}_{index:06d}.bin", _read_tokens(spool, (count + index) // shards))
-
-
-def _read_tokens(spool: IO[bytes], count: int) -> Iterator[Tokens]:
-    for left in range(count, 0, -_COPIED_TOKENS):
-        yield np.frombuffer(spool.read(2 * min(left, _COPIED_TOKENS)), np.uint16)

@@ -2,15 +2,15 @@
 
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import cast
 
 from llmhip._errors import UserError
-from llmhip._prepare.compression import decompressed
+from llmhip._prepare.compression import unpacked
 from llmhip._prepare.delimited import read_delimited
 from llmhip._prepare.hub import read_data_set
-from llmhip._prepare.inputs import DataSet, File, find_sources, holds_a_model
+from llmhip._prepare.inputs import DataSet, File, Found, format_by_suffix, holds_a_model
 from llmhip._prepare.json_records import read_json
 from llmhip._prepare.records import MissingColumn, Records, Template
 from llmhip._prepare.settings import Settings
@@ -24,18 +24,20 @@ _NOTES_SHOWN = 5
 class Corpus:
     """Iterate once, and use up each document before taking the next. A record without text gives ""."""
 
-    def __init__(self, inputs: Sequence[str], settings: Settings) -> None:
+    def __init__(self, found: Found, settings: Settings) -> None:
         self._settings, self._template = settings, Template(settings)
-        self._sources, self._skipped = find_sources(inputs)
+        self._sources, self._skipped = found.sources, found.skipped
         self._open_file: io.BufferedReader | None = None
         self._finished_bytes = 0
         self._headers: list[str] = []
         self._empty_records, self._first_empty = 0, ""
         self._read_a_table = False
         self.unread_tables: list[UserError] = []
+        self.counts: list[int] = []  # of each source's documents that have text
 
     def __iter__(self) -> Iterator[Document]:
         for source in self._sources:
+            self.counts.append(0)
             if isinstance(source, DataSet):
                 yield from self._texts(source, read_data_set(source, self._settings, self._template.columns))
                 continue
@@ -44,6 +46,9 @@ class Corpus:
                 for document in self._read_file(source):
                     started = True
                     yield document
+            except OSError as error:
+                error.filename = error.filename or str(source)
+                raise
             except UserError as error:
                 if started or not self._may_pass_over(source, error):
                     raise
@@ -78,19 +83,20 @@ class Corpus:
 
     def _read_file(self, file: File) -> Iterator[Document]:
         name, columns = str(file), self._template.columns
-        with _open(file) as self._open_file, decompressed(self._open_file, name) as stream:
-            format_ = self._settings.format or file.format or self._unnamed_format(stream.peek(64))
+        with _open(file) as self._open_file, unpacked(self._open_file, name) as (stream, inner_name):
+            named = self._settings.format or file.format or (inner_name and format_by_suffix(inner_name))
+            format_ = named or self._unnamed_format(stream.peek(64))
             blocks = read_blocks(stream, name, self._settings.encoding)
             if format_ == "text":
                 if first := next(blocks, ""):
+                    self.counts[-1] += 1
                     yield chain([first], blocks)
-            elif format_ == "parquet":
-                from llmhip._prepare.parquet import read_parquet
+            elif format_ in ("parquet", "arrow"):
+                from llmhip._prepare.columnar import read_columnar
 
-                seekable = stream is self._open_file and stream.seekable()
-                yield from self._texts(file, read_parquet(stream, name, columns, seekable))
+                yield from self._texts(file, read_columnar(stream, name, columns, format_))
             elif format_ in ("json", "jsonl"):
-                yield from self._texts(file, read_json(blocks, name, columns))
+                yield from self._texts(file, read_json(blocks, name, columns, by_line=format_ == "jsonl"))
             else:
                 rows = read_delimited(blocks, name, columns, format_ != "unquoted", self._headers.append)
                 yield from self._texts(file, rows)
@@ -99,6 +105,8 @@ class Corpus:
         """With no suffix to go by, it is text unless the user asks for columns."""
         if start.startswith(b"PAR1\x15"):
             return "parquet"
+        if start.startswith(b"ARROW1\0\0"):
+            return "arrow"
         if not self._settings.names_columns:
             return "text"
         text = start[:64].decode(self._settings.encoding, "ignore")
@@ -110,6 +118,7 @@ class Corpus:
         for place, record in records:
             where = f"{name}: {place}"
             text = self._template.fill(where, record)
+            self.counts[-1] += bool(text)
             if not text:
                 self._empty_records += 1
                 self._first_empty = self._first_empty or where

@@ -1,9 +1,10 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
+import re
 import sys
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 
 from llmhip._errors import UserError
 from llmhip._prepare import records
@@ -12,6 +13,8 @@ from llmhip._prepare.records import MissingColumn, Records, TooLong, find_column
 HEADER_WITHIN_LINES = 30
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\udc00"  # never in decoded text
+_CELL_START = f'(?:^|(?<=[{_SEPARATORS}])) *"'  # a quote opens a cell only there
+_QUOTED_CELL = re.compile(f'{_CELL_START}[^"]*(?:""[^"]*)*"(?!")')
 
 
 def read_delimited(
@@ -22,28 +25,31 @@ def read_delimited(
     head = _head(lines)
     if not any(map(str.strip, head)):
         return
-    start, separator = _find_header(head, name, columns)
+    start, length, separator = _find_header(head, name, columns, quoted)
     if any(_filled(line, separator) for line in head[:start]):
         note(f"{name}: took line {start + 1} for the header, and passed over what is above it.")
 
-    header = _cells(head[start], separator)
-    while not header[-1].strip():
-        header.pop()
-    wanted = (find_column(f"{name}: line {start + 1}", column, header) for column in columns)
-    positions = {column: header.index(found) for column, found in zip(columns, wanted, strict=True)}
+    header = _names(_cells("".join(head[start : start + length]), separator))
+    positions = _positions(f"{name}: line {start + 1}", columns, header)
+    header_key, longest_name, joined = _key(header), max(map(len, header)) + 8, 0
 
-    body = _Lines(chain(head[start + 1 :], lines), name, start + 2)
+    body = _Lines(chain(head[start + length :], lines), name, start + length + 1)
     rows = csv.reader(
         body,
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=_is_padded(head[start:], separator),
+        skipinitialspace=_is_padded(
+            ["".join(head[start : start + length]), *head[start + length :]], separator
+        ),
         strict=True,
     )
     try:
         for row in rows:
             place = body.end_row()
             if not any(map(str.strip, row)):
+                continue
+            if len(row[0]) <= longest_name and _key(_names(row)) == header_key:  # tables joined with cat
+                positions, joined = _positions(f"{name}: {place}", columns, _names(row)), joined + 1
                 continue
             if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
                 raise UserError(
@@ -57,6 +63,20 @@ def read_delimited(
             f"{name}: {body.end_row()} starts a quoted cell that does not end properly. Close it, and double "
             "each quote inside it. If quotes in this file are ordinary text, give --format unquoted."
         ) from error
+    if joined:
+        note(f"{name}: passed over {joined:,} more copies of its header.")
+
+
+def _names(row: list[str]) -> list[str]:
+    return row[: max(index for index, cell in enumerate(row, 1) if cell.strip())]
+
+
+def _key(names: list[str]) -> list[list[str]]:
+    return sorted(name.casefold().split() for name in names)
+
+
+def _positions(where: str, columns: list[str], header: list[str]) -> dict[str, int]:
+    return {column: header.index(find_column(where, column, header)) for column in columns}
 
 
 def _split_lines(blocks: Iterator[str]) -> Iterator[str]:
@@ -84,15 +104,31 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
+    try:
+        return next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # its line break is in quotes only by another separator
+        return [line]
 
 
 def _filled(line: str, separator: str) -> list[str]:
     return [cell for cell in _cells(line, separator) if cell.strip()]
 
 
-def _find_header(head: list[str], name: str, columns: list[str]) -> tuple[int, str]:
-    """The first line that names all the columns, and the separator with which it does."""
+def _rows_of(head: list[str]) -> list[list[str]]:
+    """Groups the lines, so that a quoted cell with a line break is whole."""
+    rows: list[list[str]] = []
+    while head:
+        unquoted = (_QUOTED_CELL.sub("_", text) for text in accumulate(head))
+        length = next((n for n, rest in enumerate(unquoted, 1) if not re.search(_CELL_START, rest)), 1)
+        rows.append(head[:length])
+        head = head[length:]
+    return rows
+
+
+def _find_header(lines: list[str], name: str, columns: list[str], quoted: bool) -> tuple[int, int, str]:
+    """The first row that names all the columns: where it starts, its number of lines, and its separator."""
+    rows = _rows_of(lines) if quoted else [[line] for line in lines]
+    head, starts = list(map("".join, rows)), list(accumulate(map(len, rows), initial=0))
 
     def separator_of(line: str) -> str | None:
         separators = [separator for separator in _SEPARATORS if len(_cells(line, separator)) > 1]
@@ -112,15 +148,15 @@ def _find_header(head: list[str], name: str, columns: list[str]) -> tuple[int, s
                 break  # a row of data that happens to hold it
             if separator == _NO_SEPARATOR and "".join(head[:index]).count('"') % 2:
                 break  # a line inside a quoted cell
-            return index, separator
+            return starts[index], len(rows[index]), separator
 
     index, names = _likely_header(head, used)
     missing = next((column for column in columns if not matching(column, names)), None)
     if missing is None:
         raise UserError(
-            f"{name}: line {index + 1} looks like a header, but so does the line above. Keep one."
+            f"{name}: line {starts[index] + 1} looks like a header, but so does the line above. Keep one."
         )
-    raise MissingColumn(f"{name}: line {index + 1}", missing, names)
+    raise MissingColumn(f"{name}: line {starts[index] + 1}", missing, names)
 
 
 def _likely_header(head: list[str], used: list[int]) -> tuple[int, list[str]]:

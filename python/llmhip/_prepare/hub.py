@@ -21,7 +21,8 @@ def read_data_set(source: DataSet, settings: Settings, columns: list[str]) -> Re
 
     number = 0
     try:
-        rows = datasets.load_dataset(source.name, settings.subset, split=settings.split, streaming=True)
+        split = "validation" if source.role == "val" else settings.split
+        rows = datasets.load_dataset(source.name, settings.subset, split=split, streaming=True)
         if names := rows.column_names:  # others, such as pictures, would be fetched and decoded
             wanted = {outer_column(f"{source}: the data set", column, names) for column in columns}
             rows = rows.select_columns(sorted(wanted))

@@ -4,57 +4,73 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmhip._errors import UserError
+from llmhip._prepare.compression import PACKED_SUFFIXES
+from llmhip._prepare.own_splits import Role, roles_of
 
 FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], "text"),
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
     **{f".{name}": name for name in ("json", "csv", "tsv", "parquet")},
 }
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _DATA_SET_PREFIX = "hf:"
-_MODEL_FILES = (("config.json", "model.safetensors"), ("vocab.json", "merges.txt"))
+_MODEL_FILES = (
+    ("config.json", "model.safetensors"),
+    ("vocab.json", "merges.txt"),
+    ("tokenizer.json", "tokenizer_config.json"),
+)
+_DATA_SET_NOTES = ("dataset_dict.json", "dataset_info.json")  # that save_to_disk leaves, with a state.json
 
 
 @dataclass(frozen=True)
 class File:
     path: Path | None  # None is standard input
     in_folder: bool = False  # found by a search, not named
+    role: Role = "train"  # that its folder gives it
 
     def __str__(self) -> str:
         return str(self.path or "standard input")
 
     @property
     def format(self) -> str | None:
-        return _format_of(self.path) if self.path else None
+        return format_by_suffix(self.path) if self.path else None
 
 
 @dataclass(frozen=True)
 class DataSet:
     name: str
+    role: Role = "train"
 
     def __str__(self) -> str:
         return self.name
 
 
-def find_sources(inputs: Sequence[str]) -> tuple[list[File | DataSet], list[Path]]:
-    """Returns what to read, and what was passed over in folders apart from hidden names."""
-    sources: list[File | DataSet] = []
-    skipped: list[Path] = []
+Source = File | DataSet
+
+
+@dataclass(frozen=True)
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)  # in folders, apart from hidden names
+
+
+def find_sources(inputs: Sequence[str]) -> Found:
+    found = Found()
     for name in map(os.fspath, inputs):
         if name == "-":
-            sources.append(File(None))
+            found.sources.append(File(None))
         elif paths := _matches(name):
             for path in paths:
-                sources += _search(path, skipped) if path.is_dir() else [File(path)]
+                found.sources.extend(_files_in(path, found.skipped) if path.is_dir() else [File(path)])
         elif name.startswith(_DATA_SET_PREFIX) or _could_be_hub_name(name):
-            sources.append(DataSet(name.removeprefix(_DATA_SET_PREFIX)))
+            found.sources.append(DataSet(name.removeprefix(_DATA_SET_PREFIX)))
         else:
             raise UserError(f"{name}: no such file or folder. Check the path.")
-    return sources, skipped
+    return found
 
 
 def holds_a_model(folder: Path) -> bool:
@@ -62,9 +78,16 @@ def holds_a_model(folder: Path) -> bool:
     return any(all(os.access(folder / name, os.F_OK) for name in pair) for pair in _MODEL_FILES)
 
 
-def _format_of(path: Path) -> str | None:
-    suffixes = [suffix.lower().replace(" ", "") for suffix in path.suffixes]
-    return next((FORMATS.get(suffix) for suffix in reversed(suffixes) if suffix not in _COMPRESSED), None)
+def format_by_suffix(path: Path) -> str | None:
+    return FORMATS.get(_suffix(_unpacked(path)))
+
+
+def _suffix(path: Path) -> str:
+    return path.suffix.lower().replace(" ", "")
+
+
+def _unpacked(path: Path) -> Path:
+    return _unpacked(path.with_suffix("")) if _suffix(path) in PACKED_SUFFIXES else path
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -75,14 +98,22 @@ def _matches(pattern: str) -> list[Path]:
     return sorted(path for path in found if found.isdisjoint(path.parents))  # `**` also lists the folders
 
 
-def _search(folder: Path, skipped: list[Path]) -> Iterator[File]:
+def _files_in(folder: Path, skipped: list[Path]) -> list[File]:
+    paths = list(_search(folder, skipped))
+    names = [_unpacked(path).with_suffix("").relative_to(folder) for path in paths]
+    roles = roles_of(names, [format_by_suffix(path) != "text" for path in paths])
+    return [File(path, in_folder=True, role=role) for path, role in zip(paths, roles, strict=True)]
+
+
+def _search(folder: Path, skipped: list[Path]) -> Iterator[Path]:
+    is_saved_data_set = any((folder / name).exists() for name in _DATA_SET_NOTES)
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or (is_saved_data_set and path.name in (*_DATA_SET_NOTES, "state.json")):
             continue
         if path.is_dir() and not path.is_symlink() and not holds_a_model(path):
             yield from _search(path, skipped)
-        elif path.is_file() and _format_of(path):
-            yield File(path, in_folder=True)
+        elif path.is_file() and format_by_suffix(path):
+            yield path
         else:
             skipped.append(path)
 
@@ -90,4 +121,5 @@ def _search(folder: Path, skipped: list[Path]) -> Iterator[File]:
 def _could_be_hub_name(name: str) -> bool:
     """A mistyped path should fail here, rather than be sent to the hub."""
     path = Path(name)
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not (path.parent.exists() or _format_of(path))
+    is_path = path.parent.exists() or format_by_suffix(path)
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not is_path

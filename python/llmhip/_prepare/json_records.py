@@ -7,7 +7,10 @@ from typing import Any
 
 from llmhip._errors import UserError
 from llmhip._prepare import records
-from llmhip._prepare.records import Record, Records, TooLong, matching
+from llmhip._prepare.json_tables import rows_in
+from llmhip._prepare.records import Record, Records, TooLong
+
+MAX_TABLE_CHARACTERS = 1_000_000_000
 
 # Numbers keep their spelling, as they do in a CSV file.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str)
@@ -15,37 +18,38 @@ _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")  # files that were joined keep thei
 _LONGEST_WORD = len(r"\ud83d\ude42")
 
 
-def read_json(blocks: Iterator[str], name: str, columns: list[str]) -> Records:
+def read_json(blocks: Iterator[str], name: str, columns: list[str], by_line: bool) -> Records:
+    """A .json file may be one object that holds a whole table, so its objects may be far larger."""
     scanner = _Scanner(blocks, name)
     first = True
     while start := scanner.peek():
         if start == "[":
             yield from _items(scanner)
         else:
-            place, record = scanner.record()
-            if first and (items := _wrapped_items(record, columns)) and not scanner.peek():
-                yield from ((f"{place}, item {number}", item) for number, item in enumerate(items, 1))
+            place, value = scanner.record(records.MAX_RECORD_CHARACTERS if by_line else MAX_TABLE_CHARACTERS)
+            is_whole_file = first and not scanner.peek()
+            rows = rows_in(value, columns, is_whole_file, by_line) if isinstance(value, dict) else None
+            if rows is None:
+                yield place, "" if value is None else value
             else:
-                yield place, record
+                yield from ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
         first = False
 
 
 def _items(scanner: "_Scanner") -> Records:
     scanner.take("[")
     while scanner.peek() != "]":
-        yield scanner.record()
+        place, item = scanner.record(records.MAX_RECORD_CHARACTERS)
+        if isinstance(item, list):  # pandas' "values", whose columns have only their numbers
+            item = item[0] or "" if len(item) == 1 and isinstance(item[0], str | None) else _numbered(item)
+        yield place, "" if item is None else item
         if scanner.peek() != "]":
             scanner.take(",")
     scanner.take("]")
 
 
-def _wrapped_items(record: Record, columns: list[str]) -> list[Record]:
-    """The rows of {"data": [{...}, ...]}."""
-    if isinstance(record, str) or any(matching(column, record) for column in columns):
-        return []
-    lists = [value for value in record.values() if isinstance(value, list)]
-    tables = [items for items in lists if items and all(isinstance(item, dict) for item in items)]
-    return tables[0] if len(tables) == 1 else []
+def _numbered(row: list[Any]) -> Record:
+    return {str(number): cell for number, cell in enumerate(row)}
 
 
 class _Scanner:
@@ -69,8 +73,8 @@ class _Scanner:
             raise self._invalid(f"Expecting {character!r}")
         self._at += 1
 
-    def record(self) -> tuple[str, Any]:
-        if self.peek() not in ("{", '"'):
+    def record(self, limit: int) -> tuple[str, Any]:
+        if self.peek() not in ("{", '"', "[", "n"):
             raise self._invalid("Expecting an object or a string")
         place = f"line {self._line}"
         while True:
@@ -82,13 +86,15 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 cause, stop = error.msg.removesuffix(" at").removesuffix(" starting"), error.pos
             cut_off = cause == "Unterminated string" or stop >= len(self._text) - _LONGEST_WORD
-            if cut_off and len(self._text) - self._at > records.MAX_RECORD_CHARACTERS:
+            if cut_off and len(self._text) - stop > records.MAX_RECORD_CHARACTERS:  # in one string
                 raise TooLong(f"{self._name}: {place}")
-            if not (cut_off and self._read_more()):
+            if cut_off and len(self._text) - self._at > limit:
+                raise TooLong(f"{self._name}: {place}", limit)
+            if not (cut_off and self._read_more(limit)):
                 self._move_to(stop)
                 raise self._invalid(f"{cause}, in the record from {place}")
-        if end - self._at > records.MAX_RECORD_CHARACTERS:
-            raise TooLong(f"{self._name}: {place}")
+        if end - self._at > limit:
+            raise TooLong(f"{self._name}: {place}", limit)
         self._move_to(end)
         return place, value
 
@@ -96,11 +102,11 @@ class _Scanner:
         self._line += self._text.count("\n", self._at, index)
         self._at = index
 
-    def _read_more(self) -> bool:
+    def _read_more(self, limit: int = 0) -> bool:
         """Doubles what is unread, so that a long record is decoded only a few times."""
         parts = [self._text[self._at :]]
         size = len(parts[0])
-        enough = min(2 * size, records.MAX_RECORD_CHARACTERS)
+        enough = min(2 * size, limit)
         for block in self._blocks:
             parts.append(block)
             size += len(block)

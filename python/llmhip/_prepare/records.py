@@ -29,10 +29,11 @@ class MissingColumn(UserError):
 
 
 class TooLong(UserError):
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, limit: int = 0) -> None:
         super().__init__(
-            f"{where} starts a record of more than {MAX_RECORD_CHARACTERS:,} characters. Look for a quote "
-            "that is never closed, split the record, or save its text as a .txt file, which has no limit."
+            f"{where} starts a record of more than {limit or MAX_RECORD_CHARACTERS:,} characters. Look for a "
+            "quote that is never closed, split the record, or save a table as JSON Lines and a long text as "
+            ".txt, which have no limit."
         )
 
 
@@ -78,7 +79,7 @@ class Template:
                 self._literals[-1] += _ESCAPES.get(part, part)
         if not self.columns:
             raise UserError(r"--template names no column. Put each in braces, as in '{prompt}\n{solution}'.")
-        self._takes_strings = not settings.names_columns
+        self._takes_strings, self._encoding = not settings.names_columns, settings.encoding
 
     def _add_column(self, name: str) -> None:
         self.columns.append(name)
@@ -91,6 +92,7 @@ class Template:
         text, empty = self._literals[0], True
         for column, literal in zip(self.columns, self._literals[1:], strict=True):
             value = _value(where, column, record)
+            value = self._decode(where, column, value) if isinstance(value, bytes) else value
             text += value + literal
             empty = empty and not value
         if len(text) > MAX_RECORD_CHARACTERS:
@@ -99,8 +101,17 @@ class Template:
             raise UserError(rf"{where} holds half a character, like a lone \ud83d. Repair or remove it.")
         return "" if empty else text
 
+    def _decode(self, where: str, column: str, value: bytes) -> str:
+        try:
+            return value.decode(self._encoding)
+        except UnicodeError as error:
+            raise UserError(
+                f"{where} has bytes in {column!r} that are not {self._encoding} text. "
+                "Name their --encoding, or choose another --column."
+            ) from error
 
-def _value(where: str, column: str, record: dict[str, Any]) -> str:
+
+def _value(where: str, column: str, record: dict[str, Any]) -> str | bytes:
     name = column if column in record else outer_column(where, column, record)
     value = record[name]
     if isinstance(value, str) and name == column:
@@ -111,8 +122,8 @@ def _value(where: str, column: str, record: dict[str, Any]) -> str:
         return _value(
             f"{where}, in {name!r},", column.partition(".")[2], value if isinstance(value, dict) else {}
         )
-    if isinstance(value, dict | list | bytes):
+    if isinstance(value, dict | list):
         inner = f", as in {f'{name}.{next(iter(value))}'!r}" if isinstance(value, dict) and value else ""
-        kind = {dict: "an object", list: "a list", bytes: "bytes"}[type(value)]
+        kind = "an object" if isinstance(value, dict) else "a list"
         raise UserError(f"{where} has {kind} in {name!r}, not text. Choose another --column{inner}.")
-    return str(value)
+    return value if isinstance(value, bytes) else str(value)

@@ -1,13 +1,15 @@
 """What the user chooses about reading and splitting."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llmhip._encoder import Markers
 from llmhip._errors import UserError
 
 
 @dataclass(frozen=True)
 class Settings:
-    val_fraction: float = 0.1
+    val_fraction: float | None = None
     tokenizer: str = "gpt2"
     encoding: str = "utf-8"
     column: str | None = None
@@ -15,10 +17,16 @@ class Settings:
     format: str | None = None
     subset: str | None = None
     split: str = "train"
+    markers: Markers = "token"
+    val_data: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.column is not None and self.template is not None:
             raise UserError("--column and --template both choose the text. Give one of them.")
+        if self.val_data and self.val_fraction is not None:
+            raise UserError(
+                "--val-data and --val-fraction both choose the validation data. Give one of them."
+            )
 
     @property
     def names_columns(self) -> bool:

@@ -10,49 +10,46 @@ from rich import progress
 from rich.console import Console
 
 from llmhip import _text
+from llmhip._encoder import Chunk, Encoder, Passage, as_passages
 from llmhip._prepare.corpus import Corpus, Document
 from llmhip._shards import Tokens
-from llmhip._tokenizer import DOCUMENT_START, Tokenizer
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_OVERHEAD = 16  # of a passage, in characters, so that a batch of very short ones has a bound too
 
 
-def tokenize(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Tokens]:
-    """Threads are enough: tiktoken lets go of the interpreter's lock for a whole batch."""
-    tokenizer.encode("", starts_document=False)  # builds its tables once, and not in each thread
-    pending: deque[Future[Tokens]] = deque()
+def tokenize(documents: Iterable[Document], encoder: Encoder) -> Iterator[Chunk]:
+    pending: deque[Future[Chunk]] = deque()
     with ThreadPoolExecutor(CORES) as pool:
         for batch in _batches(documents):
-            pending.append(pool.submit(tokenizer.encode, batch, starts_document=False))
+            pending.append(pool.submit(encoder.encode_passages, batch))
             if len(pending) > 2 * CORES:
                 yield pending.popleft().result()
         for future in pending:
             yield future.result()
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[str]:
+def _batches(documents: Iterable[Document]) -> Iterator[list[Passage]]:
     """Joins short documents and cuts long ones."""
-    parts: list[str] = []
+    batch: list[Passage] = []
     size = 0
     for document in documents:
-        parts.append(DOCUMENT_START)
-        size += len(DOCUMENT_START)
         for passage in _passages(document):
-            parts.append(passage)
-            size += len(passage)
+            batch.append(passage)
+            size += len(passage.text) + _OVERHEAD
             if size >= _text.BLOCK_CHARACTERS:
-                yield "".join(parts)
-                parts, size = [], 0
-    yield "".join(parts)
+                yield batch
+                batch, size = [], 0
+    yield batch
 
 
-def _passages(document: Document) -> Iterable[str]:
+def _passages(document: Document) -> Iterable[Passage]:
     if not isinstance(document, str):
-        return _text.cut_at_words(document)
+        return as_passages(_text.cut_at_words(document))
     step = _text.BLOCK_CHARACTERS
     if len(document) <= step:
-        return [document]
-    return _text.cut_at_words(document[start : start + step] for start in range(0, len(document), step))
+        return [Passage(document, True)]
+    return _passages(document[start : start + step] for start in range(0, len(document), step))
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """A run's shards, and the record of what they were made from."""
 
 import dataclasses
-import filecmp
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,32 @@ import yaml
 
 from llmhip import _prepare
 from llmhip._errors import UserError
-from llmhip._files import staging
-from llmhip._hf_tokenizer import write_hf_tokenizer
+from llmhip._files import blocks_of, staging
+from llmhip._prepare.splitting import digest_of
 from llmhip._shards import read_shard
-from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
 from llmhip._train.flags import Settings
-from llmhip._train.folder import RunFolder, remove, write_yaml
+from llmhip._train.folder import RunFolder
 
+# The settings that name files, and where the record lists those.
+INPUTS = {"inputs": "sources", "val_data": "val_sources"}
 # How files are read, but for the tokenizer, whose default is the model's.
 READING = {
-    name: value for name, value in dataclasses.asdict(_prepare.Settings()).items() if name != "tokenizer"
+    name: value
+    for name, value in dataclasses.asdict(_prepare.Settings()).items()
+    if name not in ("tokenizer", *INPUTS)
 }
 STREAM, DATA_SET = "stream", "data set"  # in place of a digest
 
 Sources = dict[str, str]
+Identified = dict[str, Sources]  # for each of INPUTS that was named
 
 
-def identify(inputs: Sequence[str]) -> Sources:
+def identify(settings: Settings) -> Identified:
+    return {name: _identify(settings[name]) for name in INPUTS if name in settings}
+
+
+def _identify(inputs: Sequence[str]) -> Sources:
     """Each file's digest, in the order of reading."""
     sources = {}
     for name in inputs:
@@ -38,72 +46,102 @@ def identify(inputs: Sequence[str]) -> Sources:
     return sources
 
 
-def is_from(run: RunFolder, sources: Sources) -> bool:
-    return (
-        list(sources.items()) == list(_read_record(run)["sources"].items()) and STREAM not in sources.values()
+def is_from(run: RunFolder, named: Identified) -> bool:
+    record = _read_record(run)
+    return all(
+        list(sources.items()) == list(record[INPUTS[name]].items()) and STREAM not in sources.values()
+        for name, sources in named.items()
     )
 
 
-def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer, least: int) -> bool:
+def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer) -> bool:
     """Whether the shards are what `make` would write from their sources."""
     if not run.sources.exists():
         return False
     record = _read_record(run)
-    same_reading = (record["reading"], record["least_tokens"]) == (_reading(settings), least)
-    return same_reading and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer
+    return (
+        (record["reading"], bool(record["val_sources"])) == (_reading(settings), "val_data" in settings)
+        and record.get("scored", _scored(settings)) == _scored(settings)
+        and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer
+    )
 
 
-def make(run: RunFolder, settings: Settings, sources: Sources, tokenizer: Tokenizer, least: int) -> str:
+def make(
+    run: RunFolder,
+    settings: Settings,
+    named: Identified,
+    tokenizer: Tokenizer,
+    most_held: Callable[[int], int],
+) -> str:
     """Returns a summary for the user."""
-    remove(run.sources)
-    remove(run.data)
-    summary = _tokenize(settings, run.data, tokenizer, least)
-    write_yaml(run.sources, {"reading": _reading(settings), "least_tokens": least, "sources": sources})
-    return str(summary)
+    named = identify({name: settings[name] for name in settings.keys() - named}) | named
+    run.own.remove([run.sources])
+    _prepare.earlier_shards(run.own, run.data)
+    with staging(run.data) as scratch:
+        write_tokenizer(scratch / DATA_TOKENIZER, tokenizer)
+        summary = _splitter(settings).write(scratch, tokenizer, most_held)
+        run.own.add(scratch, instead_of=run.own.inside(run.data))
+    record = {"reading": _reading(settings), "scored": _scored(settings), "tokens": summary.digest}
+    run.write_yaml(run.sources, record | {key: named.get(name, {}) for name, key in INPUTS.items()})
+    return summary.describe(run.data)
 
 
-def changes(run: RunFolder, settings: Settings, sources: Sources) -> list[str]:
-    """How `sources` differ from what the run was trained on. Files may have moved."""
+def changes(run: RunFolder, settings: Settings, named: Identified) -> list[str]:
+    """How the named files differ from what the run was trained on. They may have moved."""
     record = _read_record(run)
-    before: Sources = record["sources"]
-    if STREAM in (*before.values(), *sources.values()):  # which only its tokens can identify
-        with staging(run.path) as scratch:
-            _tokenize(settings, scratch, read_tokenizer(run.data / DATA_TOKENIZER), record["least_tokens"])
-            names = {shard.name for folder in (scratch, run.data) for shard in folder.glob("*.bin")}
-            same = filecmp.cmpfiles(scratch, run.data, names, shallow=False)[0]
-        return [] if len(same) == len(names) else ["the piped input gives other tokens"]
-    old, new = set(before.values()), set(sources.values())
+    pairs = [(record[INPUTS[name]], sources) for name, sources in named.items()]
+    if any(STREAM in sources.values() for pair in pairs for sources in pair):  # only its tokens identify it
+        digest = _splitter(settings).digest(read_tokenizer(run.data / DATA_TOKENIZER))
+        before = record.get("tokens") or digest_of(map(read_shard, run.shards("val") + run.shards("train")))
+        return [] if digest == before else ["the piped input gives other tokens"]
+    return [change for pair in pairs for change in _changes(*pair)]
+
+
+def _changes(before: Sources, now: Sources) -> list[str]:
+    old, new = set(before.values()), set(now.values())
     found = [
-        f"{name} {'has changed' if name in before else 'is new'}"
-        for name in sources
-        if sources[name] not in old
+        f"{name} {'has changed' if name in before else 'is new'}" for name in now if now[name] not in old
     ]
-    found += [f"{name} is gone" for name in before if before[name] not in new and name not in sources]
-    if not found and list(before.values()) != list(sources.values()):
+    found += [f"{name} is gone" for name in before if before[name] not in new and name not in now]
+    if not found and list(before.values()) != list(now.values()):
         return ["the same texts come in another order or number"]
     return found
 
 
+def markers_of(run: RunFolder) -> Settings:
+    """As a setting, if they stayed text."""
+    is_text = run.sources.exists() and _read_record(run)["reading"]["markers"] == "text"
+    return {"markers": "text"} if is_text else {}
+
+
 def count_tokens(run: RunFolder, split: str) -> int:
-    return sum(len(read_shard(shard)) for shard in run.data.glob(f"{split}_*.bin"))
+    return sum(len(read_shard(shard)) for shard in run.shards(split))
 
 
-def _tokenize(settings: Settings, out: Path, tokenizer: Tokenizer, least: int) -> _prepare.Summary:
-    with staging(out) as folder:
-        write_hf_tokenizer(folder, tokenizer, 1)
-        reading = _prepare.Settings(**_reading(settings), tokenizer=str(folder))
-        return _prepare.prepare(settings["inputs"], out, reading, least)
+def _splitter(settings: Settings) -> _prepare.Splitter:
+    reading = _prepare.Settings(**_reading(settings), val_data=settings.get("val_data", ()))
+    return _prepare.Splitter(settings["inputs"], reading)
 
 
 def _reading(settings: Settings) -> Settings:
     return {name: settings.get(name, default) for name, default in READING.items()}
 
 
+def _scored(settings: Settings) -> list[str]:
+    """What limits the validation split, if anything does."""
+    names = ("val_batches", "batch_size", "seq_len", "gpus") * (int(settings.get("val_batches", -1)) >= 0)
+    return [str(settings.get(name)) for name in names]
+
+
 def _read_record(run: RunFolder) -> dict[str, Any]:
     try:
-        record = yaml.safe_load(run.sources.read_bytes())
-        return {name: record[name] for name in ("reading", "least_tokens", "sources")}
-    except (yaml.YAMLError, KeyError, TypeError) as error:
+        record = {"val_sources": {}} | yaml.safe_load(run.sources.read_bytes())
+        if "least_tokens" in record:  # the first form, when markers were text and 0.1 was the only default
+            record["reading"]["markers"] = "text"
+            if record["reading"]["val_fraction"] == 0.1:
+                record["reading"]["val_fraction"] = None
+        return dict(record, sources=dict(record["sources"]), reading=READING | record["reading"])
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{run.sources}: is damaged. Restore it, or choose another folder with -o."
         ) from error
@@ -115,7 +153,6 @@ def _is_stream(name: str) -> bool:
 
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+    for block in blocks_of(path):
+        digest.update(block)
     return digest.hexdigest()

@@ -25,9 +25,17 @@ SHARED = ("steps", "batch_size", "seq_len", "learning_rate", "device")
 NOT_SAVED = ("out", "json", "dump_state", "hellaswag", *SWITCHES)
 # What the trainer and other trainers call these, where the spelling gives no hint.
 SYNONYMS = {
-    "lr": "learning_rate", "epochs": "steps", "block_size": "seq_len", "output": "out",
+    "lr": "learning_rate", "block_size": "seq_len", "output": "out",
     "model": "init", "e": "init", "data": "inputs", "i": "inputs",
 }  # fmt: skip
+
+
+# Each of a pair says what the other does, so the one that is given later takes its place.
+_RIVALS = {"steps": "epochs", "epochs": "steps", "val_data": "val_fraction", "val_fraction": "val_data"}
+
+
+def overlay(earlier: Settings, later: Settings) -> Settings:
+    return {name: value for name, value in earlier.items() if _RIVALS.get(name) not in later} | later
 
 
 def flag(setting: str) -> str:

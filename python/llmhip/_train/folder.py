@@ -1,23 +1,27 @@
 """A run folder. Nothing in it depends on where it is."""
 
 import fcntl
-import shutil
+import itertools
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from llmhip._errors import UserError
-from llmhip._files import publish, staging
+from llmhip._files import making, staging
 from llmhip._model import read_best_score
+from llmhip._own_files import OwnFiles
 from llmhip._run_log import EVENTS_NAME, LOG_NAME
-from llmhip._sources import BEST_MODEL, numbered_models
-from llmhip._tokenizer import DATA_TOKENIZER
+from llmhip._sources import BEST_MODEL, checkpoint_steps, numbered_models
+from llmhip._tokenizer import DATA_TOKENIZER, MODEL_TOKENIZER
 
 
 class RunFolder:
+    own: OwnFiles  # while it is claimed
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings = path / "settings.yaml"
@@ -28,50 +32,84 @@ class RunFolder:
         self.best = path / BEST_MODEL
         self.events = path / EVENTS_NAME
         self.tensorboard = path / "tensorboard"
+        self.tokenizer = path / DATA_TOKENIZER
         self._untrained = path / "model_00000000.bin"  # from --steps 0
         self._lock = path / "train.lock"
-        self._logs = [self.events, self.tensorboard, path / LOG_NAME, path / DATA_TOKENIZER, self.best]
+        self._trainers_files = [path / LOG_NAME, self.tokenizer, self.best, self._untrained]
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """The lock file also marks the folder as ours, which is what allows replacing files in it."""
-        if not (self._lock.exists() or (self.settings.exists() and self.sources.exists())):
-            for path in (self.settings, self.init, self.data, *self._logs, *numbered_models(self.path)):
-                if path.exists():
-                    raise UserError(f"{path}: is not from `llmhip train`. Choose another folder with -o.")
+        """Until the trainer has started, a refusal leaves the folder as it was, or absent."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path}: is a file. Give a folder with -o.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("a") as lock:
+        with making(self.path), self._locked():
+            self.own = OwnFiles(self.path, "train")
+            with self.own.undone_if_refused():
+                if not self.own:
+                    self._adopt() if self._is_a_run() else self._refuse_other_work()
+                yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        is_new = not os.path.lexists(self._lock)
+        with self._lock.open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
                 raise UserError(
                     f"{self.path}: another `llmhip train` is using it. Wait, or change -o."
                 ) from error
-            yield
+            try:
+                yield
+            except (UserError, OSError):
+                if is_new:
+                    self._lock.unlink()
+                raise
+
+    def _refuse_other_work(self) -> None:
+        names = (self.settings, self.init, self.data, self.events, *self._trainers_files)
+        for path in (*names, *numbered_models(self.path)):
+            if os.path.lexists(path):
+                raise UserError(f"{path}: is not from `llmhip train`. Choose another folder with -o.")
+
+    def _is_a_run(self) -> bool:
+        with suppress(OSError, yaml.YAMLError, TypeError):
+            return self.settings.exists() and "reading" in yaml.safe_load(self.sources.read_bytes())
+        return False
+
+    def _adopt(self) -> None:
+        """For a run with no record of its files, which only sources.yaml and its event log vouch for."""
+        self.own.note([self.settings, self.events], editable=True)
+        if self.has_trained():  # then nothing else is ever replaced
+            return
+        logged = self.events.read_text("utf-8", "replace") if self.events.exists() else ""
+        models = [path for path in (self.best, self._untrained) if path.name in logged]
+        fixed = [self.sources, self.data / DATA_TOKENIZER, self.first_model, self.init / MODEL_TOKENIZER]
+        fixed += [self.path / LOG_NAME, self.tokenizer] * bool(logged)
+        self.own.note(filter(Path.is_file, [*models, *fixed, *self.shards("train"), *self.shards("val")]))
+
+    def shards(self, split: str) -> list[Path]:
+        numbered = (self.data / f"{split}_{index:06d}.bin" for index in itertools.count())
+        return list(itertools.takewhile(Path.exists, numbered))
 
     def has_trained(self) -> bool:
         """Whether there is anything to lose."""
         later_models = set(numbered_models(self.path)) - {self._untrained}
         return bool(later_models) or (self.best.exists() and read_best_score(self.best)[0] > 0)
 
+    def latest_step(self) -> int:
+        return max(checkpoint_steps(self.path), default=0)
+
+    def note_trainers_files(self) -> None:
+        """Of a trainer that has started here and trained nothing, so that the next may start afresh."""
+        if not self.has_trained():
+            self.own.note(filter(Path.is_file, self._trainers_files))
+
     def clear_logs(self) -> None:
-        """For a run that stopped before it had trained."""
-        for path in (*self._logs, self._untrained):
-            remove(path)
+        self.own.remove([self.events, *self._trainers_files])
 
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def write_yaml(path: Path, value: dict[str, Any]) -> None:
-    with staging(path.parent) as scratch:
-        (scratch / path.name).write_bytes(
-            yaml.safe_dump(value, sort_keys=False, allow_unicode=True, encoding="utf-8")
-        )
-        publish(scratch)
+    def write_yaml(self, path: Path, value: dict[str, Any]) -> None:
+        with staging(path.parent) as scratch:
+            text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True, encoding="utf-8", width=2**16)
+            (scratch / path.name).write_bytes(text)
+            self.own.add(scratch, editable=path == self.settings)

@@ -1,31 +1,28 @@
 """`llmhip train`: builds the trainer, converts the model, prepares the data, and trains or resumes."""
 
 import re
-import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from llmhip import Run, _build
-from llmhip._convert import convert
+from llmhip._encoder import Encoder
 from llmhip._errors import UserError
 from llmhip._eval_file import write_eval_file
 from llmhip._header import format_of
 from llmhip._hellaswag import read_hellaswag
 from llmhip._model import read_best_score
-from llmhip._sources import model_of_run, numbered_models
-from llmhip._tokenizer import DATA_TOKENIZER, read_tokenizer
-from llmhip._train import data, logs, recipe, start
-from llmhip._train.flags import NOT_SAVED, Settings, flag, trainer_flags
-from llmhip._train.folder import RunFolder, remove, write_yaml
-from llmhip._train.launch import Launcher
+from llmhip._sources import load, model_of_run
+from llmhip._terminal import as_word
+from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip._train import data, logs, recipe, resuming, stages, start
+from llmhip._train.flags import NOT_SAVED, Settings, overlay, trainer_flags
+from llmhip._train.folder import RunFolder
+from llmhip._train.launch import Launcher, ask, show_plan
 from llmhip._trainer import Event
 
 DEFAULT_INIT = "gpt2"
-# What a run that has trained cannot change.
-FIXED = ("init", "tokenizer", *data.READING)
 
 Report = Callable[[Event], None]
 
@@ -48,19 +45,21 @@ class Job:
             raise UserError(
                 f"{folder.path}: holds no run to resume. To start one, name the files to train on."
             )
-        sources = self._identify_inputs() if "inputs" in given else None
+        named = self._identify_inputs()
         if "hellaswag" in given:
             Path(given["hellaswag"]).stat()  # the trainer would go on without a missing one
         with folder.claim(), tempfile.TemporaryDirectory(prefix="llmhip-") as scratch:
-            saved = self.read_settings(folder.settings) if folder.settings.exists() else {}
-            resuming = folder.has_trained()
+            has_trained, saved = folder.has_trained(), {"init": DEFAULT_INIT}
             # Until a run has trained, a whole command replaces it, so that a mistake can be left out.
-            self.settings = {"init": DEFAULT_INIT} | (saved if resuming or sources is None else {}) | given
-            if resuming:
-                self._check_same_run(saved, sources)
-            trainer = self._find_trainer()
-            if not resuming:
-                self._begin(trainer, sources)
+            if has_trained or "inputs" not in given:
+                saved |= data.markers_of(folder) | self.read_settings(folder.settings)
+            self.settings = overlay(saved, given)
+            trainer = self._find_trainer(self.settings)
+            if has_trained:
+                resuming.require_same_run(folder, saved, given, named)
+                self.settings = resuming.resumed_settings(folder, saved, given)
+            else:
+                self._begin(trainer, named)
             self._convert_hellaswag(Path(scratch, "hellaswag.bin"))
             self._train(trainer)
         return self._conclude()
@@ -68,20 +67,20 @@ class Job:
     def _note(self, text: str) -> None:
         self.report({"event": "note", "text": text})
 
-    def _identify_inputs(self) -> data.Sources:
+    def _identify_inputs(self) -> data.Identified:
         try:
-            return data.identify(self.given["inputs"])
+            return data.identify(self.given)
         except (UserError, FileNotFoundError) as error:
             if self.folder.sources.exists():
                 raise UserError(f"{error}\nTo resume with the data in the run, name no inputs.") from error
             raise
 
-    def _find_trainer(self) -> Path:
+    def _find_trainer(self, settings: Settings) -> Path:
         """Also has it check its flags, which is better done before an hour of tokenizing."""
-        if self.settings.get("tensorboard"):
+        if settings.get("tensorboard"):
             logs.require_tensorboard()
-        device = self.settings.get("device", "auto")
-        if self.settings.get("gpus", 1) > 1:
+        device = settings.get("device", "auto")
+        if settings.get("gpus", 1) > 1:
             if device.startswith("gpu:"):
                 raise UserError(
                     "--gpus takes the first GPUs. Choose with HIP_VISIBLE_DEVICES, not --device.", 2
@@ -91,99 +90,128 @@ class Job:
                     "with no GPU, --gpus starts ranks through mpirun. Install MPI, or use --gpus 1.", 3
                 )
         trainer = _build.trainer(device)
-        check = [str(trainer), *trainer_flags(self.settings), "--help"]
-        result = subprocess.run(check, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            raise UserError(result.stderr.strip().removeprefix("error: "), 2)
+        for each in (*(stage.values for stage in stages.of(settings)), settings):
+            ask(trainer, *trainer_flags(each), "--help")
         return trainer
 
-    def _begin(self, trainer: Path, sources: data.Sources | None) -> None:
+    def _begin(self, trainer: Path, named: data.Identified) -> None:
         """Readies the model, the data and the settings."""
         folder, settings, init = self.folder, self.settings, self.settings["init"]
-        folder.clear_logs()
+        if "inputs" in named:
+            start.require_device(trainer, settings)
         had_data = folder.sources.exists()
+        is_new = "inputs" in named or "init" in self.given or folder.first_model not in folder.own
+        # It is opened first, as it may be among the files that go.
+        loaded = load(init) if is_new and not start.is_descriptor(init) else None
         # What is out of date goes before the settings are saved, so that an interruption cannot pair them.
-        if had_data and sources is not None and not data.is_from(folder, sources):
-            remove(folder.sources)
-        if sources is not None or "init" in self.given:
-            remove(folder.init)
+        folder.clear_logs()
+        if had_data and not data.is_from(folder, named):
+            folder.own.remove([folder.sources])
+        folder.own.remove(folder.own.inside(folder.init) * is_new)
         self._save_settings()
-        if start.is_descriptor(init):
-            shape, tokenizer = start.new_model(init, settings.get("tokenizer"), trainer)
-        else:
-            if not folder.first_model.exists():
-                self._note(convert(init, folder.first_model, "fp32"))
-            shape, tokenizer = start.pretrained_model(init, settings.get("tokenizer"), folder.first_model)
-        if settings.get("seq_len", 1) > shape.context and shape.pretrained:
-            raise UserError(
-                f"--seq-len {settings['seq_len']}: {init} takes at most {shape.context}. Lower it."
-            )
+        if loaded:
+            self._note(start.bring_in(loaded, folder))
+            del loaded  # which may be most of the memory
+        shape, tokenizer = start.describe(settings, folder, trainer)
 
-        least = recipe.least_tokens(settings)
-        if not data.is_ready(folder, settings, tokenizer, least):
+        first = next(iter(stages.of(settings)), None)
+        opening = first.applied_to(settings) if first else settings
+        if not data.is_ready(folder, opening, tokenizer):
             if had_data:
                 self._note("The data has changed and nothing was trained yet, so this starts afresh.")
-            sources = data.identify(settings["inputs"]) if sources is None else sources
-            self._note(data.make(folder, settings, sources, tokenizer, least))
+            self._note(
+                data.make(folder, opening, named, tokenizer, recipe.limit_of_validation(opening, shape))
+            )
         counts = [data.count_tokens(folder, split) for split in ("train", "val")]
         chosen = recipe.defaults(settings, shape, *counts)
         settings |= {name: value for name, value in chosen.items() if name not in settings}
+        settings.pop("epochs", None)
+        self._save_settings()
+
+    def _tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.folder.data / DATA_TOKENIZER)
 
     def _convert_hellaswag(self, eval_file: Path) -> None:
         """The trainer reads only eval files, and the examples need this run's tokenizer."""
         if "hellaswag" in self.settings and not format_of(source := Path(self.settings["hellaswag"])):
-            tokenizer = read_tokenizer(self.folder.data / DATA_TOKENIZER)
-            write_eval_file(eval_file, read_hellaswag(source, tokenizer))
+            write_eval_file(eval_file, read_hellaswag(source, self._tokenizer()))
             self.settings["hellaswag"] = eval_file
 
-    def _check_same_run(self, saved: Settings, sources: data.Sources | None) -> None:
-        before = data.READING | saved
-        found = [_change(name, before, self.given) for name in FIXED if _differs(name, before, self.given)]
-        if sources is not None and not found:
-            found = data.changes(self.folder, self.settings, sources)
-        if found:
-            more = f"; and {len(found) - 5:,} more" if len(found) > 5 else ""
-            path = _quote(self.folder.path)
-            raise UserError(
-                f"{self.folder.path}: was trained on something else: {'; '.join(found[:5])}{more}.\n"
-                f"  To resume it as it was:   llmhip train -o {path}\n"
-                f"  To start anew:            choose another folder with -o\n"
-                f"  To build on its model:    choose another folder, and add --init {path}"
-            )
-
     def _save_settings(self) -> None:
-        write_yaml(self.folder.settings, {k: v for k, v in self.settings.items() if k not in NOT_SAVED})
+        saved = {
+            name: value for name, value in self.settings.items() if name not in NOT_SAVED and value != []
+        }
+        self.folder.write_yaml(self.folder.settings, saved)
+
+    def _command(self, trainer: Path, settings: Settings) -> list[str]:
+        folder, settings = self.folder, dict(settings)
+        shards = re.sub(r"[\\*?\[]", r"\\\g<0>", str(folder.data))  # the trainer takes globs
+        command = [
+            str(trainer),
+            "-e",
+            start.model_flag(settings["init"], folder),
+            "-i",
+            f"{shards}/train_*.bin",
+        ]
+        command += ["--tokenizer", str(folder.data / DATA_TOKENIZER), "-o", str(folder.path), "-y", "1"]
+        if folder.shards("val"):
+            command += [
+                "-j",
+                f"{shards}/val_*.bin",
+                *["--keep-best"] * bool(int(settings.get("val_batches", 1))),
+            ]
+        else:
+            settings["val_batches"] = 0
+        if settings.get("prompt") and "prompt_tokens" not in settings:
+            encoder = Encoder(self._tokenizer(), settings.get("markers", "token"))
+            settings["prompt_tokens"] = ",".join(map(str, encoder.encode_prompt(settings.pop("prompt"))))
+        return command + trainer_flags(settings)
 
     def _train(self, trainer: Path) -> None:
-        folder, settings = self.folder, self.settings
-        shards = re.sub(r"[\\*?\[]", r"\\\g<0>", str(folder.data))  # the trainer takes globs
-        command = [str(trainer), "-e", start.model_flag(settings["init"], folder)]
-        command += ["-i", f"{shards}/train_*.bin", "-j", f"{shards}/val_*.bin"]
-        command += ["--tokenizer", str(folder.data / DATA_TOKENIZER), "-o", str(folder.path), "-y", "1"]
-        command += trainer_flags(settings)
-        if int(settings.get("val_batches", 1)):
-            command.append("--keep-best")
+        """Through the stages that the run has yet to repeat, if any, and then as the settings are now."""
+        settings, past = self.settings, stages.of(self.settings)
         if settings.get("plan"):
-            raise SystemExit(subprocess.run(command + ["--json"] * settings.get("json", False)).returncode)
+            show_plan(self._command(trainer, settings) + ["--json"] * settings.get("json", False))
+        for index, stage in enumerate(past):
+            if stage.until > self.folder.latest_step() and not self.signal:
+                self._launch(trainer, stage.applied_to(settings), past[:index], stop_at=stage.until)
+        if not self.signal:
+            self._launch(trainer, settings, past)
 
+    def _launch(self, trainer: Path, settings: Settings, past: list[stages.Stage], stop_at: int = 0) -> None:
+        folder, started = self.folder, False
+        command = self._command(trainer, settings) + stages.schedule_flags(
+            past, int(settings.get("steps", 0))
+        )
+        command += ["--stop-at", str(stop_at)] * bool(stop_at)
         with logs.logging_to(folder, settings.get("tensorboard", False)) as log:
 
             def report(event: Event) -> None:
-                log(event)
-                if event["event"] == "start":  # so the trainer has accepted them
+                nonlocal started
+                if event["event"] == "start":  # so the trainer has accepted the settings
+                    started = True
+                    folder.own.keep()
+                    folder.own.note([folder.events], editable=True)
+                    if not stop_at:  # it may have gone back to an earlier checkpoint
+                        self.settings["earlier"] = list(map(str, stages.up_to(past, event["first_step"])))
                     self._save_settings()
                     self._note(_plan_line(event, settings, folder))
+                log(event)
                 if event["event"] in ("start", "step"):
                     self.step = event["step" if event["event"] == "step" else "first_step"]
                 self.report(event)
 
-            on_cpu = _build.means_cpu(settings.get("device", "auto"))
             launcher = Launcher(report, self.on_signal)
-            launcher.run([*command, "--json"], settings.get("gpus", 1), on_cpu)
+            try:
+                on_cpu = _build.means_cpu(settings.get("device", "auto"))
+                launcher.run([*command, "--json"], settings.get("gpus", 1), on_cpu)
+            finally:
+                if started:
+                    folder.note_trainers_files()
             self.signal = launcher.signal
 
     def _conclude(self) -> Run | None:
-        folder, path = self.folder, _quote(self.folder.path)
+        folder, path = self.folder, as_word(self.folder.path)
         if self.signal:
             place = f" at step {self.step:,}" if self.step else ""
             self._note(f"Stopped{place}. To resume, run this again, or: llmhip train -o {path}")
@@ -195,30 +223,18 @@ class Job:
             self._note(
                 f"The best model is {model}, from step {step:,}, with a validation loss of {loss:.4f}."
             )
-            if self.signal and step < self.step and (saved := numbered_models(folder.path)):
-                self._note(f"The latest, which may be better, is {saved[-1]}.")
-            elif step == 0 and self.step and not self.signal:
+            if step == 0 and self.step:
                 self._note("That is the model it started from. Try more text, or a lower --learning-rate.")
+        else:
+            self._note(f"With no validation, the model is the latest: {model}.")
+        if self.signal and model == folder.best and folder.latest_step():
+            self._note(f"The latest checkpoint is {folder.path}/model_{folder.latest_step():08d}.bin.")
         device = " --device cpu" if self.settings.get("device") == "cpu" else ""
         self._note(f'  To sample:  llmhip sample {path}{device} --prompt "Once upon a time"')
         self._note(f"  To export:  llmhip convert {path} my-model")
         return Run(folder.path, model, self.step, loss)
 
 
-def _differs(name: str, before: Settings, now: Settings) -> bool:
-    return name in now and str(before.get(name)) != str(now[name])
-
-
-def _change(name: str, before: Settings, now: Settings) -> str:
-    was = "unset" if before.get(name) is None else before[name]
-    return f"{flag(name)} was {was} and is now {now[name]}"
-
-
 def _plan_line(event: Event, settings: Settings, folder: RunFolder) -> str:
     steps = f"{event['steps']:,} steps of {event['tokens_per_step']:,} tokens"
     return f"{steps} at a learning rate of {settings.get('learning_rate')}; see {folder.settings}"
-
-
-def _quote(path: Path) -> str:
-    """As a word of a command."""
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))

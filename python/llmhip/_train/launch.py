@@ -7,8 +7,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import IO
+from pathlib import Path
+from typing import IO, NoReturn
 
+from llmhip._errors import UserError
 from llmhip._signals import STOP_SIGNALS, handling
 from llmhip._trainer import Event, failure, read_events
 
@@ -16,6 +18,21 @@ STOPPED = {0, *(128 + number for number in STOP_SIGNALS), *(-number for number i
 GRACE_SECONDS = 5  # for the other ranks to notice that one has failed
 
 Process = subprocess.Popen[bytes]
+
+
+def ask(trainer: Path, *flags: str) -> str:
+    """Runs the trainer for an answer, such as a plan. Its refusal is ours."""
+    result = subprocess.run([trainer, *flags], capture_output=True, encoding="utf-8", errors="replace")
+    if result.returncode:
+        raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
+    return result.stdout
+
+
+def show_plan(command: list[str]) -> NoReturn:
+    result = subprocess.run(command, stderr=subprocess.PIPE, encoding="utf-8", errors="replace")
+    if result.returncode:
+        raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
+    raise SystemExit
 
 
 class Launcher:
@@ -42,7 +59,8 @@ class Launcher:
     def run_together(self, commands: Sequence[list[str]]) -> None:
         """Reports the events of the first."""
         with handling(STOP_SIGNALS, self._stop), ExitStack() as stack:
-            errors = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands]
+            files = (tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") for _ in commands)  # noqa: SIM115
+            errors = list(map(stack.enter_context, files))
             try:
                 for command, log in zip(commands, errors, strict=True):
                     self._start(command, log, stack)

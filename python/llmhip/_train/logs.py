@@ -27,12 +27,18 @@ def require_tensorboard() -> None:
 
 @contextmanager
 def logging_to(run: RunFolder, tensorboard: bool) -> Iterator[Callable[[Event], None]]:
-    with run.events.open("a", buffering=1) as events, ExitStack() as stack:
-        writer = None
+    """Nothing is written until the trainer has started."""
+    with ExitStack() as stack:
+        events = writer = None
+        waiting: list[Event] = []
 
         def log(event: Event) -> None:
-            nonlocal writer
-            print(json.dumps(event), file=events)
+            nonlocal events, writer
+            waiting.append(event)
+            if event["event"] == "start":
+                events = stack.enter_context(run.events.open("a", buffering=1, encoding="utf-8"))
+            while events and waiting:
+                print(json.dumps(waiting.pop(0)), file=events)
             if tensorboard and event["event"] == "start":
                 from tensorboardX import SummaryWriter
 
@@ -42,6 +48,7 @@ def logging_to(run: RunFolder, tensorboard: bool) -> Iterator[Callable[[Event], 
                 )
             if writer:
                 for key, tag in SCALARS.get(event["event"], {}).items():
-                    writer.add_scalar(tag, event[key], event["step"])
+                    if event[key] is not None:  # of a step that was skipped
+                        writer.add_scalar(tag, event[key], event["step"])
 
         yield log

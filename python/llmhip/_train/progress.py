@@ -1,6 +1,7 @@
 """Shows a run's events: a live bar on a terminal, and plain lines anywhere else."""
 
 import errno
+import math
 import os
 import time
 from datetime import timedelta
@@ -77,8 +78,9 @@ class Display:
             self._first_step_ended = time.monotonic()
         # By the clock, so that validation and checkpoints count.
         seconds = (time.monotonic() - self._first_step_ended) / timed if timed else event["ms"] / 1000
+        loss = math.nan if event["loss"] is None else event["loss"]
         line = (
-            f"step {step}/{steps} | loss {event['loss']:.4f} | {event['tokens_per_second']:,.0f} tokens/s | "
+            f"step {step}/{steps} | loss {loss:.4f} | {event['tokens_per_second']:,.0f} tokens/s | "
             f"{timedelta(seconds=round(seconds * (steps - step)))} left"
         )
         if self._console.is_interactive:

@@ -4,10 +4,13 @@ They do not depend on the device, so a command learns the same thing on any mach
 """
 
 import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
-from llmhip._errors import UserError
+from llmhip._prepare.holding_out import USUAL_VAL_TOKENS
 from llmhip._train.flags import Settings
+from llmhip._train.stages import Stage
 
 BATCH_SIZE, SEQ_LEN = 4, 1024
 SHORTEST_SEQUENCE = 64  # below this, small data gets fewer sequences rather than shorter ones
@@ -24,50 +27,84 @@ class Start(NamedTuple):
     pretrained: bool
 
 
-def least_tokens(given: Settings) -> int:
-    """That each split needs: a batch for every rank, and the last token's target."""
-    return int(math.prod(given.get(name, 1) for name in ("batch_size", "seq_len", "gpus"))) + 1
+def limit_of_validation(settings: Settings, start: Start) -> Callable[[int], int]:
+    """From the number of tokens to the most that --val-batches would score. That settles the batch."""
+
+    def limit(total: int) -> int:
+        if (batches := int(settings.get("val_batches", -1))) < 0:
+            return total
+        settings.update(_batch(settings, start.context, total * 9 // 10) | settings)
+        return batches * _batch_tokens(settings)
+
+    return limit
+
+
+def steps_for_epochs(settings: Settings, train_tokens: int, past: Sequence[Stage] = ()) -> int:
+    """`past` has done some of the passes, perhaps in batches of other sizes."""
+    left, step = Fraction(str(settings["epochs"])), 0
+    for stage in past:
+        left -= Fraction(stage.until - step, _steps_per_pass(stage.values, train_tokens))
+        step = stage.until
+    return max(step + math.ceil(left * _steps_per_pass(settings, train_tokens)), 1)
 
 
 def defaults(given: Settings, start: Start, train_tokens: int, val_tokens: int) -> Settings:
     """`given` steers the other settings, but is not copied into the answer."""
-    if min(train_tokens, val_tokens) < least_tokens(given):
-        raise UserError(
-            f"the input has {train_tokens + val_tokens:,} tokens, but a batch to train on and one to "
-            f"validate on need {2 * least_tokens(given):,}. Give more text, or lower --batch-size or "
-            "--seq-len."
-        )
-    ranks = given.get("gpus", 1)
-    room = min(val_tokens - 1, train_tokens // LEAST_STEPS_PER_PASS) // ranks
-    chosen = _batch(given, start.context, room)
-    batch_tokens = (chosen | given)["batch_size"] * (chosen | given)["seq_len"] * ranks
+    chosen = _batch(given, start.context, train_tokens)
+    batch_tokens = _batch_tokens(chosen | given)
 
     wanted = min(train_tokens / MOST_STEPS_PER_PASS, MOST_TOKENS_PER_STEP)
     batches = 2 ** math.ceil(math.log2(max(wanted / batch_tokens, 1)))
     if batches > 1:
         chosen["tokens_per_step"] = batches * batch_tokens
-    step_tokens = max(int(given.get("tokens_per_step", batches * batch_tokens)), batch_tokens)
 
-    one_pass = max((train_tokens - 1) // step_tokens, 1)
+    one_pass = _steps_per_pass(chosen | given, train_tokens)
     passes, enough = (3, 1000) if start.pretrained else (20, 2000)
-    chosen["steps"] = max(one_pass, min(passes * one_pass, enough))
+    usual = max(one_pass, min(passes * one_pass, enough))
+    chosen["steps"] = steps_for_epochs(chosen | given, train_tokens) if "epochs" in given else usual
     steps: int = (chosen | given)["steps"]
-    val_every = min(max(steps // 10, 5), 250)
+    val_every = _steps_between_validations(steps)
+    if (
+        val_tokens > USUAL_VAL_TOKENS and "val_batches" not in given
+    ):  # so scoring takes a quarter of the time at most
+        val_every = max(val_every, val_tokens // _step_tokens(chosen | given))
     return chosen | {
         "learning_rate": _learning_rate(start),
         "warmup": min(steps // 20, 700),
         "final_lr_fraction": 0.1,
         "weight_decay": 0.1,
         "val_every": val_every,
-        "val_batches": min((val_tokens - 1) // batch_tokens, 20),
-        "checkpoint_every": 2 * val_every,
-        "keep_checkpoints": 1,
+        "val_batches": -1 if val_tokens else 0,
+        "checkpoint_every": steps_between_checkpoints(steps),
+        "keep_checkpoints": 2,  # a damaged one needs another to fall back on
         "sample_every": 0,
     }
 
 
-def _batch(given: Settings, context: int, room: int) -> Settings:
-    """The usual batch, or one of at most `room` tokens."""
+def steps_between_checkpoints(steps: int) -> int:
+    """At every second validation, and at least twice."""
+    return max(min(2 * _steps_between_validations(steps), steps // 2), 1)
+
+
+def _steps_between_validations(steps: int) -> int:
+    return min(max(steps // 10, 5), 250)
+
+
+def _batch_tokens(settings: Settings) -> int:
+    return int(settings["batch_size"] * settings["seq_len"] * settings.get("gpus", 1))
+
+
+def _step_tokens(settings: Settings) -> int:
+    return max(int(settings.get("tokens_per_step", -1)), _batch_tokens(settings))
+
+
+def _steps_per_pass(settings: Settings, train_tokens: int) -> int:
+    return max(-(-(train_tokens - 1) // _step_tokens(settings)), 1)
+
+
+def _batch(given: Settings, context: int, train_tokens: int) -> Settings:
+    """The usual batch, or one that leaves a pass enough steps."""
+    room = train_tokens // LEAST_STEPS_PER_PASS // given.get("gpus", 1)
     longest = min(context, SEQ_LEN)
     length = given.get("seq_len", min(longest, SHORTEST_SEQUENCE))
     size = min(_power_of_two_within(room // length), BATCH_SIZE)

@@ -2,12 +2,14 @@
 
 import json
 import re
-import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from llmhip._errors import UserError
+from llmhip._files import staging
 from llmhip._hf_tokenizer import named_tokenizer
-from llmhip._model import read_model
+from llmhip._model import read_model, write_model
+from llmhip._sources import Loaded, to_lie_beside
 from llmhip._tokenizer import (
     DATA_TOKENIZER,
     GPT2_VOCAB,
@@ -15,8 +17,11 @@ from llmhip._tokenizer import (
     Tokenizer,
     byte_tokenizer,
     read_tokenizer,
+    write_tokenizer,
 )
+from llmhip._train.flags import Settings, trainer_flags
 from llmhip._train.folder import RunFolder
+from llmhip._train.launch import ask
 from llmhip._train.recipe import SEQ_LEN, Start
 
 
@@ -31,7 +36,34 @@ def model_flag(init: str, run: RunFolder) -> str:
     return str(run.first_model)
 
 
-def new_model(descriptor: str, tokenizer_name: str | None, trainer: Path) -> tuple[Start, Tokenizer]:
+def require_device(trainer: Path, settings: Settings) -> None:
+    """Better now than after an hour of tokenizing."""
+    flags = trainer_flags({name: settings[name] for name in ("device", "precision") if name in settings})
+    ask(trainer, "-e", "layers=1,channels=8,heads=1,vocab=8,context=8", "--plan", *flags)
+
+
+def bring_in(loaded: Loaded, run: RunFolder) -> str:
+    """Returns a summary for the user."""
+    model, tokenizer, origin, caveat = loaded
+    with staging(run.init) as scratch:
+        write_model(scratch / run.first_model.name, model, "fp32")
+        if tokenizer:
+            write_tokenizer(scratch / MODEL_TOKENIZER, to_lie_beside(tokenizer, model.config.vocab))
+        run.own.add(scratch)
+    return f"{run.first_model}: {model.parameters:,} parameters, from {origin}\n{caveat}".strip()
+
+
+def describe(settings: Settings, run: RunFolder, trainer: Path) -> tuple[Start, Tokenizer]:
+    init, tokenizer_name = settings["init"], settings.get("tokenizer")
+    if is_descriptor(init):
+        return _new_model(init, tokenizer_name, trainer)
+    shape, tokenizer = _pretrained_model(init, tokenizer_name, run.first_model)
+    if settings.get("seq_len", 1) > shape.context:
+        raise UserError(f"--seq-len {settings['seq_len']}: {init} takes at most {shape.context}. Lower it.")
+    return shape, tokenizer
+
+
+def _new_model(descriptor: str, tokenizer_name: str | None, trainer: Path) -> tuple[Start, Tokenizer]:
     _count_parameters(descriptor, trainer)  # the trainer checks the spelling
     sizes = {name: int(size) for name, size in re.findall(r"(\w+)=([^,]+)", descriptor)}
     fits_gpt2 = sizes.get("vocab", GPT2_VOCAB) >= GPT2_VOCAB
@@ -43,12 +75,12 @@ def new_model(descriptor: str, tokenizer_name: str | None, trainer: Path) -> tup
     return Start(parameters, context, pretrained=False), tokenizer
 
 
-def pretrained_model(init: str, tokenizer_name: str | None, path: Path) -> tuple[Start, Tokenizer]:
+def _pretrained_model(init: str, tokenizer_name: str | None, path: Path) -> tuple[Start, Tokenizer]:
     """`path` is what `init` was converted to."""
     model = read_model(path)
     if path.with_name(MODEL_TOKENIZER).exists():
-        tokenizer = read_tokenizer(path.with_name(MODEL_TOKENIZER))
-        if tokenizer_name and named_tokenizer(tokenizer_name) != tokenizer:
+        tokenizer = replace(read_tokenizer(path.with_name(MODEL_TOKENIZER)), model_vocab=0)
+        if tokenizer_name and named_tokenizer(tokenizer_name).pieces != tokenizer.pieces:
             raise UserError(f"--tokenizer {tokenizer_name}: is not the one of {init}. Leave the option out.")
     elif tokenizer_name or model.config.vocab == len(byte_tokenizer().pieces):
         tokenizer = named_tokenizer(tokenizer_name or "bytes")
@@ -72,7 +104,7 @@ def _require_room(init: str, vocab: int, tokenizer: Tokenizer) -> None:
 
 def _count_parameters(descriptor: str, trainer: Path) -> int:
     plan = ["--plan", "--json", "--memory", "1000TiB", "--precision", "fp32"]  # on a card that is not there
-    result = subprocess.run([trainer, "-e", descriptor, *plan], capture_output=True, text=True)
-    if result.returncode:
-        raise UserError("--init " + result.stderr.strip().removeprefix("error: ").removeprefix("-e "))
-    return int(json.loads(result.stdout)["weight_bytes"]) // 4
+    try:
+        return int(json.loads(ask(trainer, "-e", descriptor, *plan))["weight_bytes"]) // 4
+    except UserError as error:
+        raise UserError("--init " + str(error).removeprefix("-e ")) from error

@@ -1,0 +1,33 @@
+#include "debug_state.h"
+
+#include <stdlib.h>
+
+#include "../fail.h"
+
+__attribute__((noreturn)) static void refuse(const char *path) {
+    fail(EXIT_BAD_INPUT,
+         "%s: already exists, with other contents. Move it, or give --dump-state another name.", path);
+}
+
+void debug_state_check_path(const char *path) {
+    if (path_exists(path) && !is_of_kind(path, MAGIC_DEBUG_STATE)) refuse(path);
+}
+
+OutputFile debug_state_create(const char *path, int B, int T) {
+    return output_create(path, (int32_t[HEADER_INTS]){MAGIC_DEBUG_STATE, 2, B, T});
+}
+
+void debug_state_finish(OutputFile *file) {
+    if (!path_exists(file->path)) {
+        output_finish(file);
+        return;
+    }
+    char *path = format_text("%s", file->path);
+    uint32_t checksum = file->checksum;
+    output_discard(file);
+    InputFile present = input_open_headerless(path, MAGIC_DEBUG_STATE, "Give --dump-state another name.");
+    if (present.payload_bytes == 0 || input_checksum(&present, present.payload_bytes) != checksum)
+        refuse(path);
+    input_close(&present);
+    free(path);
+}

@@ -1,0 +1,146 @@
+"""Chooses what to validate on: the records and passages with the lowest hashes.
+
+So the choice comes from all over the data, does not depend on its order, and takes twins together.
+"""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import NamedTuple
+
+from llmhip._encoder import Encoder
+from llmhip._prepare.echoes import are_echoed
+from llmhip._prepare.passages import Cutter
+from llmhip._prepare.spool import Span, Spool
+
+USUAL_VAL_TOKENS = 2**15
+LONGEST_RECORD = 4096  # a longer one is cut into passages, as is the only one of a file
+_LEAST_REACH, _MOST_REACH = 8, 256
+_SMALL_DATA = 2**17  # up to here, every record is a candidate
+_RETRIED_DATA = 2**22
+
+
+class Part(NamedTuple):
+    span: Span
+    is_record: bool  # and so has its start tokens
+
+
+class HeldOut(NamedTuple):
+    parts: list[Part]  # in an order of their own
+    may_repeat_training: bool = False
+
+
+def usual_size(total: int) -> int:
+    """A tenth, but not so much that scoring it would slow a run."""
+    return min(total // 10, max(total // 1000, USUAL_VAL_TOKENS), 2**20)
+
+
+def content_key(spool: Spool, start: int, end: int) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for block in spool.blocks(start, end):
+        digest.update(block.data)
+    return int.from_bytes(digest.digest(), "big")
+
+
+class Chooser:
+    """Takes about `wanted` tokens, and no more if it can help it. Every file keeps some for training."""
+
+    def __init__(self, spool: Spool, encoder: Encoder, wanted: int) -> None:
+        self._spool, self._wanted = spool, wanted
+        self._start_tokens = len(encoder.document_start)
+        self._cutter = Cutter(encoder.tokenizer)
+        self._file_sizes: Counter[int] = Counter()
+        self._longest_cut = Span(0, 0)
+
+    def choose(self) -> HeldOut:
+        reach = _power_of_two_within(self._wanted // 4)
+        best: list[Part] = []
+        while True:
+            groups = self._candidates(reach)
+            best = max(best, self._fill(self._without_echoes(groups)), key=self._size)
+            may_retry = reach > _LEAST_REACH and self._longest_cut.size and self._spool.size <= _RETRIED_DATA
+            if 2 * self._size(best) >= self._wanted or not may_retry:
+                break
+            reach = _power_of_two_within(reach // 4)  # the twins of a shorter passage may fit
+        records = [group for group in groups if group[0].is_record and self._spares_files(group, Counter())]
+        if best := best or min(records, key=self._size, default=[]):
+            return HeldOut(best)
+        return HeldOut(self._fill(groups), True) if self._fill(groups) else self._any_stretch()
+
+    def _without_echoes(self, groups: list[list[Part]]) -> list[list[Part]]:
+        """Records may rightly share much, such as a template, so this goes only for passages."""
+        passages = [(group[0].span, len(group)) for group in groups if not group[0].is_record]
+        echoed = iter(are_echoed(self._spool, passages))
+        return [group for group in groups if group[0].is_record or not next(echoed)]
+
+    def _parts(self, reach: int) -> Iterator[tuple[Part, bool]]:
+        """Each with whether it may be taken. A document keeps its start and its end, to learn them."""
+        self._file_sizes.clear()
+        for document in self._spool.documents():
+            self._file_sizes[document.source] += document.size
+            if document.size <= LONGEST_RECORD and self._spool.counts[document.source] > 1:
+                yield Part(document, True), True
+                continue
+            self._longest_cut = max(self._longest_cut, document, key=lambda span: span.size)
+            cuts = self._cutter.cuts(
+                self._spool, document, min(reach, _power_of_two_within(document.size // 16))
+            )
+            for start, end in pairwise(chain([document.start], cuts, [document.end])):
+                is_first = start == document.start
+                yield Part(Span(start, end, document.source), is_first), not is_first and end != document.end
+
+    def _candidates(self, reach: int) -> list[list[Part]]:
+        """The groups of twins with the lowest hashes, in that order: several times what is wanted."""
+        enough = max(4 * self._wanted, _SMALL_DATA)
+        ceiling = 2**64 * enough // self._spool.size
+        groups: defaultdict[int, list[Part]] = defaultdict(list)
+        sizes: Counter[int] = Counter()
+        for part, is_free in self._parts(reach):
+            key = content_key(
+                self._spool, part.span.start + self._start_tokens * part.is_record, part.span.end
+            )
+            if key < ceiling:
+                sizes[key] += part.span.size if is_free else enough
+                if sizes[key] < enough:
+                    groups[key].append(part)
+        return [groups[key] for key in sorted(groups) if sizes[key] < enough]
+
+    def _size(self, group: list[Part]) -> int:
+        return sum(part.span.size + self._start_tokens * (not part.is_record) for part in group)
+
+    def _fill(self, groups: list[list[Part]]) -> list[Part]:
+        parts, room = [], self._wanted
+        taken: Counter[int] = Counter()
+        for group in groups:
+            if (size := self._size(group)) <= room and self._spares_files(group, taken):
+                parts += group
+                room -= size
+                for part in group:
+                    taken[part.span.source] += part.span.size
+        return parts
+
+    def _spares_files(self, group: list[Part], taken: Counter[int]) -> bool:
+        """A file gives at most half of itself, unless nearly as much of all the data is wanted."""
+        share = max(0.5, 1.25 * self._wanted / self._spool.size)
+        more: Counter[int] = Counter()
+        for part in group:
+            more[part.span.source] += part.span.size
+        sizes = self._file_sizes
+        return all(taken[file] + more[file] <= min(share * sizes[file], sizes[file] - 1) for file in more)
+
+    def _any_stretch(self) -> HeldOut:
+        """For a text that only repeats itself, or has no passage that is short enough."""
+        document = self._longest_cut
+        size = min(max(self._wanted - self._start_tokens, 1), document.size // 3)
+        if document.size < 4 * _LEAST_REACH:
+            return HeldOut([])
+        slack = min(size // 4 + 1, _MOST_REACH)
+        start = document.start + (document.size - size) // 2
+        end = self._cutter.best_cut(self._spool, document, start + size + 1 - slack, start + size + 1)
+        start = self._cutter.best_cut(self._spool, document, start, start + slack)
+        return HeldOut([Part(Span(start, end, document.source), False)], self._wanted >= 4 * _LEAST_REACH)
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << (min(max(limit, _LEAST_REACH), _MOST_REACH).bit_length() - 1)

@@ -1,0 +1,141 @@
+"""From the inputs to a training and a validation split, as shards in a folder."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhip._encoder import Encoder
+from llmhip._errors import UserError
+from llmhip._prepare.corpus import Corpus
+from llmhip._prepare.holding_out import Chooser, HeldOut, Part, content_key, usual_size
+from llmhip._prepare.inputs import FORMATS, Found
+from llmhip._prepare.settings import Settings
+from llmhip._prepare.sides import sides_of
+from llmhip._prepare.spool import Span, Spool, open_spool
+from llmhip._prepare.tokenizing import progress_bar, tokenize
+from llmhip._shards import Tokens, as_tokens, by_shard, stream_shard
+from llmhip._tokenizer import Tokenizer
+
+SHARD_TOKENS = 100_000_000
+
+
+@dataclass(frozen=True)
+class Summary:
+    train_tokens: int
+    val_tokens: int
+    notes: tuple[str, ...]
+    digest: str  # of all the tokens, as they were read
+
+    def describe(self, out: Path) -> str:
+        counts = {"train": self.train_tokens, "val": self.val_tokens}
+        lines = [f"{out / split}_*.bin: {count:,} tokens" for split, count in counts.items() if count]
+        return "\n".join([*lines, *self.notes])
+
+
+class Splitter:
+    """Use it once."""
+
+    def __init__(self, inputs: Sequence[str], settings: Settings) -> None:
+        self._inputs, self._settings = inputs, settings
+        self._sides = sides_of(inputs, settings)
+        self._corpora = [Corpus(found, settings) for found in (self._sides.train, self._sides.val)]
+        self._notes = list(self._sides.notes)
+
+    def digest(self, tokenizer: Tokenizer) -> str:
+        encoder = Encoder(tokenizer, self._settings.markers)
+        chunks = (chunk for corpus in self._corpora for chunk in tokenize(filter(None, corpus), encoder))
+        return digest_of(chunk.tokens for chunk in chunks)
+
+    def write(self, folder: Path, tokenizer: Tokenizer, most_held: Callable[[int], int] = int) -> Summary:
+        """`most_held` limits validation, given the number of all tokens."""
+        encoder = Encoder(tokenizer, self._settings.markers)
+        with open_spool(folder) as text, open_spool(folder) as given:
+            if self._sides.val.sources or self._settings.val_data:  # first, as it is the quicker to fail
+                self._read(self._corpora[1], encoder, given, self._settings.val_data or self._sides.val)
+            if self._sides.train.sources or not given.size:
+                self._read(self._corpora[0], encoder, text, self._inputs)
+            if given.size:
+                removed, val_tokens = self._twins(text, given), given.size
+                val = given.blocks(0, given.size)
+            else:
+                parts = self._hold_out(text, encoder, most_held(text.size))
+                removed, val = sorted(part.span for part in parts), _blocks_of(text, parts, encoder)
+                val_tokens = sum(span.size for span in removed)
+                val_tokens += len(encoder.document_start) * sum(not part.is_record for part in parts)
+            train_tokens = text.size - sum(span.size for span in removed)
+            if not train_tokens:
+                raise UserError(f"{_names(self._inputs)}: holds only the validation data. Give other text.")
+            _write_split(folder, "val", val_tokens, val)
+            _write_split(folder, "train", train_tokens, _blocks_without(text, removed))
+            digest = digest_of(block for spool in (text, given) for block in spool.blocks(0, spool.size))
+        return Summary(train_tokens, val_tokens, tuple(self._notes), digest)
+
+    def _read(self, corpus: Corpus, encoder: Encoder, spool: Spool, names: Sequence[str] | Found) -> None:
+        with progress_bar(corpus) as count:
+            for chunk in tokenize(filter(None, corpus), encoder):
+                count(chunk.tokens)
+                spool.append(chunk)
+        spool.counts = corpus.counts
+        self._notes += corpus.notes()
+        if spool.size < 2 and corpus.unread_tables:
+            raise corpus.unread_tables[0]
+        if spool.size < 2:
+            raise UserError(
+                f"{_names(names)}: found no text. Give files or a --column that are not empty. "
+                f"A folder is searched for {', '.join(FORMATS)}; name other files one by one."
+            )
+
+    def _hold_out(self, text: Spool, encoder: Encoder, most: int) -> list[Part]:
+        fraction = self._settings.val_fraction
+        if fraction == 0 or most == 0:
+            return []
+        wanted = usual_size(text.size) if fraction is None else round(fraction * text.size)
+        held: HeldOut = Chooser(text, encoder, min(wanted, most)).choose()
+        if not held.parts:
+            self._notes.append("There is no validation: the texts are too few or too short to spare any.")
+        elif held.may_repeat_training:
+            self._notes.append("The text repeats itself, so validation shares some of it with training.")
+        return held.parts
+
+    def _twins(self, text: Spool, given: Spool) -> list[Span]:
+        """Training records that validation has too would make its score false."""
+        keys = {content_key(given, span.start, span.end) for span in given.documents()}
+        twins = [span for span in text.documents() if content_key(text, span.start, span.end) in keys]
+        if twins:
+            self._notes.append(f"Left {len(twins):,} records out of training, as validation has them too.")
+        return twins
+
+
+def digest_of(blocks: Iterable[Tokens]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block.data)
+    return digest.hexdigest()
+
+
+def _names(names: Sequence[str] | Found) -> str:
+    return ", ".join(map(str, names.sources if isinstance(names, Found) else names))
+
+
+def _blocks_of(spool: Spool, parts: list[Part], encoder: Encoder) -> Iterator[Tokens]:
+    for span, is_record in parts:
+        if not is_record:
+            yield as_tokens(encoder.document_start)
+        yield from spool.blocks(span.start, span.end)
+
+
+def _blocks_without(spool: Spool, removed: list[Span]) -> Iterator[Tokens]:
+    """The text closes over a passage: an end-of-text token there would teach a model to stop in mid-text."""
+    start = 0
+    for span in (*removed, Span(spool.size, spool.size)):
+        yield from spool.blocks(start, span.start)
+        start = span.end
+
+
+def _write_split(folder: Path, split: str, count: int, blocks: Iterable[Tokens]) -> None:
+    """In equal shards, since llm.c would never read a last one that is shorter than a batch."""
+    if shards := -(-count // SHARD_TOKENS):
+        sizes = ((count + index) // shards for index in range(shards))
+        for index, pieces in by_shard(blocks, sizes):
+            stream_shard(folder / f"{split}_{index:06d}.bin", pieces, one_text=True)

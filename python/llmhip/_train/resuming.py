@@ -1,0 +1,50 @@
+"""What may change when a run that has trained goes on."""
+
+from llmhip._errors import UserError
+from llmhip._terminal import as_word
+from llmhip._train import data, recipe, stages
+from llmhip._train.flags import Settings, flag, overlay
+from llmhip._train.folder import RunFolder
+
+FIXED = ("init", "tokenizer", *data.READING)
+
+
+def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: data.Identified) -> None:
+    before = data.READING | {"val_fraction": None if "val_data" in saved else 0.1} | saved
+    found = [
+        f"{flag(name)} was {'unset' if before.get(name) is None else before[name]} and is now {given[name]}"
+        for name in FIXED
+        if name in given and str(before.get(name)) != str(given[name])
+    ]
+    if found := found or data.changes(run, overlay(saved, given), named):
+        more = f"; and {len(found) - 5:,} more" if len(found) > 5 else ""
+        raise UserError(
+            f"{run.path}: was trained on something else: {'; '.join(found[:5])}{more}.\n"
+            f"  To resume it as it was:   llmhip train -o {as_word(run.path)}\n"
+            f"  To start anew:            choose another folder with -o\n"
+            f"  To build on its model:    choose another folder, and add --init {as_word(run.path)}"
+        )
+
+
+def resumed_settings(run: RunFolder, saved: Settings, given: Settings) -> Settings:
+    """If any change what is learned, those that held so far become a stage."""
+    settings = overlay(saved, {name: given[name] for name in given if name not in (*FIXED, "earlier")})
+    step = run.latest_step()
+    past = stages.up_to([*stages.of(saved), stages.Stage(step, stages.staged(saved))], step) * (
+        "steps" in saved
+    )
+    if "epochs" in settings:
+        settings["steps"] = recipe.steps_for_epochs(settings, data.count_tokens(run, "train"), past)
+        del settings["epochs"]
+    if not past or not stages.differ(saved, settings):
+        return settings
+    usual = recipe.steps_between_checkpoints
+    if "checkpoint_every" not in given and saved.get("checkpoint_every") == str(usual(saved["steps"])):
+        settings["checkpoint_every"] = usual(settings["steps"])
+    ends_at_zero = not float(settings.get("final_lr_fraction", 1)) and settings.get("schedule") != "constant"
+    if ends_at_zero and past[-1].values["steps"] <= step < settings["steps"]:
+        raise UserError(
+            f"{run.path}: its learning rate has fallen to 0, so more steps would teach it nothing. Add "
+            f"--final-lr-fraction 0.1, or start another run with --init {as_word(run.path)}."
+        )
+    return settings | {"earlier": list(map(str, past))}
