@@ -129,8 +129,8 @@ void run_folder_set_aside(RunPath path, const char *why) {
 }
 
 static void remove_entry(const char *folder, Entry entry) {
-    static const Magic magics[] = {[MODEL] = MAGIC_MODEL, [STATE] = MAGIC_OPTIMIZER_STATE, [MARKER] = 0};
-    remove_if_of_kind(path_in(folder, entry).text, magics[entry.kind]);
+    // A marker is empty, and so is of any kind.
+    remove_if_of_kind(path_in(folder, entry).text, entry.kind == MODEL ? MAGIC_MODEL : MAGIC_OPTIMIZER_STATE);
 }
 
 // ---- Checkpoints
