@@ -50,7 +50,7 @@ FLAGS_mpi := $(patsubst -I%,-isystem%,$(filter -I%,$(MPI)))
 COMMAND_mpi := $(filter -L% -l%,$(MPI)) $(patsubst -L%,-Xlinker -rpath=%,$(filter -L%,$(MPI)))
 HOST_LIBRARIES := $(COMMAND_mpi) -ldl -lm
 
-HOST_SOURCES := $(filter-out llmc/cpu/isa_% llmc/ranks/mpi%,$(wildcard llmc/*.c llmc/io/*.c llmc/cpu/*.c llmc/ranks/*.c)) \
+HOST_SOURCES := $(filter-out llmc/cpu/isa_% llmc/gpu/% llmc/ranks/mpi%,$(wildcard llmc/*/*.c)) \
     $(ISAS:%=llmc/cpu/isa_%.c) llmc/ranks/$(if $(MPI),mpi,mpi_absent).c
 HOST := $(HOST_SOURCES:%.c=$(BUILD)/host/%.o) $(BUILD)/host/builtin_text.o
 TRAINER := $(BUILD)/host/train_gpt2.o $(HOST)

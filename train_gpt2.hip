@@ -1,29 +1,58 @@
-// GPT-2 training, read top to bottom: forward, backward, the update, sampling, the loop.
+// Training a transformer, read top to bottom: forward, backward, the update, sampling, the loop.
 // This file is plain C. It reaches a device only through the table in llmc/ops.h, so the same model runs on
 // HIP kernels (llmc/gpu/) and on vector instructions (llmc/cpu/).
 //
-// B sequences of T tokens make N rows. C channels, NH heads, L layers, V vocabulary, Vp padded vocabulary.
+// A block is GPT-2's, with the features of llmc/model/config.h. A tensor or an activation that a model lacks
+// is NULL, which an operation takes as leaving that part out.
+//
+// B sequences of T tokens make N rows. C channels, L layers, V vocabulary, Vp padded vocabulary.
 #include <math.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "llmc/best.h"
-#include "llmc/checkpoint.h"
-#include "llmc/clock.h"
-#include "llmc/demo.h"
-#include "llmc/divergence.h"
-#include "llmc/fail.h"
-#include "llmc/hellaswag.h"
-#include "llmc/io/debug_state.h"
-#include "llmc/io/report.h"
-#include "llmc/io/run_folder.h"
-#include "llmc/parallel.h"
-#include "llmc/plan.h"
-#include "llmc/profile.h"
-#include "llmc/ranks/ranks.h"
-#include "llmc/state.h"
-#include "llmc/stop_signal.h"
+#include "llmc/base/clock.h"
+#include "llmc/base/fail.h"
+#include "llmc/formats/debug_state.h"
+#include "llmc/machine/stop_signal.h"
+#include "llmc/ranks/parallel.h"
+#include "llmc/report/report.h"
+#include "llmc/run/best.h"
+#include "llmc/run/checkpoint.h"
+#include "llmc/run/demo.h"
+#include "llmc/run/divergence.h"
+#include "llmc/run/hellaswag.h"
+#include "llmc/run/plan.h"
+#include "llmc/run/profile.h"
+#include "llmc/run/run_folder.h"
+
+typedef struct {
+    Role weight, bias;
+} Layer;
+
+static const Layer LN1 = {LN1_W, LN1_B}, QKV = {QKV_W, QKV_B}, ATTPROJ = {ATTPROJ_W, ATTPROJ_B},
+                   LN1_POST = {LN1POST_W, NO_BIAS}, LN2 = {LN2_W, LN2_B}, GATE = {GATE_W, GATE_B},
+                   FC = {FC_W, FC_B}, FCPROJ = {FCPROJ_W, FCPROJ_B}, LN2_POST = {LN2POST_W, NO_BIAS},
+                   LNF = {LNF_W, LNF_B};
+
+static const Tensor *head_weight(const Model *model) {
+    return tensor(model, model->config.tied ? WTE : HEAD_W, 0);
+}
+
+static int window_of(const Config *c, int l) { return layer_has(&c->windowed, l) ? c->window : 0; }
+
+static const float *rope_of(const Model *model, int l) {
+    if (!layer_has(&model->config.rotated, l)) return NULL;
+    return window_of(&model->config, l) ? model->a.window_rope : model->a.rope;
+}
+
+// Rounded like a weight, as it was when the models that have one were trained.
+static float embedding_scale(const Model *model) {
+    float scale = model->config.scales_embedding ? sqrtf((float)model->config.C) : 1;
+    narrow_from_fp32(model->ops->precision, &scale, 1);
+    widen_to_fp32(model->ops->precision, &scale, 1);
+    return scale;
+}
 
 // ---- Forward
 
@@ -34,79 +63,137 @@ typedef struct {
 } Span;
 
 static int span_rows(Span span) { return span.B * span.T - span.first; }
-static Span whole_batch(const GPT2 *model) { return (Span){model->B, model->T, 0}; }
+static Span whole_batch(const Model *model) { return (Span){model->B, model->T, 0}; }
 
-static void layernorm_forward(const GPT2 *model, Span span, TensorKind kind, int layer, void *inp,
-                              Normed normed) {
-    int C = model->config.C;
+// out = norm(inp) + residual
+static void norm_forward(const Model *model, Span span, Layer layer, int l, void *inp, void *out,
+                         void *residual, Normed kept) {
+    const Config *c = &model->config;
     model->ops->layernorm_forward(&(LayerNormForward){
-        .out = at_row(model, normed.out, span.first, C),
-        .mean = normed.mean + span.first,
-        .rstd = normed.rstd + span.first,
-        .inp = at_row(model, inp, span.first, C),
-        .weight = parameter(model, kind, layer).value,
-        .bias = parameter(model, kind + 1, layer).value,
+        .out = at_row(model, out, span.first, c->C),
+        .mean = kept.mean ? kept.mean + span.first : NULL,
+        .rstd = kept.rstd + span.first,
+        .inp = at_row(model, inp, span.first, c->C),
+        .weight = tensor(model, layer.weight, l)->value,
+        .bias = tensor(model, layer.bias, l)->value,
+        .residual = at_row(model, residual, span.first, c->C),
         .N = span_rows(span),
-        .C = C,
+        .C = c->C,
+        .epsilon = c->epsilon,
+        .offset = (float)c->norm_offset,
     });
 }
 
-// out = inp @ weight^T + bias + residual, and gelu = GELU(out). Either of the last two may be NULL.
-static void linear_forward(const GPT2 *model, Span span, TensorKind kind, int layer, void *inp, void *out,
-                           void *residual, void *gelu) {
-    Parameter weight = parameter(model, kind, layer);
-    int C = weight.columns, OC = weight.rows;
+// What a product does to its result on the way out.
+typedef struct {
+    void *residual;         // is added
+    void *activated, *gate; // activated = f(out), or f(gate) * out
+} Epilogue;
+
+static void linear_forward(const Model *model, Span span, Layer layer, int l, void *inp, void *out,
+                           Epilogue then) {
+    const Tensor *weight = tensor(model, layer.weight, l);
+    int C = weight->columns, OC = weight->rows;
     model->ops->linear_forward(&(LinearForward){
         .out = at_row(model, out, span.first, OC),
-        .gelu = gelu ? at_row(model, gelu, span.first, OC) : NULL,
+        .activated = at_row(model, then.activated, span.first, OC),
         .inp = at_row(model, inp, span.first, C),
-        .weight = weight.value,
-        .bias = parameter(model, kind + 1, layer).value,
-        .residual = residual ? at_row(model, residual, span.first, OC) : NULL,
+        .weight = weight->value,
+        .bias = tensor(model, layer.bias, l)->value,
+        .residual = at_row(model, then.residual, span.first, OC),
+        .gate = at_row(model, then.gate, span.first, OC),
         .N = span_rows(span),
         .C = C,
         .OC = OC,
+        .activation = model->config.activation,
     });
 }
 
-// All of a block but its last product, which the backward pass has no need to repeat.
-static void block_forward(const GPT2 *model, Span span, int l) {
-    const Block *b = &model->blocks[l];
-    layernorm_forward(model, span, LN1_W, l, b->input, b->ln1);
-    linear_forward(model, span, QKV_W, l, b->ln1.out, b->qkv, NULL, NULL);
-    model->ops->attention_forward(&(AttentionForward){b->attention, b->lse, b->qkv, span.B, span.T,
-                                                      model->config.C, model->config.NH, span.first});
-    linear_forward(model, span, ATTPROJ_W, l, b->attention, b->attended, b->input, NULL);
-
-    layernorm_forward(model, span, LN2_W, l, b->attended, b->ln2);
-    linear_forward(model, span, FC_W, l, b->ln2.out, b->fc, NULL, b->gelu);
+// A branch's last product, back into the residual stream: out = residual + norm(linear(inp))
+static void join_forward(const Model *model, Span span, Layer linear, Layer norm, int l, void *inp,
+                         void *residual, void *out, Normed post) {
+    if (!post.rows) {
+        linear_forward(model, span, linear, l, inp, out, (Epilogue){.residual = residual});
+        return;
+    }
+    linear_forward(model, span, linear, l, inp, post.rows, (Epilogue){0});
+    norm_forward(model, span, norm, l, post.rows, out, residual, post);
 }
 
-// From model->tokens to the final layer norm.
-static void forward(const GPT2 *model, Span span) {
+static void attention_forward(const Model *model, Span span, int l) {
+    const Config *c = &model->config;
+    const Block *b = &model->a.blocks[l];
+    if (rope_of(model, l) || c->qk_norm)
+        model->ops->rotary_forward(&(RotaryForward){
+            .qkv = at_row(model, b->qkv, span.first, qkv_width(c)),
+            .raw = b->raw_qk,
+            .q_weight = tensor(model, QNORM_W, l)->value,
+            .k_weight = tensor(model, KNORM_W, l)->value,
+            .table = rope_of(model, l),
+            .positions = model->a.positions + span.first,
+            .N = span_rows(span),
+            .NH = c->NH,
+            .NKV = c->NKV,
+            .D = c->D,
+            .epsilon = c->epsilon,
+            .offset = (float)c->norm_offset,
+        });
+    model->ops->attention_forward(&(AttentionForward){
+        .out = b->attention,
+        .lse = b->lse,
+        .qkv = b->qkv,
+        .positions = model->a.positions,
+        .B = span.B,
+        .T = span.T,
+        .NH = c->NH,
+        .NKV = c->NKV,
+        .D = c->D,
+        .window = window_of(c, l),
+        .first = span.first,
+        .scale = 1 / sqrtf(c->score_divisor),
+        .soft_cap = c->attention_cap,
+    });
+}
+
+// The backward pass has no need to repeat a block's last product, unless a norm follows it.
+static void block_forward(const Model *model, Span span, int l, bool is_repeat) {
+    const Block *b = &model->a.blocks[l], *next = b + 1;
+    norm_forward(model, span, LN1, l, b->input, b->ln1.rows, NULL, b->ln1);
+    linear_forward(model, span, QKV, l, b->ln1.rows, b->qkv, (Epilogue){0});
+    attention_forward(model, span, l);
+    join_forward(model, span, ATTPROJ, LN1_POST, l, b->attention, b->input, b->attended, b->ln1_post);
+
+    norm_forward(model, span, LN2, l, b->attended, b->ln2.rows, NULL, b->ln2);
+    if (b->gate) linear_forward(model, span, GATE, l, b->ln2.rows, b->gate, (Epilogue){0});
+    linear_forward(model, span, FC, l, b->ln2.rows, b->fc,
+                   (Epilogue){.activated = b->activated, .gate = b->gate});
+    if (is_repeat && !b->ln2_post.rows) return;
+    join_forward(model, span, FCPROJ, LN2_POST, l, b->activated, b->attended, next->input, b->ln2_post);
+}
+
+// From the tokens to the final norm.
+static void forward(const Model *model, Span span) {
+    const Activations *a = &model->a;
     int C = model->config.C, L = model->config.L;
     model->ops->embedding_forward(&(EmbeddingForward){
-        .out = at_row(model, model->blocks[0].input, span.first, C),
-        .tokens = model->tokens + span.first,
-        .wte = parameter(model, WTE, 0).value,
-        .wpe = at_row(model, parameter(model, WPE, 0).value, span.first, C),
-        .B = span.B,
-        .T = span.T - span.first,
+        .out = at_row(model, a->blocks[0].input, span.first, C),
+        .tokens = a->tokens + span.first,
+        .positions = a->positions + span.first,
+        .wte = tensor(model, WTE, 0)->value,
+        .wpe = tensor(model, WPE, 0)->value,
+        .N = span_rows(span),
         .C = C,
+        .scale = embedding_scale(model),
     });
-    for (int l = 0; l < L; l++) {
-        const Block *b = &model->blocks[l], *next = b + 1;
-        block_forward(model, span, l);
-        linear_forward(model, span, FCPROJ_W, l, b->gelu, next->input, b->attended, NULL);
-    }
-    layernorm_forward(model, span, LNF_W, 0, model->blocks[L].input, model->lnf);
+    for (int l = 0; l < L; l++) block_forward(model, span, l, false);
+    norm_forward(model, span, LNF, 0, a->blocks[L].input, a->lnf.rows, NULL, a->lnf);
 }
 
-static void logits_forward(const GPT2 *model, int first, int rows) {
+static void logits_forward(const Model *model, int first, int rows) {
     model->ops->linear_forward(&(LinearForward){
-        .out = model->logits,
-        .inp = at_row(model, model->lnf.out, first, model->config.C),
-        .weight = parameter(model, WTE, 0).value,
+        .out = model->a.logits,
+        .inp = at_row(model, model->a.lnf.rows, first, model->config.C),
+        .weight = head_weight(model)->value,
         .N = rows,
         .C = model->config.C,
         .OC = model->config.Vp,
@@ -114,117 +201,210 @@ static void logits_forward(const GPT2 *model, int first, int rows) {
 }
 
 // The LM head and its loss, a chunk of tokens at a time. Unless dloss is 0 it also goes back through the
-// head, while that chunk's logits exist, and leaves the gradient of the final layer norm's output in dnarrow.
-static void head(const GPT2 *model, float dloss, bool accumulate) {
+// head, while that chunk's logits exist, and leaves the gradient of the final norm's output in dnarrow.
+static void head(const Model *model, float dloss, bool accumulate) {
+    const Activations *a = &model->a;
     int N = model->B * model->T, C = model->config.C, Vp = model->config.Vp;
-    Parameter wte = parameter(model, WTE, 0);
     for (int first = 0; first < N; first += model->head_rows) {
         int rows = min(model->head_rows, N - first);
         logits_forward(model, first, rows);
-        model->ops->cross_entropy(&(CrossEntropy){model->logits, model->results + first,
-                                                  model->targets + first, rows, model->config.V, Vp, dloss,
-                                                  accumulate});
+        model->ops->cross_entropy(&(CrossEntropy){
+            .logits = a->logits,
+            .losses = a->results + first,
+            .targets = a->targets + first,
+            .N = rows,
+            .V = model->config.V,
+            .Vp = Vp,
+            .dloss = dloss,
+            .soft_cap = model->config.logit_cap,
+            .accumulate = accumulate,
+        });
         if (dloss == 0) continue;
         model->ops->linear_backward_input(&(LinearBackwardInput){
-            at_row(model, model->dnarrow, first, C), NULL, model->logits, wte.value, NULL, rows, C, Vp});
-        model->ops->linear_backward_weight(&(LinearBackwardWeight){wte.grad, NULL, model->logits,
-                                                                   at_row(model, model->lnf.out, first, C),
-                                                                   rows, C, Vp, accumulate || first > 0});
+            .dinp = at_row(model, a->dnarrow, first, C),
+            .dout = a->logits,
+            .weight = head_weight(model)->value,
+            .N = rows,
+            .C = C,
+            .OC = Vp,
+        });
+        model->ops->linear_backward_weight(&(LinearBackwardWeight){
+            .dweight = head_weight(model)->grad,
+            .dout = a->logits,
+            .inp = at_row(model, a->lnf.rows, first, C),
+            .N = rows,
+            .C = C,
+            .OC = Vp,
+            .accumulate = accumulate || first > 0,
+        });
     }
 }
 
 // ---- Backward
 
-// Adds the gradient in dnarrow, taken back through a layer norm, to the residual stream's.
-static void layernorm_backward(const GPT2 *model, TensorKind kind, int layer, const void *inp, Normed normed,
-                               bool accumulate) {
-    Parameter weight = parameter(model, kind, layer);
+// dinp = dresidual + what dout becomes on the way back through a norm
+static void norm_backward(const Model *model, Layer layer, int l, const void *dout, const void *inp,
+                          void *dinp, const void *dresidual, Normed kept, bool accumulate) {
     model->ops->layernorm_backward(&(LayerNormBackward){
-        .dinp = model->dresidual,
-        .dweight = weight.grad,
-        .dbias = parameter(model, kind + 1, layer).grad,
-        .dresidual = kind == LNF_W ? NULL : model->dresidual, // which starts at the final norm
-        .dout = model->dnarrow,
+        .dinp = dinp,
+        .dweight = tensor(model, layer.weight, l)->grad,
+        .dbias = tensor(model, layer.bias, l)->grad,
+        .dresidual = dresidual,
+        .dout = dout,
         .inp = inp,
-        .weight = weight.value,
-        .mean = normed.mean,
-        .rstd = normed.rstd,
+        .weight = tensor(model, layer.weight, l)->value,
+        .mean = kept.mean,
+        .rstd = kept.rstd,
         .N = model->B * model->T,
         .C = model->config.C,
+        .offset = (float)model->config.norm_offset,
         .accumulate = accumulate,
     });
 }
 
-// If inp was GELU(pre_gelu), dinp goes on through the GELU, which also brings back an inp that was not kept.
-static void linear_backward(const GPT2 *model, TensorKind kind, int layer, const void *dout, void *inp,
-                            const void *pre_gelu, void *dinp, bool accumulate) {
-    Parameter weight = parameter(model, kind, layer);
-    int N = model->B * model->T, C = weight.columns, OC = weight.rows;
-    void *restored = pre_gelu && model->recompute >= RECOMPUTE_GELU ? inp : NULL;
-    model->ops->linear_backward_input(
-        &(LinearBackwardInput){dinp, restored, dout, weight.value, pre_gelu, N, C, OC});
+// `to` says where the input's gradient goes, and through what. Going through an activation also brings back
+// an input that was not kept.
+static void linear_backward(const Model *model, Layer layer, int l, const void *dout, void *inp,
+                            LinearBackwardInput to, bool accumulate) {
+    const Tensor *weight = tensor(model, layer.weight, l);
+    to.activated = to.pre && model->recompute >= RECOMPUTE_ACTIVATION ? inp : NULL;
+    to.dout = dout, to.weight = weight->value, to.activation = model->config.activation;
+    to.N = model->B * model->T, to.C = weight->columns, to.OC = weight->rows;
+    model->ops->linear_backward_input(&to);
     model->ops->linear_backward_weight(&(LinearBackwardWeight){
-        weight.grad, parameter(model, kind + 1, layer).grad, dout, inp, N, C, OC, accumulate});
+        .dweight = weight->grad,
+        .dbias = tensor(model, layer.bias, l)->grad,
+        .dout = dout,
+        .inp = inp,
+        .N = to.N,
+        .C = to.C,
+        .OC = to.OC,
+        .accumulate = accumulate,
+    });
 }
 
-// From the final layer norm down to the embeddings. In a step's last batch, each layer's gradients go off to
-// the other ranks while the next layer is computed.
-static void backward(const GPT2 *model, bool accumulate, bool is_last_batch) {
-    int B = model->B, T = model->T, C = model->config.C, L = model->config.L;
-    void *dresidual = model->dresidual, *dnarrow = model->dnarrow, *dwide = model->dwide;
-    bool renormalize = model->recompute == RECOMPUTE_LAYERNORM;
+// Returns the gradient of a branch's last product: the residual stream's, taken back through any norm.
+static const void *join_backward(const Model *model, Layer norm, int l, Normed post, bool accumulate) {
+    if (!post.rows) return model->a.dresidual;
+    norm_backward(model, norm, l, model->a.dresidual, post.rows, model->a.dbranch, NULL, post, accumulate);
+    return model->a.dbranch;
+}
 
-    layernorm_backward(model, LNF_W, 0, model->blocks[L].input, model->lnf, accumulate);
-    if (is_last_batch) sum_gradients(model, LNF_W, LNF_B, 0);
-    for (int l = L - 1; l >= 0; l--) {
-        const Block *b = &model->blocks[l];
-        if (model->recompute == RECOMPUTE_BLOCKS && l < L - 1) block_forward(model, whole_batch(model), l);
-        linear_backward(model, FCPROJ_W, l, dresidual, b->gelu, b->fc, dwide, accumulate);
-        if (renormalize) layernorm_forward(model, whole_batch(model), LN2_W, l, b->attended, b->ln2);
-        linear_backward(model, FC_W, l, dwide, b->ln2.out, NULL, dnarrow, accumulate);
-        layernorm_backward(model, LN2_W, l, b->attended, b->ln2, accumulate);
+// From dnarrow to dwide.
+static void attention_backward(const Model *model, int l, bool accumulate) {
+    const Config *c = &model->config;
+    const Block *b = &model->a.blocks[l];
+    model->ops->attention_backward(&(AttentionBackward){
+        .dqkv = model->a.dwide,
+        .delta = model->a.delta,
+        .dout = model->a.dnarrow,
+        .out = b->attention,
+        .qkv = b->qkv,
+        .lse = b->lse,
+        .positions = model->a.positions,
+        .B = model->B,
+        .T = model->T,
+        .NH = c->NH,
+        .NKV = c->NKV,
+        .D = c->D,
+        .window = window_of(c, l),
+        .scale = 1 / sqrtf(c->score_divisor),
+        .soft_cap = c->attention_cap,
+    });
+    if (!rope_of(model, l) && !c->qk_norm) return;
+    model->ops->rotary_backward(&(RotaryBackward){
+        .dqkv = model->a.dwide,
+        .dq_weight = tensor(model, QNORM_W, l)->grad,
+        .dk_weight = tensor(model, KNORM_W, l)->grad,
+        .raw = b->raw_qk,
+        .q_weight = tensor(model, QNORM_W, l)->value,
+        .k_weight = tensor(model, KNORM_W, l)->value,
+        .table = rope_of(model, l),
+        .positions = model->a.positions,
+        .N = model->B * model->T,
+        .NH = c->NH,
+        .NKV = c->NKV,
+        .D = c->D,
+        .epsilon = c->epsilon,
+        .offset = (float)c->norm_offset,
+        .accumulate = accumulate,
+    });
+}
 
-        linear_backward(model, ATTPROJ_W, l, dresidual, b->attention, NULL, dnarrow, accumulate);
-        model->ops->attention_backward(&(AttentionBackward){dwide, model->delta, dnarrow, b->attention,
-                                                            b->qkv, b->lse, B, T, C, model->config.NH});
-        if (renormalize) layernorm_forward(model, whole_batch(model), LN1_W, l, b->input, b->ln1);
-        linear_backward(model, QKV_W, l, dwide, b->ln1.out, NULL, dnarrow, accumulate);
-        layernorm_backward(model, LN1_W, l, b->input, b->ln1, accumulate);
-        if (is_last_batch) sum_gradients(model, LN1_W, FCPROJ_B, l);
+// Each branch adds its gradient to the residual stream's.
+static void block_backward(const Model *model, int l, bool accumulate) {
+    const Block *b = &model->a.blocks[l];
+    void *dresidual = model->a.dresidual, *dnarrow = model->a.dnarrow, *dwide = model->a.dwide,
+         *dgate = model->a.dgate;
+    const LinearBackwardInput to_narrow = {.dinp = dnarrow},
+                              onto_narrow = {.dinp = dnarrow, .addend = dnarrow},
+                              to_wide = {.dinp = dwide, .dgate = dgate, .pre = b->fc, .gate = b->gate};
+    bool renormalize = model->recompute == RECOMPUTE_NORMS;
+    Span span = whole_batch(model);
+    if (model->recompute == RECOMPUTE_BLOCKS && l < model->config.L - 1) block_forward(model, span, l, true);
+
+    const void *dbranch = join_backward(model, LN2_POST, l, b->ln2_post, accumulate);
+    linear_backward(model, FCPROJ, l, dbranch, b->activated, to_wide, accumulate);
+    if (renormalize) norm_forward(model, span, LN2, l, b->attended, b->ln2.rows, NULL, b->ln2);
+    linear_backward(model, FC, l, dwide, b->ln2.rows, to_narrow, accumulate);
+    if (b->gate) linear_backward(model, GATE, l, dgate, b->ln2.rows, onto_narrow, accumulate);
+    norm_backward(model, LN2, l, dnarrow, b->attended, dresidual, dresidual, b->ln2, accumulate);
+
+    dbranch = join_backward(model, LN1_POST, l, b->ln1_post, accumulate);
+    linear_backward(model, ATTPROJ, l, dbranch, b->attention, to_narrow, accumulate);
+    attention_backward(model, l, accumulate);
+    if (renormalize) norm_forward(model, span, LN1, l, b->input, b->ln1.rows, NULL, b->ln1);
+    linear_backward(model, QKV, l, dwide, b->ln1.rows, to_narrow, accumulate);
+    norm_backward(model, LN1, l, dnarrow, b->input, dresidual, dresidual, b->ln1, accumulate);
+}
+
+// Adds to the first `rows` of a table's gradient, after zeroing them unless they already hold some of this
+// step's.
+static void embedding_backward(const Model *model, Role role, int rows, bool accumulate,
+                               EmbeddingBackward op) {
+    op.dtable = tensor(model, role, 0)->grad, op.dout = model->a.dresidual;
+    op.N = model->B * model->T, op.C = model->config.C;
+    if (!accumulate) model->ops->zero(op.dtable, (size_t)rows * (size_t)op.C * sizeof(float));
+    model->ops->embedding_backward(&op);
+}
+
+// From the final norm down to the embeddings. In a step's last batch, each layer's gradients go off to the
+// other ranks while the next layer is computed.
+static void backward(const Optimizer *optimizer, bool accumulate, bool is_last_batch) {
+    const Model *model = optimizer->model;
+    const Config *c = &model->config;
+    const Activations *a = &model->a;
+    norm_backward(model, LNF, 0, a->dnarrow, a->blocks[c->L].input, a->dresidual, NULL, a->lnf, accumulate);
+    if (is_last_batch) sum_gradients(optimizer, LNF_W, HEAD_W, 0);
+    for (int l = c->L - 1; l >= 0; l--) {
+        block_backward(model, l, accumulate);
+        if (is_last_batch) sum_gradients(optimizer, FIRST_IN_BLOCK, LAST_IN_BLOCK, l);
     }
-    model->ops->embedding_backward(&(EmbeddingBackward){parameter(model, WTE, 0).grad,
-                                                        parameter(model, WPE, 0).grad, dresidual,
-                                                        model->tokens, model->order, B, T, C, accumulate});
-    if (is_last_batch) sum_gradients(model, WTE, WPE, 0);
+    embedding_backward(model, WTE, c->V, accumulate || c->tied,
+                       (EmbeddingBackward){.ids = a->tokens,
+                                           .order = a->by_token,
+                                           .frozen_id = c->pad_token,
+                                           .scale = embedding_scale(model)});
+    if (learns_positions(c))
+        embedding_backward(
+            model, WPE, model->T, accumulate,
+            (EmbeddingBackward){.ids = a->positions, .order = a->by_position, .frozen_id = -1, .scale = 1});
+    if (is_last_batch) sum_gradients(optimizer, WTE, WPE, 0);
 }
 
 // ---- A step
 
-// A counting sort of the inputs lets the embedding's backward pass sum each token's rows in a fixed order.
-static void upload_batch(const GPT2 *model, Batch batch) {
-    int N = model->B * model->T, V = model->config.V;
-    const int32_t *tokens = batch.inputs;
-    int32_t *before = model->host_token_counts; // how many inputs sort before each token
-    memset(before, 0, ((size_t)V + 1) * sizeof *before);
-    for (int i = 0; i < N; i++) before[tokens[i] + 1]++;
-    for (int token = 1; token < V; token++) before[token] += before[token - 1];
-    for (int i = 0; i < N; i++) model->host_order[before[tokens[i]]++] = i;
-    model->ops->upload(model->tokens, tokens, (size_t)N * sizeof *tokens);
-    model->ops->upload(model->targets, batch.targets, (size_t)N * sizeof *tokens);
-    model->ops->upload(model->order, model->host_order, (size_t)N * sizeof *tokens);
+static float *gradient_norm(const Model *model) {
+    return &model->a.results[(size_t)model->B * (size_t)model->T];
 }
 
-static float *gradient_norm(const GPT2 *model) {
-    return &model->results[(size_t)model->B * (size_t)model->T];
-}
-
-static const float *download_losses(const GPT2 *model) {
-    model->ops->download(model->host_results, model->results,
+static const float *download_losses(const Model *model) {
+    model->ops->download(model->host_results, model->a.results,
                          ((size_t)model->B * (size_t)model->T + 1) * sizeof(float));
     return model->host_results;
 }
 
-static int count_targets(const GPT2 *model, Batch batch) {
+static int count_targets(const Model *model, Batch batch) {
     int count = 0;
     for (int i = 0; i < model->B * model->T; i++) count += batch.targets[i] != NO_TARGET;
     return count;
@@ -237,7 +417,7 @@ typedef struct {
 } Results;
 
 // The one place where a step waits for the device. `targets` are those that this rank has scored.
-static Results download_results(const GPT2 *model, int64_t targets) {
+static Results download_results(const Model *model, int64_t targets) {
     int N = model->B * model->T;
     const float *losses = download_losses(model);
     double sum = 0;
@@ -248,17 +428,18 @@ static Results download_results(const GPT2 *model, int64_t targets) {
 }
 
 // The loss is the mean over the step's targets, however slices and ranks share them. Returns this rank's.
-static int64_t compute_gradients(const GPT2 *model, Job *job) {
+static int64_t compute_gradients(const Optimizer *optimizer, Job *job) {
+    const Model *model = optimizer->model;
     int64_t targets = 0;
     for (int index = 0; index < job->batches_per_step; index++) {
         Batch batch = loader_next(&job->train);
-        upload_batch(model, batch);
+        model_upload_batch(model, batch);
         forward(model, whole_batch(model));
-        head(model, 1 / (float)batch.step_targets, index > 0);
-        backward(model, index > 0, index == job->batches_per_step - 1);
+        head(model, 1 / (float)job->train.step_targets, index > 0);
+        backward(optimizer, index > 0, index == job->batches_per_step - 1);
         targets += job->targets_on_device = count_targets(model, batch);
     }
-    measure_gradients(model, gradient_norm(model));
+    measure_gradients(optimizer, gradient_norm(model));
     return targets;
 }
 
@@ -268,11 +449,10 @@ typedef struct {
     const float *norm;
 } Update;
 
-static void adamw_update(const GPT2 *model, Update u, Tensor tensor, size_t offset, size_t count,
-                         State state) {
+static void adamw_update(const Model *model, Update u, size_t offset, size_t count, State state) {
     const double beta1 = 0.9, beta2 = 0.95;
     model->ops->adamw(&(AdamW){
-        .params = (char *)model->params + bytes_of(model, offset),
+        .params = (char *)model->weights + bytes_of(model, offset),
         .master = state.master,
         .m = state.m,
         .v = state.v,
@@ -285,47 +465,56 @@ static void adamw_update(const GPT2 *model, Update u, Tensor tensor, size_t offs
         .correction1 = (float)(1 - pow(beta1, u.step + 1)),
         .correction2 = (float)(1 - pow(beta2, u.step + 1)),
         .epsilon = 1e-8f,
-        .weight_decay = tensor.is_matrix ? u.weight_decay : 0,
+        .weight_decay = u.weight_decay,
         .max_norm = u.max_norm,
     });
 }
 
-static void muon_update(const GPT2 *model, Update u, Tensor tensor, size_t offset, State state) {
-    muon_step(model->ops, &model->muon,
-              &(MuonStep){(char *)model->params + bytes_of(model, offset), state.master, state.m,
-                          model->grads + offset, u.norm, tensor.rows, tensor.columns, u.learning_rate,
-                          u.weight_decay, u.max_norm});
+static void muon_update(const Optimizer *optimizer, Update u, const Tensor *matrix, State state) {
+    muon_step(optimizer->model->ops, &optimizer->muon,
+              &(MuonStep){.params = matrix->value,
+                          .master = state.master,
+                          .m = state.m,
+                          .grads = matrix->grad,
+                          .norm = u.norm,
+                          .rows = matrix->rows,
+                          .cols = matrix->columns,
+                          .learning_rate = u.learning_rate,
+                          .weight_decay = u.weight_decay,
+                          .max_norm = u.max_norm});
 }
 
-// Gradients are clipped by their norm, which stays on the device.
-static void update(const GPT2 *model, int step, float learning_rate, float weight_decay) {
-    Update u = {step, learning_rate, weight_decay, .max_norm = 1, gradient_norm(model)};
-    for (TensorKind kind = WTE; kind < TENSOR_KINDS; kind++) {
-        Tensor tensor = model_tensor(&model->config, kind);
-        bool by_muon = is_muons(model->optimizer, tensor, kind);
-        size_t piece = by_muon ? tensor_layer_size(tensor) : model->piece_size;
-        Range own = overlap((Range){tensor.offset, tensor.offset + tensor_size(tensor)}, model->share);
+// Gradients are clipped by their norm, which stays on the device. Only matrices decay.
+static void update(const Optimizer *optimizer, int step, float learning_rate, float weight_decay) {
+    const Model *model = optimizer->model;
+    for (Role role = WTE; role < ROLES; role++) {
+        const Tensor *first = tensor(model, role, 0);
+        Update u = {step, learning_rate, first->is_matrix ? weight_decay : 0, .max_norm = 1,
+                    gradient_norm(model)};
+        bool by_muon = is_muons(optimizer->kind, first);
+        size_t piece = by_muon ? tensor_size(first) : optimizer->piece_size;
+        Range own = overlap(role_range(&model->tensors, role), optimizer->share);
         for (size_t offset = own.first; offset < own.end; offset += piece) {
             size_t count = own.end - offset < piece ? own.end - offset : piece;
-            State state = state_borrow(model, offset, count);
+            State state = state_borrow(optimizer, offset, count);
             if (by_muon)
-                muon_update(model, u, tensor, offset, state);
+                muon_update(optimizer, u, tensor_holding(&model->tensors, offset), state);
             else
-                adamw_update(model, u, tensor, offset, count, state);
-            state_return(model, offset, count);
+                adamw_update(model, u, offset, count, state);
+            state_return(optimizer, offset, count);
         }
     }
-    gather_weights(model);
+    gather_weights(optimizer);
 }
 
 // ---- Validation and sampling
 
-static double validation_loss(const GPT2 *model, Job *job) {
+static double validation_loss(const Model *model, Job *job) {
     int64_t targets = 0;
     loader_rewind(&job->val);
     for (int64_t index = 0; index < job->val_batches; index++) {
         Batch batch = loader_next(&job->val);
-        upload_batch(model, batch);
+        model_upload_batch(model, batch);
         forward(model, whole_batch(model));
         head(model, 0, index > 0);
         targets += count_targets(model, batch);
@@ -335,7 +524,7 @@ static double validation_loss(const GPT2 *model, Job *job) {
 
 // A step's loss is from before its update. This scores its last slice again, with the weights as they are
 // now.
-static double loss_after_update(const GPT2 *model, const Job *job, int step) {
+static double loss_after_update(const Model *model, const Job *job, int step) {
     forward(model, whole_batch(model));
     head(model, 0, false);
     double loss = download_results(model, job->targets_on_device).loss;
@@ -343,36 +532,39 @@ static double loss_after_update(const GPT2 *model, const Job *job, int step) {
     return loss;
 }
 
-static const float *token_losses(const GPT2 *model, const int32_t *tokens) {
-    upload_batch(model, (Batch){.inputs = tokens, .targets = tokens + 1});
+static const float *token_losses(const Model *model, Batch batch) {
+    model_upload_batch(model, batch);
     forward(model, whole_batch(model));
     head(model, 0, false);
     return download_losses(model);
 }
 
 // (rows, Vp) logits in fp32, for free().
-static float *download_logits(const GPT2 *model, int first, int rows) {
+static float *download_logits(const Model *model, int first, int rows) {
     size_t count = (size_t)rows * (size_t)model->config.Vp;
-    float *logits = host_allocate(count, sizeof *logits);
+    float *logits = host_allocate(count, sizeof *logits), cap = model->config.logit_cap;
     logits_forward(model, first, rows);
-    model->ops->download(logits, model->logits, bytes_of(model, count));
+    model->ops->download(logits, model->a.logits, bytes_of(model, count));
     widen_to_fp32(model->ops->precision, logits, count);
+    for (size_t i = 0; cap && i < count; i++) logits[i] = cap * tanhf(logits[i] / cap);
     return logits;
 }
 
-static void sample(const GPT2 *model, const Job *job, const Options *options) {
+static void sample(const Model *model, const Job *job, const Options *options) {
     int given = job->prompt.count, drawn = options->sample_length - 1;
     double began = seconds_now();
     uint64_t generator = (uint64_t)options->seed + 1295; // the default seed gives llm.c's 1337
     int32_t *tokens = host_allocate((size_t)given + (size_t)drawn, sizeof *tokens);
     memcpy(tokens, job->prompt.tokens, (size_t)given * sizeof *tokens);
+    for (int t = 0; t < model->T; t++) model->host_order[t] = t;
+    model->ops->upload(model->a.positions, model->host_order, (size_t)model->T * sizeof(int32_t));
     // The model sees the tokens from `start` on, and has already been through the first `cached` of them.
     for (int count = given, start = given - min(given, model->T), cached = 0; count - given < drawn;
          count++) {
         // Positions are absolute, so a full window restarts from its later half.
         if (count - start > model->T) start = count - (model->T + 1) / 2, cached = 0;
         Span span = {1, count - start, cached};
-        model->ops->upload(model->tokens + cached, tokens + start + cached,
+        model->ops->upload(model->a.tokens + cached, tokens + start + cached,
                            (size_t)span_rows(span) * sizeof *tokens);
         forward(model, span);
         cached = model->recompute == RECOMPUTE_BLOCKS ? 0 : span.T; // then blocks share one qkv
@@ -389,9 +581,9 @@ static void sample(const GPT2 *model, const Job *job, const Options *options) {
     free(tokens);
 }
 
-static void dump_logits(const GPT2 *model, Batch batch, OutputFile *file) {
+static void dump_logits(const Model *model, Batch batch, OutputFile *file) {
     int N = model->B * model->T;
-    upload_batch(model, batch);
+    model_upload_batch(model, batch);
     forward(model, whole_batch(model));
     for (int first = 0; first < N; first += model->head_rows) {
         int rows = min(model->head_rows, N - first);
@@ -405,7 +597,8 @@ static void dump_logits(const GPT2 *model, Batch batch, OutputFile *file) {
 
 // llm.c's debug state, which llmhip parity compares with PyTorch: the first batch and its logits, then the
 // first step's loss and gradients.
-static void dump_state(const GPT2 *model, Job *job, const char *path) {
+static void dump_state(const Optimizer *optimizer, Job *job, const char *path) {
+    const Model *model = optimizer->model;
     OutputFile file = debug_state_create(path, job->B, job->T);
     size_t batch_bytes = (size_t)job->B * (size_t)job->T * sizeof(int32_t);
     Batch batch = loader_next(&job->train); // its slices lie end to end
@@ -416,11 +609,9 @@ static void dump_state(const GPT2 *model, Job *job, const char *path) {
         dump_logits(model, loader_next(&job->train), &file);
 
     loader_rewind(&job->train);
-    float loss = (float)download_results(model, compute_gradients(model, job)).loss;
+    float loss = (float)download_results(model, compute_gradients(optimizer, job)).loss;
     loader_rewind(&job->train);
-    output_write(&file, &loss, sizeof loss);
-    state_write_all(model, &file, model->grads, PRECISION_FP32);
-    debug_state_finish(&file);
+    debug_state_finish(&file, model, loss);
 }
 
 // ---- The loop
@@ -437,15 +628,16 @@ static bool should_skip(const Options *options, const StepSummary *s) {
 }
 
 // Returns false if the run is to stop after this step.
-static bool train_step(const GPT2 *model, Job *job, const Options *options, int step) {
+static bool train_step(const Optimizer *optimizer, Job *job, const Options *options, int step) {
+    const Model *model = optimizer->model;
     double start = seconds_now();
     float rate = learning_rate(&job->schedule, step, job->steps);
     bool may_skip = options->skip_loss || options->skip_norm; // then the update must wait for the results
     if (options->overfit) loader_rewind(&job->train);
     bool is_warm_up = step == job->first_step && step + 1 < job->steps;
     if (!is_warm_up) profile_begin_step();
-    int64_t targets = compute_gradients(model, job);
-    if (!may_skip) update(model, step, rate, options->weight_decay);
+    int64_t targets = compute_gradients(optimizer, job);
+    if (!may_skip) update(optimizer, step, rate, options->weight_decay);
     if (!options->overfit && step + 1 < job->steps) loader_prefetch(&job->train); // while the device works
     Results results = download_results(model, targets);
 
@@ -461,7 +653,7 @@ static bool train_step(const GPT2 *model, Job *job, const Options *options, int 
     if (job->steps_not_finite > (may_skip ? MOST_STEPS_NOT_FINITE : 0))
         fail_diverged(model, step + 1, isfinite(results.loss) ? "gradient norm" : "loss",
                       isfinite(results.loss) ? results.norm : results.loss);
-    if (may_skip && !should_skip(options, &summary)) update(model, step, rate, options->weight_decay);
+    if (may_skip && !should_skip(options, &summary)) update(optimizer, step, rate, options->weight_decay);
     profile_end_step();
     if (!job->health.first_loss && is_finite) job->health.first_loss = (float)results.loss;
     job->history.tokens += job->tokens_per_step;
@@ -472,7 +664,7 @@ static bool train_step(const GPT2 *model, Job *job, const Options *options, int 
 
 static bool is_multiple(int step, int every) { return every > 0 && step % every == 0; }
 
-static void validate(const GPT2 *model, Job *job, const Options *options, int step) {
+static void validate(const Model *model, Job *job, const Options *options, int step) {
     double loss = validation_loss(model, job);
     if (!isfinite(loss)) fail_diverged(model, step, "validation loss", loss);
     report_validation(step, loss);
@@ -483,7 +675,7 @@ static bool is_validated(const Job *job, const Options *options, int step) {
     return step == job->steps || is_multiple(step, options->val_every);
 }
 
-static void evaluate(const GPT2 *model, Job *job, const Options *options, int step) {
+static void evaluate(const Model *model, Job *job, const Options *options, int step) {
     bool last = step == job->steps, validates = is_validated(job, options, step);
     if (job->val_batches && validates) validate(model, job, options, step);
     if (job->hellaswag.count && validates && (last || step > 0))
@@ -493,23 +685,25 @@ static void evaluate(const GPT2 *model, Job *job, const Options *options, int st
 }
 
 // Returns the last step that was done. Saving comes before evaluating, so that nothing can lose the work.
-static int train(const GPT2 *model, Job *job, const Options *options) {
+static int train(Trainer *trainer, Job *job, const Options *options) {
+    const Model *model = &trainer->model;
     bool keeps_state = options->checkpoint_every || options->resume;
     stop_signals_defer(options->output);
     for (int step = job->first_step; step < job->steps;) {
         evaluate(model, job, options, step);
-        bool goes_on = train_step(model, job, options, step++), last = step == job->steps;
+        bool goes_on = train_step(&trainer->optimizer, job, options, step++), last = step == job->steps;
         if (is_multiple(step, options->gpu_status_every)) device_report_status();
         if (options->output && (last || !goes_on || is_multiple(step, options->checkpoint_every))) {
             double loss = loss_after_update(model, job, step);
-            if (keeps_state || !last) checkpoint_save(model, job, options, step, loss);
+            if (keeps_state || !last) checkpoint_save(trainer, job, options, step, loss);
         }
         if (goes_on || last) continue;
         if (options->keep_best) validate(model, job, options, step); // or best.bin might be the first model
         report_stopped(step);
         return step;
     }
-    if (options->output && (!keeps_state || job->steps == 0)) save_final_model(model, options, job->steps);
+    if (options->output && (!keeps_state || job->steps == 0))
+        save_final_model(model, job, options, job->steps);
     ranks_wait(); // a rank that a signal killed now would take rank 0 with it, in mid-save
     stop_signals_defer(false);
     evaluate(model, job, options, job->steps);
@@ -522,35 +716,40 @@ int main(int argc, char **argv) {
     report_configure(options.json, options.plan);
     if (options.demo && !options.has_llm_c_flag) report_briefly();
     if (options.self_test) return device_self_test(&options);
-    ranks_identify(&options);
+    job_take_rank(&options);
     bool owns_folder = options.output && ranks.rank == 0 && !options.plan;
     if (owns_folder) run_folder_claim(&options);
     int resumed_step = checkpoint_find(&options);
     Job job = job_open(&options, resumed_step < 0 ? 0 : resumed_step);
+    run_folder_choose_format(&job.config);
     Device device = device_open(&options);
     if (options.plan) return plan_print(&device, &job, &options);
     device_connect(&device, &job, &options);
     if (options.profile) device.ops = profile_wrap(device.ops);
 
-    GPT2 model = plan_and_allocate(&device, &job, &options);
+    Trainer trainer;
+    plan_and_allocate(&trainer, &device, &job, &options);
     bool resumes = resumed_step >= 0;
-    if (!resumes) state_start(&model, &options); // which may be refused, so it comes before any file is made
+    if (!resumes)
+        trainer_start(&trainer, options.model,
+                      (uint32_t)options.seed); // which may be refused, so it comes before any file is made
     if (owns_folder) run_folder_start(&options, &job.tokenizer, resumed_step, job.steps > job.first_step);
-    bool may_be_best = resumes && best_review(&model, &job, &options, validation_loss);
-    if (resumes) checkpoint_restore(&model, &job, &options);
+    bool may_be_best = resumes && best_review(&trainer, &job, &options, validation_loss);
+    if (resumes) checkpoint_restore(&trainer, &job, &options);
     report_start(&(RunSummary){device.ops, job.config, job.B, job.T, ranks.count, job.first_step, job.steps,
-                               job.tokens_per_step, model.arena.used, model.pinned.used});
-    if (options.dump_state) dump_state(&model, &job, options.dump_state);
+                               job.tokens_per_step, trainer.model.tensors.parameters, trainer.arena.used,
+                               trainer.pinned.used});
+    if (options.dump_state) dump_state(&trainer.optimizer, &job, options.dump_state);
     if (may_be_best && !is_validated(&job, &options, job.first_step))
-        validate(&model, &job, &options, job.first_step);
-    int last_step = train(&model, &job, &options);
+        validate(&trainer.model, &job, &options, job.first_step);
+    int last_step = train(&trainer, &job, &options);
     bool finished = last_step == job.steps;
     profile_report();
     report_end();
     if (options.demo && finished) demo_suggest_gpt2(argv[0]);
 
     ranks_close();
-    gpt2_free(&model);
+    trainer_free(&trainer);
     job_close(&job);
     bool was_planned = finished || (last_step == options.stop_at && !stop_signal());
     return was_planned ? 0 : 128 + (stop_signal() ? stop_signal() : SIGTERM);

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dev.bench_race import OURS, Contender, print_products, print_rates, race, take_turn
-from llmhip._errors import UserError
-from llmhip._model import Config
-from llmhip._shards import MAX_VOCAB, write_shard
-from llmhip._synthetic import random_tokens
+from llmhip._base.errors import UserError
+from llmhip._formats.model import Config
+from llmhip._formats.shards import write_shard
+from llmhip._parity.synthetic import random_tokens
 from llmhip._trainer import find_trainer, run_events, select, trainer_command
 
 GPT2_124M = Config(layers=12, channels=768, heads=12, vocab=50257, context=1024)
@@ -26,8 +26,9 @@ BUSY_LOAD = 0.7
 
 
 def model_config(descriptor: str) -> Config:
-    sizes = dict(pair.split("=") for pair in descriptor.split(","))
-    return Config(**{name: int(size) for name, size in sizes.items()})
+    if not (config := Config.from_descriptor(descriptor)).is_gpt2:
+        raise ValueError(descriptor)  # the peers run only GPT-2
+    return config
 
 
 def shape(text: str) -> tuple[int, int]:
@@ -74,7 +75,7 @@ class Bench:
     torch_device: str = "cpu"
 
     def ours(self, B: int, T: int, steps: int, *arguments: str) -> Contender:
-        write_shard(self.shard, random_tokens(min(self.model.vocab, MAX_VOCAB), steps * B * T + 1))
+        write_shard(self.shard, random_tokens(self.model.vocab, steps * B * T + 1))
         flags = {"-e": self.model.descriptor, "-i": self.shard, "-b": B, "-t": T, "-x": steps, "-l": 1e-4}
         machine = {"--device": self.device, "--threads": self.threads}
         return Contender(OURS, [*trainer_command(self.trainer, flags | machine), *arguments])

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dev.bench import count, model_config
-from llmhip._errors import UserError
-from llmhip._model import Config
+from llmhip._base.errors import UserError
+from llmhip._formats.model import Config
 from llmhip._prepare import Settings, prepare
 from llmhip._trainer import Event, find_trainer, run_events, select, trainer_command
 

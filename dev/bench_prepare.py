@@ -24,7 +24,7 @@ import zstandard
 from numpy.typing import NDArray
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from llmhip._hf_tokenizer import named_tokenizer
+from llmhip._models.hf_tokenizer import named_tokenizer
 from llmhip._prepare.tokenizing import CORES
 
 SUFFIXES = ["txt", "jsonl", "json", "csv", "parquet", "jsonl.gz", "jsonl.zst"]

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 from llmhip._trainer import Event, run_events, select
 
 ROOT = Path(__file__).resolve().parent.parent

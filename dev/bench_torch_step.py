@@ -9,8 +9,8 @@ import torch
 
 from dev.bench import model_config
 from dev.bench_torch import emit, end, milliseconds, start
-from llmhip._model import Tensor
-from llmhip._reference import Optimizer, forward, token_losses
+from llmhip._formats.model import Tensor
+from llmhip._parity.torch_model import Optimizer, forward, token_losses
 
 
 def initial_value(tensor: Tensor, device: torch.device) -> torch.Tensor:

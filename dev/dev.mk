@@ -26,7 +26,7 @@ COMMAND_families = $(EMU_FAMILIES)
 $(BUILD)/train_gpt2emu: $(TRAINER)
 $(BUILD)/op_server_emu: $(OP_SERVER)
 $(BUILD)/train_gpt2emu $(BUILD)/op_server_emu: $(EMULATED_KERNELS) $(BUILD)/emu/dev/emulator/open.o $(BUILD)/families.command
-$(BUILD)/emulator_probe: $(BUILD)/emu/tests/emulator_probe.o $(BUILD)/host/llmc/fail.o $(BUILD)/host/llmc/arena.o
+$(BUILD)/emulator_probe: $(BUILD)/emu/tests/kernels/emulator_probe.o $(BUILD)/host/llmc/base/fail.o $(BUILD)/host/llmc/base/arena.o
 $(BUILD)/train_gpt2emu $(BUILD)/op_server_emu $(BUILD)/emulator_probe: $(EMULATOR)
 	$(call link,$(CXX) -rdynamic)
 
@@ -34,10 +34,11 @@ $(BUILD)/rccl/librccl.so.1: dev/rccl_stand_in.c llmc/ranks/rccl_api.h
 	@mkdir -p $(@D) && echo "  link    $@"
 	$(Q)$(CC) -std=gnu11 -D_GNU_SOURCE -O2 $(WARNINGS) -shared -fPIC $< -o $@
 
-# ---- Fuzzing. tests/test_fuzzing.py makes the seeds and runs it.
+# ---- Fuzzing. tests/trainer/test_fuzzing.py makes the seeds and runs it.
 
-FUZZED := $(wildcard llmc/io/*.c) $(addprefix llmc/,checksum.c fail.c model.c options.c precision.c prompt.c random.c settings.c zscore.c ranks/ranks.c)
-$(BUILD)/fuzz_readers: dev/fuzz_readers.c $(FUZZED) $(wildcard llmc/*.h llmc/io/*.h)
+FUZZED := $(wildcard $(addprefix llmc/,base/*.c data/*.c formats/*.c model/*.c optim/zscore.c ranks/ranks.c report/report.c \
+    run/prompt.c run/settings.c))
+$(BUILD)/fuzz_readers: dev/fuzz_readers.c $(FUZZED) $(wildcard llmc/*.h llmc/*/*.h)
 	@mkdir -p $(@D) && echo "  link    $@"
 	$(Q)$(call LLVM_TOOL,clang) -std=gnu11 -D_GNU_SOURCE -Illmc -O1 -g $(WARNINGS) -fsanitize=fuzzer,address,undefined \
 	    -fno-sanitize-recover=all -ffunction-sections -fuse-ld=lld -Wl,--gc-sections $(filter %.c,$^) -lm -o $@ \
@@ -56,7 +57,7 @@ $(VENV)/installed: pyproject.toml
 # ---- Tests and linters
 
 LLVM_TOOL = $(or $(shell command -v $1-19),$1)
-C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* dev/amd/* tests,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
+C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* dev/amd/* tests/*,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
 
 test: $(VENV)/installed $(BUILD)/train_gpt2 $(BUILD)/train_gpt2emu
 	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(PYTEST_FLAGS)

@@ -5,13 +5,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "fail.h"
-#include "io/eval_file.h"
-#include "io/model_file.h"
-#include "io/report.h"
-#include "io/state_file.h"
-#include "prompt.h"
-#include "settings.h"
+#include "base/fail.h"
+#include "formats/eval_file.h"
+#include "formats/model_file.h"
+#include "formats/state_file.h"
+#include "report/report.h"
+#include "run/prompt.h"
+#include "run/settings.h"
 
 // ---- A reader that refuses a file leaks what it holds, so the linker wraps these to clear up after it.
 
@@ -47,7 +47,7 @@ int __wrap_fclose(FILE *stream) {
 
 // ---- The readers
 
-static char path[32];
+static char path[32], safetensors_path[64];
 enum { V = 257, T = 8 };
 
 static void read_shard(void *headerless) {
@@ -67,7 +67,17 @@ static void read_tokenizer(void *unused) {
     prompt_open(&(Options){.prompt = text}, &tokenizer, tokenizer.count);
 }
 
-static void read_model(void *unused) { model_file_read(path, NULL, unused); }
+static void check_weights(void *tensors, size_t offset, float *values, size_t count) {
+    (void)values;
+    if (offset + count > ((const Tensors *)tensors)->parameters) abort();
+}
+
+static void read_model(void *name) {
+    ModelFile file = model_file_open(name);
+    free(config_descriptor(&file.config));
+    model_file_read(name, check_weights, &file.tensors);
+    if (file.tokenizer_bytes) tokenizer_read_within(name, file.tokenizer_start, file.tokenizer_bytes);
+}
 
 static void read_eval(void *unused) {
     (void)unused;
@@ -76,16 +86,17 @@ static void read_eval(void *unused) {
     if (last.tokens[last.count - 1] >= V) abort();
 }
 
-static void check_piece(void *config, StateArray array, size_t offset, float *values, size_t count) {
-    (void)array, (void)values;
-    if (offset + count > model_parameter_count(config)) abort();
+static void check_piece(void *tensors, StateArray array, size_t offset, float *values, size_t count) {
+    (void)array;
+    check_weights(tensors, offset, values, count);
 }
 
 static void read_state(void *unused) {
     (void)unused;
-    Config config = {.max_T = 2, .V = 2, .Vp = 2, .L = 1, .NH = 1, .C = 2};
-    StateRecord record = state_file_read(path, &config);
-    state_file_read_arrays(path, &record, &config, check_piece, &config);
+    Config config = config_of_gpt2(2, 2, 2, 1, 1, 2);
+    Tensors tensors = tensors_of(&config);
+    StateRecord record = state_file_read(path, &tensors);
+    state_file_read_arrays(path, &record, &tensors, check_piece, &tensors);
     static const unsigned char text[40];
     Shards shards = shards_of_text(text, sizeof text);
     shards.is_one_text = false;
@@ -102,6 +113,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     static int file;
     if (!file) {
         snprintf(path, sizeof path, "/proc/self/fd/%d", file = memfd_create("input", 0));
+        snprintf(safetensors_path, sizeof safetensors_path, "input-%d.safetensors", getpid());
+        if (symlink(path, safetensors_path) != 0) abort(); // a model's format goes by its name
         report_configure(false, false);
     }
     if (ftruncate(file, 0) != 0 || pwrite(file, data, bytes, 0) != (ssize_t)bytes) abort();
@@ -110,12 +123,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     int32_t magic = 0;
     memcpy(&magic, data, bytes < sizeof magic ? bytes : sizeof magic);
     switch (magic) {
+    case MAGIC_WIDE_SHARD:
     case MAGIC_SHARD: free(attempt(read_shard, NULL)); break;
     case MAGIC_TOKENIZER: free(attempt(read_tokenizer, NULL)); break;
-    case MAGIC_MODEL: free(attempt(read_model, NULL)); break;
+    case MAGIC_MODEL: free(attempt(read_model, path)); break;
     case MAGIC_EVAL: free(attempt(read_eval, NULL)); break;
     case MAGIC_OPTIMIZER_STATE: free(attempt(read_state, NULL)); break;
-    default: free(attempt(read_shard, path));
+    default:
+        free(bytes > 8 && data[8] == '{' ? attempt(read_model, safetensors_path) : attempt(read_shard, path));
     }
     for (int i = 0; i < MOST_HELD; i++) {
         __real_free(blocks[i]);

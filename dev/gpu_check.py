@@ -16,10 +16,10 @@ from pathlib import Path
 
 import torch
 
-from llmhip._errors import UserError
-from llmhip._model import Config, Precision
-from llmhip._parity import Recipe, check_parity
-from llmhip._synthetic import random_model, random_tokens
+from llmhip._base.errors import UserError
+from llmhip._formats.model import Config, Precision
+from llmhip._parity.check import Recipe, check_parity
+from llmhip._parity.synthetic import random_model, random_tokens
 from llmhip._trainer import find_trainer
 
 PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32")

@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "fail.h"
+#include "base/fail.h"
 #include "ops.h"
 
 static const Backend *backend;

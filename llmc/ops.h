@@ -5,7 +5,9 @@
 // Operations run in order and may return before they finish. The same arguments give the same bits.
 // A gradient of parameters is overwritten, or added to if `accumulate` is set, so nothing needs zeroing.
 //
-// B sequences of T tokens, N rows (B * T, or fewer), C channels, NH heads, V vocabulary, Vp padded V.
+// B sequences of T tokens, N rows (B * T, or fewer), C channels, V vocabulary, Vp padded V.
+// NH heads of D channels share NKV heads of keys and values. A row of qkv is all queries, then all keys, then
+// all values: W = (NH + 2 * NKV) * D.
 #pragma once
 
 #include <stdbool.h>
@@ -17,72 +19,90 @@ extern "C" {
 #endif
 
 typedef enum { PRECISION_FP32, PRECISION_BF16 } Precision;
+typedef enum { ACTIVATION_GELU, ACTIVATION_SILU } Activation; // GELU is in the tanh form
 
 enum {
     MAX_CHANNELS = 16384,
-    MAX_HEAD_SIZE = 128,
+    MAX_HEAD_SIZE = 256,
     ATTENTION_PADDING = 128, // per-query statistics have T rounded up to this: Tp
     NO_TARGET = -1,          // a row that is not scored
 };
 
-// out[b, t] = wte[tokens[b, t]] + wpe[t]
+// out[n] = scale * wte[tokens[n]] + wpe[positions[n]]
 typedef struct {
-    void *out;             // (B, T, C)
-    const int32_t *tokens; // (B, T)
-    const void *wte, *wpe; // (V, C), (T, C)
-    int B, T, C;
+    void *out;                         // (N, C)
+    const int32_t *tokens, *positions; // (N)
+    const void *wte;                   // (V, C)
+    const void *wpe;                   // (positions, C) or NULL
+    int N, C;
+    float scale;
 } EmbeddingForward;
 
+// For either table: dtable[ids[n]] += scale * dout[n], in the order of n.
 typedef struct {
-    float *dwte;           // (V, C), always added to: the LM head, which shares it, has written it
-    float *dwpe;           // (T, C)
-    const void *dout;      // (B, T, C)
-    const int32_t *tokens; // (B * T)
-    const int32_t *order;  // (B * T) positions, sorted by token and then by position
-    int B, T, C;
-    bool accumulate;
+    float *dtable;        // always added to
+    const void *dout;     // (N, C)
+    const int32_t *ids;   // (N)
+    const int32_t *order; // (N) the rows, sorted by id and then by row
+    int N, C;
+    int frozen_id; // gets nothing; or -1
+    float scale;
 } EmbeddingBackward;
 
-// out = (inp - mean) * rstd * weight + bias, where rstd = 1 / sqrt(variance + 1e-5)
+// out = (inp - mean) * rstd * (offset + weight) + bias + residual, where rstd = 1 / sqrt(variance + epsilon).
+// With no `mean`, that counts as 0, which is RMSNorm.
 typedef struct {
-    void *out;                 // (N, C)
-    float *mean, *rstd;        // (N)
-    const void *inp;           // (N, C)
-    const void *weight, *bias; // (C)
+    void *out;            // (N, C)
+    float *mean;          // (N) or NULL
+    float *rstd;          // (N)
+    const void *inp;      // (N, C)
+    const void *weight;   // (C)
+    const void *bias;     // (C) or NULL
+    const void *residual; // (N, C) or NULL
     int N, C;
+    float epsilon, offset;
 } LayerNormForward;
 
 typedef struct {
-    void *dinp;               // (N, C)
-    float *dweight, *dbias;   // (C)
-    const void *dresidual;    // (N, C) added to dinp, and may be dinp; or NULL
-    const void *dout, *inp;   // (N, C)
-    const void *weight;       // (C)
-    const float *mean, *rstd; // (N)
+    void *dinp;             // (N, C)
+    float *dweight;         // (C)
+    float *dbias;           // (C) or NULL
+    const void *dresidual;  // (N, C) added to dinp, and may be dinp; or NULL
+    const void *dout, *inp; // (N, C)
+    const void *weight;     // (C)
+    const float *mean;      // (N) or NULL
+    const float *rstd;      // (N)
     int N, C;
+    float offset;
     bool accumulate;
 } LayerNormBackward;
 
-// out = inp @ weight^T + bias + residual, and gelu = GELU(out), in the tanh form
+// out = inp @ weight^T + bias + residual. Then activated = f(out), or with a gate, f(gate) * out.
 typedef struct {
     void *out;            // (N, OC)
-    void *gelu;           // (N, OC) or NULL
+    void *activated;      // (N, OC) or NULL
     const void *inp;      // (N, C)
     const void *weight;   // (OC, C)
     const void *bias;     // (OC) or NULL
     const void *residual; // (N, OC) or NULL
+    const void *gate;     // (N, OC) or NULL
     int N, C, OC;
+    int activation; // f, an Activation
 } LinearForward;
 
-// dinp = dout @ weight. Where the layer's input was GELU(pre_gelu), this goes on through the GELU, and can
-// restore that input on the way for the weight gradient.
+// dinp = dout @ weight + addend. Where the layer's input was f(pre) or f(gate) * pre, this goes on to the
+// gradients of pre and of the gate, and can restore that input on the way for the weight gradient.
 typedef struct {
-    void *dinp;           // (N, C)
-    void *gelu;           // (N, C) set to GELU(pre_gelu); or NULL
-    const void *dout;     // (N, OC)
-    const void *weight;   // (OC, C)
-    const void *pre_gelu; // (N, C) or NULL
+    void *dinp;         // (N, C)
+    void *dgate;        // (N, C), if there is a gate
+    void *activated;    // (N, C) set to the same bits as in linear_forward; or NULL
+    const void *dout;   // (N, OC)
+    const void *weight; // (OC, C)
+    const void *addend; // (N, C), which may be dinp; or NULL. Never with `pre`.
+    const void *pre;    // (N, C) or NULL
+    const void *gate;   // (N, C) or NULL
     int N, C, OC;
+    int activation;
 } LinearBackwardInput;
 
 // dweight = dout^T @ inp, and dbias = the sum of dout's rows
@@ -95,33 +115,66 @@ typedef struct {
     bool accumulate;
 } LinearBackwardWeight;
 
-// Causal softmax(Q K^T / sqrt(C / NH)) V for the queries from `first` on. Earlier rows of out stay as they
-// are, which makes qkv the cache when sampling.
+// In place, each head of the queries and keys goes through an RMSNorm if there are weights, and is then
+// turned if there is a table: channel i with channel i + D / 2, by the angle for i at the row's position. D
+// is even.
 typedef struct {
-    void *out;       // (B, T, C)
-    float *lse;      // (B, NH, Tp) log-sum-exp of the scores, in a form private to the back end
-    const void *qkv; // (B, T, 3, NH, C / NH)
-    int B, T, C, NH, first;
+    void *qkv;                       // (N, W)
+    void *raw;                       // (N, (NH + NKV) * D) keeps what was normed, if there are weights
+    const void *q_weight, *k_weight; // (D), or both NULL
+    const float *table;              // (positions, 2, D / 2) cosines and sines; or NULL
+    const int32_t *positions;        // (N)
+    int N, NH, NKV, D;
+    float epsilon, offset; // as for a layer norm
+} RotaryForward;
+
+typedef struct {
+    void *dqkv;                      // (N, W) in place
+    float *dq_weight, *dk_weight;    // (D), if there are weights
+    const void *raw;                 // likewise
+    const void *q_weight, *k_weight; // (D), or both NULL
+    const float *table;              // or NULL
+    const int32_t *positions;        // (N)
+    int N, NH, NKV, D;
+    float epsilon, offset;
+    bool accumulate;
+} RotaryBackward;
+
+// Causal softmax(cap(scale * Q K^T)) V for the queries from `first` on. Earlier rows of out stay as they are,
+// which makes qkv the cache when sampling. Query head h uses the keys and values of head h / (NH / NKV).
+//
+// cap(x) = soft_cap * tanh(x / soft_cap), or x if that is 0. A query sees the last `window` keys, its own
+// among them, or all if that is 0. It sees none before its document, whose first row has position 0. From one
+// row to the next, a position goes up by 1 or back to 0, and a sequence's first is 0.
+typedef struct {
+    void *out;                // (B, T, NH * D)
+    float *lse;               // (B, NH, Tp) log-sum-exp of the scores, in a form private to the back end
+    const void *qkv;          // (B, T, W)
+    const int32_t *positions; // (B, T)
+    int B, T, NH, NKV, D, window, first;
+    float scale, soft_cap;
 } AttentionForward;
 
 typedef struct {
-    void *dqkv;             // (B, T, 3 * C)
-    float *delta;           // (B, NH, Tp) scratch
-    const void *dout, *out; // (B, T, C)
-    const void *qkv;        // (B, T, 3 * C)
-    const float *lse;       // from attention_forward with first = 0
-    int B, T, C, NH;
+    void *dqkv;               // (B, T, W)
+    float *delta;             // (B, NH, Tp) scratch
+    const void *dout, *out;   // (B, T, NH * D)
+    const void *qkv;          // (B, T, W)
+    const float *lse;         // from attention_forward with first = 0
+    const int32_t *positions; // (B, T)
+    int B, T, NH, NKV, D, window;
+    float scale, soft_cap;
 } AttentionBackward;
 
-// losses = -log softmax(logits)[targets], over the first V columns. Unless dloss is 0, the logits become
-// their gradient, dloss * (softmax - one hot), with zeros in the padding. A row with NO_TARGET has a loss and
-// a gradient of 0.
+// losses = -log softmax(cap(logits))[targets], over the first V columns, with cap as for attention. Unless
+// dloss is 0, the logits become their gradient, times dloss, with zeros in the padding. A row with NO_TARGET
+// has a loss and a gradient of 0.
 typedef struct {
     void *logits;           // (N, Vp)
     float *losses;          // (N)
     const int32_t *targets; // (N)
     int N, V, Vp;
-    float dloss;
+    float dloss, soft_cap;
     bool accumulate; // of losses
 } CrossEntropy;
 
@@ -184,6 +237,8 @@ typedef struct {
     X(linear_forward, LinearForward)                \
     X(linear_backward_input, LinearBackwardInput)   \
     X(linear_backward_weight, LinearBackwardWeight) \
+    X(rotary_forward, RotaryForward)                \
+    X(rotary_backward, RotaryBackward)              \
     X(attention_forward, AttentionForward)          \
     X(attention_backward, AttentionBackward)        \
     X(cross_entropy, CrossEntropy)                  \

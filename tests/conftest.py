@@ -10,13 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.tiny_run import Run
+from tests.support.tiny_run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that the emulator plays
 
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
-collect_ignore = [] if os.environ.get("TINYGRAD") else ["test_machine_code.py"]
+collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_code.py"]
+
+torch.set_num_threads(1)  # each core has a worker, and more threads only spin
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -131,7 +133,4 @@ def tile_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def tiny(make, tmp_path):
     """Runs the CPU trainer on a tiny model."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more only spin, at this size
-    yield Run(make("build/train_gpt2"), tmp_path)
-    torch.set_num_threads(threads)
+    return Run(make("build/train_gpt2"), tmp_path)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dev.amd.disassembly import Instruction, disassemble, plain_names
 from dev.amd.targets import Target, find_target
-from llmhip._code_objects import Kernel, read_code_objects
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._diagnose.code_objects import Kernel, read_code_objects
 
 # On these, an aligned bf16 GEMM may issue only so many other instructions for each matrix instruction.
 TUNED_TARGETS = ("gfx1100", "gfx1201", "gfx942")

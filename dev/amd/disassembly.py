@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from llmhip._code_objects import CodeObject
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._diagnose.code_objects import CodeObject
 
 _LINE = re.compile(r"^[0-9a-f]+ <(.+)>:$|^\t(\S+) *(.*?) *// ([0-9A-F]+):((?: [0-9A-F]{8})+)", re.MULTILINE)
 

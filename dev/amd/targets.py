@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from llmhip._code_objects import Kernel
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._diagnose.code_objects import Kernel
 
 SIMDS = 4  # that share one pool of LDS: a compute unit on gfx9, a pair of them from gfx10 on
 

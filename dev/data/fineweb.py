@@ -5,18 +5,18 @@ from pathlib import Path
 
 import click
 
+from llmhip._base.errors import UserError
+from llmhip._base.files import staging
+from llmhip._base.own_files import OwnFiles
 from llmhip._cli.group import Command
-from llmhip._encoder import Encoder
-from llmhip._errors import UserError
-from llmhip._files import staging
-from llmhip._hf_tokenizer import named_tokenizer
-from llmhip._own_files import OwnFiles
+from llmhip._formats.shards import MAX_TOKENS, by_shard, stream_shard
+from llmhip._models.encoder import Encoder
+from llmhip._models.hf_tokenizer import named_tokenizer
 from llmhip._prepare import Settings, earlier_shards
 from llmhip._prepare.corpus import Corpus
 from llmhip._prepare.hub import download_files
 from llmhip._prepare.inputs import find_sources
 from llmhip._prepare.tokenizing import progress_bar, tokenize
-from llmhip._shards import MAX_TOKENS, by_shard, stream_shard
 
 KINDS = {"classic": ("HuggingFaceFW/fineweb", "fineweb"), "edu": ("HuggingFaceFW/fineweb-edu", "edu_fineweb")}
 

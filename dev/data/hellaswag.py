@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
+from llmhip._base.files import staging
+from llmhip._base.own_files import OwnFiles
 from llmhip._cli.group import Command
 from llmhip._cli.values import PATH
-from llmhip._eval_file import write_eval_file
-from llmhip._files import staging
-from llmhip._hellaswag import download_hellaswag, read_hellaswag
-from llmhip._hf_tokenizer import named_tokenizer
-from llmhip._own_files import OwnFiles
+from llmhip._formats.eval_file import write_eval_file
+from llmhip._models.hf_tokenizer import named_tokenizer
+from llmhip._prepare.hellaswag import download_hellaswag, read_hellaswag
 
 OUTPUT = Path(__file__).with_suffix("") / "hellaswag_val.bin"
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import click
 import numpy as np
 
+from llmhip._base.decoding import read_passages
+from llmhip._base.errors import UserError
+from llmhip._base.files import publish, staging
+from llmhip._base.own_files import OwnFiles
 from llmhip._cli.group import Command
 from llmhip._cli.values import PATH
-from llmhip._encoder import Encoder
-from llmhip._errors import UserError
-from llmhip._files import publish, staging
-from llmhip._hf_tokenizer import named_tokenizer
-from llmhip._own_files import OwnFiles
-from llmhip._shards import write_shard
-from llmhip._text import read_passages
+from llmhip._formats.shards import write_shard
+from llmhip._models.encoder import Encoder
+from llmhip._models.hf_tokenizer import named_tokenizer
 
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 FOLDER = Path(__file__).with_suffix("")

@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "../../llmc/fail.h"
+#include "../../llmc/base/fail.h"
 #include "emulator.h"
 
 namespace emulator {

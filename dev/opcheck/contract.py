@@ -35,6 +35,12 @@ def constant(name: str) -> int:
     return int(value)
 
 
+def enumerators(enum: str) -> list[str]:
+    """Of an enum that counts from 0."""
+    (body,) = re.findall(rf"typedef enum {{([^{{}}]*)}} {enum};", _source())
+    return re.findall(r"\w+", body)
+
+
 def pack(operation: str, arguments: Mapping[str, float]) -> bytes:
     """The operation's struct, given every one of its fields. Pointers are given as addresses."""
     fields = dict(_fields(operations()[operation]))

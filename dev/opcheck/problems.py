@@ -7,6 +7,7 @@ Names and shapes are those of llmc/ops.h. `dtype` is the back end's precision.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,53 +55,84 @@ def leaf(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.detach().to(dtype).requires_grad_()
 
 
-def gelu_of(x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")
+def cap(x: Tensor, soft_cap: float) -> Tensor:
+    return soft_cap * torch.tanh(x / soft_cap) if soft_cap else x
 
 
-def embed(tokens: Tensor, wte: Tensor, wpe: Tensor) -> Tensor:
-    return functional.embedding(tokens, wte) + wpe
+def embedding_forward(dtype: torch.dtype, N: int, C: int, V: int, T: int = 0, scale: float = 1.0) -> Problem:
+    """With a table of T positions, or none."""
+    tokens = torch.randint(V, (N,), dtype=torch.int32)
+    positions = torch.randint(max(T, 1), (N,), dtype=torch.int32)
+    wte, wpe = normal(dtype, V, C), normal(dtype, T, C) if T else None
 
+    def reference(t: torch.dtype) -> Tensors:
+        out = scale * functional.embedding(tokens, wte.to(t))
+        return {"out": out if wpe is None else out + functional.embedding(positions, wpe.to(t))}
 
-def embedding_forward(dtype: torch.dtype, B: int, T: int, C: int, V: int) -> Problem:
-    tokens = torch.randint(V, (B, T), dtype=torch.int32)
-    wte, wpe = normal(dtype, V, C), normal(dtype, T, C)
-    call: Arguments = dict(out=unwritten(dtype, B, T, C), tokens=tokens, wte=wte, wpe=wpe, B=B, T=T, C=C)
-    return Problem({"embedding_forward": call}, lambda t: {"out": embed(tokens, wte.to(t), wpe.to(t))}, C)
+    call: Arguments = dict(out=unwritten(dtype, N, C), tokens=tokens, positions=positions, wte=wte, wpe=wpe)
+    call.update(N=N, C=C, scale=scale)
+    return Problem({"embedding_forward": call}, reference, C)
 
 
 def embedding_backward(
-    dtype: torch.dtype, B: int, T: int, C: int, V: int, accumulate: bool = False
+    dtype: torch.dtype, N: int, C: int, V: int, scale: float = 1.0, frozen_id: int = -1
 ) -> Problem:
-    tokens = (torch.rand(B, T) ** 4 * V).int()  # a few tokens are very common, as in text
-    order = tokens.flatten().argsort(stable=True).int()
-    dout, dwte, dwpe = (normal(dtype, B, T, C), normal(FP32, V, C), accumulator(accumulate, T, C))
+    ids = (torch.rand(N) ** 4 * V).int()  # a few are very common, as in text
+    dout, dtable = normal(dtype, N, C), normal(FP32, V, C)
 
     def reference(t: torch.dtype) -> Tensors:
-        wte, wpe = leaf(torch.zeros(V, C), t), leaf(torch.zeros(T, C), t)
-        gradients = torch.autograd.grad(embed(tokens, wte, wpe), (wte, wpe), dout.to(t))
-        return {"dwte": accumulated(dwte, gradients[0]), "dwpe": accumulated(dwpe, gradients[1])}
+        table = leaf(torch.zeros(V, C), t)
+        out = scale * functional.embedding(ids, table, None if frozen_id < 0 else frozen_id)
+        return {"dtable": accumulated(dtable, torch.autograd.grad(out, table, dout.to(t))[0])}
 
-    call: Arguments = dict(dwte=dwte, dwpe=dwpe, dout=dout, tokens=tokens, order=order)
-    call.update(B=B, T=T, C=C, accumulate=accumulate)
+    call: Arguments = dict(dtable=dtable, dout=dout, ids=ids, order=ids.argsort(stable=True).int())
+    call.update(N=N, C=C, frozen_id=frozen_id, scale=scale)
     return Problem({"embedding_backward": call}, reference, C)
 
 
-def row_statistics(x: Tensor) -> Tensors:
+def row_statistics(x: Tensor, rms: bool, epsilon: float) -> Tensors:
+    if rms:
+        return {"rstd": (x.square().mean(1) + epsilon).rsqrt()}
     variance, mean = torch.var_mean(x, dim=1, correction=0)
-    return {"mean": mean, "rstd": (variance + 1e-5).rsqrt()}
+    return {"mean": mean, "rstd": (variance + epsilon).rsqrt()}
 
 
-def layernorm_forward(dtype: torch.dtype, N: int, C: int, mean: float = 0.5, std: float = 1.0) -> Problem:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """As Gemma's: in fp32 at least, and rounded once."""
+    wide = x.to(torch.promote_types(x.dtype, FP32))
+    normalized = wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (normalized * (offset + weight.to(wide.dtype))).to(x.dtype)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, rms: bool, epsilon: float, offset: float) -> Tensor:
+    if rms:
+        return rms_norm(x, weight, epsilon, offset) + bias
+    return functional.layer_norm(x, weight.shape, offset + weight, bias, epsilon)
+
+
+def layernorm_forward(
+    dtype: torch.dtype,
+    N: int,
+    C: int,
+    mean: float = 0.5,
+    std: float = 1.0,
+    rms: bool = False,
+    bias: bool = True,
+    residual: bool = False,
+    epsilon: float = 1e-5,
+    offset: float = 0.0,
+) -> Problem:
     inp = normal(dtype, N, C, mean=mean, std=std)
-    weight, bias = normal(dtype, C, mean=1.0, std=0.5), normal(dtype, C)
+    weight, b = normal(dtype, C, mean=1.0 - offset, std=0.5), normal(dtype, C) * bias
+    r = normal(dtype, N, C) if residual else None
 
     def reference(t: torch.dtype) -> Tensors:
-        out = functional.layer_norm(inp.to(t), (C,), weight.to(t), bias.to(t))
-        return {"out": out, **row_statistics(inp.double())}
+        out = layer_norm(inp.to(t), weight.to(t), b.to(t), rms, epsilon, offset)
+        return {"out": out if r is None else out + r.to(t), **row_statistics(inp.double(), rms, epsilon)}
 
-    call: Arguments = dict(out=unwritten(dtype, N, C), mean=unwritten(FP32, N), rstd=unwritten(FP32, N))
-    call.update(inp=inp, weight=weight, bias=bias, N=N, C=C)
+    call: Arguments = dict(out=unwritten(dtype, N, C), mean=None if rms else unwritten(FP32, N))
+    call.update(rstd=unwritten(FP32, N), inp=inp, weight=weight, bias=b if bias else None, residual=r)
+    call.update(N=N, C=C, epsilon=epsilon, offset=offset)
     return Problem({"layernorm_forward": call}, reference, C)
 
 
@@ -112,24 +144,39 @@ def layernorm_backward(
     residual: bool = False,
     in_place: bool = False,
     accumulate: bool = False,
+    rms: bool = False,
+    bias: bool = True,
+    offset: float = 0.0,
 ) -> Problem:
     inp, dout = normal(dtype, N, C, mean=mean, std=2.0), normal(dtype, N, C, mean=0.25)
-    weight = normal(dtype, C, mean=1.0, std=0.5)
+    weight, epsilon = normal(dtype, C, mean=1.0 - offset, std=0.5), 1e-5
     dresidual = normal(dtype, N, C) if residual else None
     dweight, dbias = accumulator(accumulate, C), accumulator(accumulate, C)
 
     def reference(t: torch.dtype) -> Tensors:
         x, w, b = leaf(inp, t), leaf(weight, t), leaf(torch.zeros(C), t)
-        dx, dw, db = torch.autograd.grad(functional.layer_norm(x, (C,), w, b), (x, w, b), dout.to(t))
-        dinp = dx if dresidual is None else dx + dresidual.to(t)
-        return {"dinp": dinp, "dweight": accumulated(dweight, dw), "dbias": accumulated(dbias, db)}
+        dx, dw, db = torch.autograd.grad(layer_norm(x, w, b, rms, epsilon, offset), (x, w, b), dout.to(t))
+        gradients = {
+            "dinp": dx if dresidual is None else dx + dresidual.to(t),
+            "dweight": accumulated(dweight, dw),
+        }
+        return gradients | ({"dbias": accumulated(dbias, db)} if bias else {})
 
-    call: Arguments = dict(
-        dinp=dresidual if in_place else unwritten(dtype, N, C), dweight=dweight, dbias=dbias
-    )
-    call.update(dresidual=dresidual, dout=dout, inp=inp, weight=weight, N=N, C=C, accumulate=accumulate)
-    call.update({name: value.float() for name, value in row_statistics(inp.double()).items()})
+    call: Arguments = dict(dinp=dresidual if in_place else unwritten(dtype, N, C), dweight=dweight)
+    call.update(dbias=dbias if bias else None, dresidual=dresidual, dout=dout, inp=inp, weight=weight)
+    call.update(mean=None, N=N, C=C, offset=offset, accumulate=accumulate)
+    call.update({name: value.float() for name, value in row_statistics(inp.double(), rms, epsilon).items()})
     return Problem({"layernorm_backward": call}, reference, C)
+
+
+def activate(activation: str, pre: Tensor, gate: Tensor | None) -> Tensor:
+    x = pre if gate is None else gate
+    out = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
+    return out if gate is None else out * pre
+
+
+def activation_code(activation: str) -> int:
+    return contract.enumerators("Activation").index(f"ACTIVATION_{activation.upper()}") if activation else 0
 
 
 def product_channels(width: int) -> int:
@@ -144,35 +191,58 @@ def linear_forward(
     OC: int,
     bias: bool = False,
     residual: bool = False,
-    gelu: bool = False,
+    activation: str = "",
+    gated: bool = False,
 ) -> Problem:
     inp, weight = normal(dtype, N, C), normal(dtype, OC, C, std=2 / math.sqrt(C))
     b = normal(dtype, OC) if bias else None
     r = normal(dtype, N, OC) if residual else None
+    gate = normal(dtype, N, OC, std=3.0) if gated else None
 
     def reference(t: torch.dtype) -> Tensors:
         out = functional.linear(inp.to(t), weight.to(t), None if b is None else b.to(t))
         out = out if r is None else out + r.to(t)
-        return {"out": out, "gelu": gelu_of(out)} if gelu else {"out": out}
+        if not activation:
+            return {"out": out}
+        return {"out": out, "activated": activate(activation, out, None if gate is None else gate.to(t))}
 
-    call: Arguments = dict(out=unwritten(dtype, N, OC), gelu=unwritten(dtype, N, OC) if gelu else None)
-    call.update(inp=inp, weight=weight, bias=b, residual=r, N=N, C=C, OC=OC)
+    call: Arguments = dict(
+        out=unwritten(dtype, N, OC), activated=unwritten(dtype, N, OC) if activation else None
+    )
+    call.update(inp=inp, weight=weight, bias=b, residual=r, gate=gate)
+    call.update(N=N, C=C, OC=OC, activation=activation_code(activation))
     return Problem({"linear_forward": call}, reference, product_channels(OC))
 
 
 def linear_backward_input(
-    dtype: torch.dtype, N: int, C: int, OC: int, pre_gelu: bool = False, gelu: bool = False
+    dtype: torch.dtype,
+    N: int,
+    C: int,
+    OC: int,
+    activation: str = "",
+    gated: bool = False,
+    restore: bool = False,
+    addend: bool = False,
+    in_place: bool = False,
 ) -> Problem:
-    dout, weight, inp = (normal(dtype, N, OC), normal(dtype, OC, C), normal(dtype, N, C, std=3.0))
+    dout, weight, pre = (normal(dtype, N, OC), normal(dtype, OC, C), normal(dtype, N, C, std=3.0))
+    gate = normal(dtype, N, C, std=3.0) if gated else None
+    added = normal(dtype, N, C, std=math.sqrt(OC)) if addend else None
 
     def reference(t: torch.dtype) -> Tensors:
-        x = leaf(inp, t)
-        out = functional.linear(gelu_of(x) if pre_gelu else x, weight.to(t))
-        (dinp,) = torch.autograd.grad(out, x, dout.to(t))
-        return {"dinp": dinp, "gelu": gelu_of(inp.to(t))} if gelu else {"dinp": dinp}
+        x, g = leaf(pre, t), None if gate is None else leaf(gate, t)
+        inp = activate(activation, x, g) if activation else x
+        leaves = {"dinp": x} if g is None else {"dinp": x, "dgate": g}
+        gradients = torch.autograd.grad(functional.linear(inp, weight.to(t)), [*leaves.values()], dout.to(t))
+        outputs = dict(zip(leaves, gradients, strict=True))
+        if added is not None:
+            outputs["dinp"] += added.to(t)
+        return outputs | ({"activated": inp} if restore else {})
 
-    call: Arguments = dict(dinp=unwritten(dtype, N, C), gelu=unwritten(dtype, N, C) if gelu else None)
-    call.update(dout=dout, weight=weight, pre_gelu=inp if pre_gelu else None, N=N, C=C, OC=OC)
+    call: Arguments = dict(dinp=added if in_place else unwritten(dtype, N, C), dout=dout, weight=weight)
+    call.update(dgate=unwritten(dtype, N, C) if gated else None, gate=gate, addend=added)
+    call.update(activated=unwritten(dtype, N, C) if restore else None, pre=pre if activation else None)
+    call.update(N=N, C=C, OC=OC, activation=activation_code(activation))
     return Problem({"linear_backward_input": call}, reference, product_channels(C))
 
 
@@ -192,46 +262,178 @@ def linear_backward_weight(
     return Problem({"linear_backward_weight": call}, reference, product_channels(OC))
 
 
-def attend(qkv: Tensor, NH: int) -> Tensor:
-    q, k, v = torch.unflatten(qkv, 2, (3, NH, -1)).permute(2, 0, 3, 1, 4)
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+def document_positions(B: int, T: int, document: int) -> Tensor:
+    """Of documents that are this long on average, or of one for each sequence."""
+    rows = torch.arange(T).expand(B, T)
+    starts = torch.rand(B, T) * document < 1 if document else torch.zeros(B, T, dtype=torch.bool)
+    return (rows - (rows * starts).cummax(1).values).int()
 
 
-def query_statistics(B: int, T: int, NH: int) -> Tensor:
-    return unwritten(FP32, B, NH, T + -T % contract.constant("ATTENTION_PADDING"))
+@dataclass(frozen=True)
+class Rotation:
+    """What rotary_forward and rotary_backward share."""
+
+    arguments: Arguments
+    weights: list[Tensor]
+    apply: Callable[[Tensor, Sequence[Tensor]], Tensor]  # to qkv, with the weights
 
 
-def attention_forward(
-    dtype: torch.dtype, B: int, T: int, C: int, NH: int, first: int = 0, std: float = 1.0
-) -> Problem:
-    qkv, out, lse = (
-        normal(dtype, B, T, 3 * C, std=std),
-        unwritten(dtype, B, T, C),
-        query_statistics(B, T, NH),
+def rotation(
+    dtype: torch.dtype, N: int, NH: int, NKV: int, D: int, normed: bool, turned: bool, offset: float
+) -> Rotation:
+    positions, epsilon = document_positions(1, N, 20)[0], 0.01
+    angles = torch.arange(N).outer(100 ** -torch.linspace(0, 1, D // 2))
+    table = torch.stack([angles.cos(), angles.sin()], 1)
+    weights = [normal(dtype, D, mean=1.0 - offset, std=0.5) for _ in range(2 * normed)]
+
+    def apply(qkv: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        *heads, values = qkv.view(N, -1, D).split_with_sizes([NH, NKV, NKV], 1)
+        if normed:
+            heads = [rms_norm(x, weight, epsilon, offset) for x, weight in zip(heads, weights, strict=True)]
+        x, y = torch.cat(heads, 1).chunk(2, 2)
+        if turned:
+            cos, sin = table[positions].to(qkv.dtype).chunk(2, 1)
+            x, y = x * cos - y * sin, y * cos + x * sin
+        return torch.cat([torch.cat([x, y], 2), values], 1).flatten(1)
+
+    arguments: Arguments = dict(
+        table=table if turned else None, positions=positions, N=N, NH=NH, NKV=NKV, D=D
     )
-    out[:, :first] = normal(dtype, B, first, C, std=0.1)
+    arguments.update(q_weight=weights[0] if normed else None, k_weight=weights[1] if normed else None)
+    arguments.update(epsilon=epsilon, offset=offset)
+    return Rotation(arguments, weights, apply)
+
+
+def rotary_forward(
+    dtype: torch.dtype,
+    N: int,
+    NH: int,
+    NKV: int,
+    D: int,
+    normed: bool = False,
+    turned: bool = True,
+    offset: float = 0.0,
+) -> Problem:
+    shared = rotation(dtype, N, NH, NKV, D, normed, turned, offset)
+    qkv = normal(dtype, N, (NH + 2 * NKV) * D, mean=0.1, std=0.5)
 
     def reference(t: torch.dtype) -> Tensors:
-        return {"out": torch.cat([out[:, :first].to(t), attend(qkv.to(t), NH)[:, first:]], dim=1)}
+        out = shared.apply(qkv.to(t), [weight.to(t) for weight in shared.weights])
+        return {"qkv": out} | ({"raw": qkv[:, : (NH + NKV) * D].to(t)} if normed else {})
 
-    call: Arguments = dict(out=out, lse=lse, qkv=qkv, B=B, T=T, C=C, NH=NH, first=first)
-    return Problem({"attention_forward": call}, reference, C, scratch=[lse])
+    raw = unwritten(dtype, N, (NH + NKV) * D) if normed else None
+    return Problem({"rotary_forward": dict(shared.arguments, qkv=qkv, raw=raw)}, reference)
 
 
-def attention_backward(dtype: torch.dtype, B: int, T: int, C: int, NH: int, std: float = 1.0) -> Problem:
-    qkv, dout, out = (normal(dtype, B, T, 3 * C, std=std), normal(dtype, B, T, C), unwritten(dtype, B, T, C))
-    lse, delta = query_statistics(B, T, NH), query_statistics(B, T, NH)
+def rotary_backward(
+    dtype: torch.dtype,
+    N: int,
+    NH: int,
+    NKV: int,
+    D: int,
+    normed: bool = False,
+    turned: bool = True,
+    offset: float = 0.0,
+    accumulate: bool = False,
+) -> Problem:
+    """In the smallest workspace, since a model's C may be less than its D."""
+    shared, W = rotation(dtype, N, NH, NKV, D, normed, turned, offset), (NH + 2 * NKV) * D
+    qkv, dqkv = normal(dtype, N, W, mean=0.1, std=0.5), normal(dtype, N, W, mean=0.25)
+    dweights = {name: accumulator(accumulate, D) for name in ["dq_weight", "dk_weight"] * normed}
+
+    def reference(t: torch.dtype) -> Tensors:
+        x, weights = leaf(qkv, t), [leaf(weight, t) for weight in shared.weights]
+        dx, *sums = torch.autograd.grad(shared.apply(x, weights), [x, *weights], dqkv.to(t))
+        return {"dqkv": dx} | {
+            name: accumulated(dweights[name], dw) for name, dw in zip(dweights, sums, strict=True)
+        }
+
+    call: Arguments = dict(shared.arguments, dqkv=dqkv, dq_weight=None, dk_weight=None, accumulate=accumulate)
+    call.update(dweights, raw=qkv[:, : (NH + NKV) * D].clone() if normed else None)
+    return Problem({"rotary_backward": call}, reference)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The options of both attention problems."""
+
+    B: int
+    T: int
+    NH: int
+    D: int
+    group: int = 1  # query heads to a head of keys
+    window: int = 0
+    document: int = 0  # as for document_positions
+    sharpness: float = 1.0  # the scale, in units of the usual one
+    soft_cap: float = 0.0
+    std: float = 1.0
+
+    @property
+    def NKV(self) -> int:
+        return self.NH // self.group
+
+    @property
+    def scale(self) -> float:
+        return self.sharpness / math.sqrt(self.D)
+
+    def statistics(self) -> Tensor:
+        return unwritten(FP32, self.B, self.NH, self.T + -self.T % contract.constant("ATTENTION_PADDING"))
+
+    def tensors(self, dtype: torch.dtype) -> Tensors:
+        return dict(
+            qkv=normal(dtype, self.B, self.T, (self.NH + 2 * self.NKV) * self.D, std=self.std),
+            positions=document_positions(self.B, self.T, self.document),
+            out=unwritten(dtype, self.B, self.T, self.NH * self.D),
+            lse=self.statistics(),
+        )
+
+    def arguments(self, tensors: Tensors) -> Arguments:
+        names = ["B", "T", "NH", "NKV", "D", "window", "scale", "soft_cap"]
+        return {**tensors, **{name: getattr(self, name) for name in names}}
+
+    def attend(self, qkv: Tensor, positions: Tensor) -> Tensor:
+        heads = torch.unflatten(qkv, 2, (-1, self.D)).transpose(1, 2)
+        q, k, v = heads.split_with_sizes([self.NH, self.NKV, self.NKV], 1)
+        k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
+        distance = torch.arange(self.T)[:, None] - torch.arange(self.T)
+        seen = (
+            (distance >= 0) & (distance < (self.window or self.T)) & (distance <= positions[:, None, :, None])
+        )
+        if self.soft_cap:  # which PyTorch's fused attention lacks
+            out = cap(q @ k.mT * self.scale, self.soft_cap).masked_fill(~seen, -math.inf).softmax(-1) @ v
+        else:
+            out = functional.scaled_dot_product_attention(q, k, v, seen, scale=self.scale)
+        return out.transpose(1, 2).flatten(2)
+
+
+def attention_forward(dtype: torch.dtype, first: int = 0, **options: Any) -> Problem:
+    attention = Attention(**options)
+    tensors = attention.tensors(dtype)
+    earlier = tensors["out"][:, :first].normal_(std=0.1)
+
+    def reference(t: torch.dtype) -> Tensors:
+        out = attention.attend(tensors["qkv"].to(t), tensors["positions"])
+        return {"out": torch.cat([earlier.to(t), out[:, first:]], dim=1)}
+
+    call = dict(attention.arguments(tensors), first=first)
+    return Problem({"attention_forward": call}, reference, scratch=[tensors["lse"]])
+
+
+def attention_backward(dtype: torch.dtype, **options: Any) -> Problem:
+    attention = Attention(**options)
+    tensors, delta = attention.tensors(dtype), attention.statistics()
+    qkv, out, shared = tensors["qkv"], tensors["out"], attention.arguments(tensors)
+    dout = normal(dtype, *out.shape)
 
     def reference(t: torch.dtype) -> Tensors:
         x = leaf(qkv, t)
-        return {"dqkv": torch.autograd.grad(attend(x, NH), x, dout.to(t))[0]}
+        return {"dqkv": torch.autograd.grad(attention.attend(x, tensors["positions"]), x, dout.to(t))[0]}
 
-    shared: Arguments = dict(out=out, lse=lse, qkv=qkv, B=B, T=T, C=C, NH=NH)
     calls: dict[str, Arguments] = {
         "attention_forward": dict(shared, first=0),
-        "attention_backward": dict(shared, dqkv=unwritten(dtype, B, T, 3 * C), delta=delta, dout=dout),
+        "attention_backward": dict(shared, dqkv=unwritten(dtype, *qkv.shape), delta=delta, dout=dout),
     }
-    return Problem(calls, reference, C, scratch=[out, lse, delta])
+    return Problem(calls, reference, scratch=[out, tensors["lse"], delta])
 
 
 def cross_entropy(
@@ -244,6 +446,7 @@ def cross_entropy(
     accumulate: bool = False,
     peak: float = 0.0,
     unscored: bool = False,
+    soft_cap: float = 0.0,
 ) -> Problem:
     logits, losses = unwritten(dtype, N, Vp), accumulator(accumulate, N)
     logits[:, :V] = normal(dtype, N, V, mean=mean, std=2.0)
@@ -256,12 +459,14 @@ def cross_entropy(
 
     def reference(t: torch.dtype) -> Tensors:
         x = leaf(logits, t)
-        loss = functional.cross_entropy(x[:, :V], targets.long(), reduction="none", ignore_index=-1)
-        gradient = {"logits": torch.autograd.grad(dloss * loss.sum(), x)[0]} if dloss else {}
-        return {"losses": accumulated(losses, loss), **gradient}
+        loss = functional.cross_entropy(
+            cap(x[:, :V], soft_cap), targets.long(), reduction="none", ignore_index=-1
+        )
+        dlogits = {"logits": torch.autograd.grad(dloss * loss.sum(), x)[0]} if dloss else {}
+        return {"losses": accumulated(losses, loss), **dlogits}
 
     call: Arguments = dict(logits=logits, losses=losses, targets=targets, N=N, V=V, Vp=Vp)
-    call.update(dloss=dloss, accumulate=accumulate)
+    call.update(dloss=dloss, soft_cap=soft_cap, accumulate=accumulate)
     return Problem({"cross_entropy": call}, reference)
 
 

@@ -1,6 +1,8 @@
 // Attention, forward: a block of queries meets each block of keys in turn, under a running softmax.
 #pragma once
 
+#include <float.h>
+
 #include "attention.h"
 
 typedef struct {
@@ -41,38 +43,40 @@ static void update_softmax(ForwardScratch *s, Head head, Index strip, Index quer
 // Queries [first, end) of a head.
 static void attend(const AttentionForward *op, Head head, Index first, Index end) {
     ForwardScratch *s = thread_scratch();
-    Index C = op->C, size = head.size, padded = head.padded_size, count = end - first;
-    Matrix qkv = by_rows((const float *)op->qkv + head.qkv, 3 * C);
+    Index W = head.qkv_width, size = head.size, padded = head.padded_size, count = end - first;
+    const float *qkv = op->qkv;
+    Matrix k = by_rows(qkv + head.k, W), v = by_rows(qkv + head.v, W);
 
     for (Index strip = 0; strip < count; strip += STRIP)
-        pack(s->q + strip * size, STRIP, by_columns(from(qkv, first + strip, 0).data, 3 * C), size,
+        pack(s->q + strip * size, STRIP, by_columns(qkv + head.q + (first + strip) * W, W), size,
              min(count - strip, STRIP));
-    for (Index q = 0; q < round_up(count, LANES); q++) s->peak[q] = -INFINITY, s->total[q] = 0;
+    // The peak is finite, since a query may see nothing of its first blocks.
+    for (Index q = 0; q < round_up(count, LANES); q++) s->peak[q] = -FLT_MAX, s->total[q] = 0;
     memset(s->out, 0, sizeof(float) * (size_t)(round_up(count, TILE_ROWS) * padded));
 
-    for (Index key = 0; key < end; key += SPAN) {
+    for (Index key = first_key(&head, first) / SPAN * SPAN; key < end; key += SPAN) {
         Index span = min(end - key, SPAN);
-        pack(s->k, padded, from(qkv, key, C), span, size);
-        pack(s->v, padded, from(qkv, key, 2 * C), span, size);
+        pack(s->k, padded, from(k, key, 0), span, size);
+        pack(s->v, padded, from(v, key, 0), span, size);
         for (Index strip = 0; strip < count; strip += STRIP) {
-            Index queries = min(count - strip, STRIP), lead = first + strip - key,
-                  keys = min(lead + queries, span);
+            Index t = first + strip, queries = min(count - strip, STRIP), skip = unseen_keys(&head, t, key);
+            Index keys = min(t + queries - key, span) - skip;
             if (keys <= 0) continue;
             Index next = key + SPAN + strip,
                   rows = min(end - next, STRIP); // this strip's share of the next keys
-            multiply((Product){s->scores, by_rows(s->k, padded), s->q + strip * size, STRIP, keys, queries,
-                               size, false},
-                     prefetcher(qkv, next, C, rows, size));
-            mask_scores(s->scores, keys, queries, lead);
+            multiply((Product){s->scores, by_rows(s->k + skip * padded, padded), s->q + strip * size, STRIP,
+                               keys, queries, size, false},
+                     prefetcher(k, next, 0, rows, size));
+            finish_scores(s->scores, &head, key + skip, keys, t, queries);
             update_softmax(s, head, strip, queries, keys);
-            multiply((Product){s->out + strip * padded, by_columns(s->scores, STRIP), s->v, padded, queries,
-                               size, keys, true},
-                     prefetcher(qkv, next, 2 * C, rows, size));
+            multiply((Product){s->out + strip * padded, by_columns(s->scores, STRIP), s->v + skip * padded,
+                               padded, queries, size, keys, true},
+                     prefetcher(v, next, 0, rows, size));
         }
     }
 
     for (Index q = 0; q < count; q++) {
-        float *out = (float *)op->out + head.out + (first + q) * C, scale = 1 / s->total[q];
+        float *out = (float *)op->out + head.out + (first + q) * head.out_width, scale = 1 / s->total[q];
         for (Index d = 0; d < size; d += LANES)
             store_up_to(out + d, load(s->out + q * padded + d) * scale, size - d);
         op->lse[head.statistics + first + q] = s->peak[q] + log2f(s->total[q]);
@@ -82,21 +86,23 @@ static void attend(const AttentionForward *op, Head head, Index first, Index end
 // The last query alone, as when sampling. It uses each key once, so it reads them where they lie.
 static void attend_last(const AttentionForward *op, Head head) {
     enum { KEYS_AHEAD = 8 };
-    Index T = op->T, C = op->C, size = head.size;
-    Matrix qkv = by_rows((const float *)op->qkv + head.qkv, 3 * C);
+    Index T = op->T, W = head.qkv_width, size = head.size;
+    const float *qkv = op->qkv, *q = qkv + head.q + (T - 1) * W;
     Vec out[MAX_HEAD_SIZE / LANES] = {0};
     float peak = -INFINITY, total = 0;
-    for (Index first = 0; first < T; first += LANES) {
+    for (Index first = first_key(&head, T - 1); first < T; first += LANES) {
+        const float *k = qkv + head.k + first * W, *v = qkv + head.v + first * W;
         Index keys = min(T - first, LANES);
-        Vec scores = broadcast(-INFINITY);
+        Vec scores = {0};
         for (Index key = 0; key < keys; key++) {
-            const float *k = from(qkv, first + key, C).data;
             for (Index d = 0; d < size; d += LINE_FLOATS) {
-                prefetch(k, KEYS_AHEAD * qkv.row_stride + d);
-                prefetch(k, KEYS_AHEAD * qkv.row_stride + C + d); // the value
+                prefetch(k, (key + KEYS_AHEAD) * W + d);
+                prefetch(v, (key + KEYS_AHEAD) * W + d);
             }
-            scores[key] = dot(from(qkv, T - 1, 0).data, k, size) * head.scale * LOG2_E;
+            scores[key] = dot(q, k + key * W, size);
         }
+        if (head.limit != 0) scores = cap(scores, head.limit);
+        scores = blend(first_lanes(keys), scores * head.scale * LOG2_E, broadcast(-INFINITY));
         float old_peak = peak;
         peak = max_lane(maximum(broadcast(old_peak), scores));
         Vec weights = power_of_two(scores - peak), decay = power_of_two(broadcast(old_peak - peak));
@@ -104,12 +110,13 @@ static void attend_last(const AttentionForward *op, Head head) {
         for (Index d = 0; d < size; d += LANES) {
             Vec sum = out[d / LANES] * decay;
             for (Index key = 0; key < keys; key++)
-                sum += weights[key] * load_up_to(from(qkv, first + key, 2 * C + d).data, size - d);
+                sum += weights[key] * load_up_to(v + key * W + d, size - d);
             out[d / LANES] = sum;
         }
     }
     for (Index d = 0; d < size; d += LANES)
-        store_up_to((float *)op->out + head.out + (T - 1) * C + d, out[d / LANES] / total, size - d);
+        store_up_to((float *)op->out + head.out + (T - 1) * head.out_width + d, out[d / LANES] / total,
+                    size - d);
     op->lse[head.statistics + T - 1] = peak + log2f(total);
 }
 
@@ -125,7 +132,7 @@ static void attend_blocks(const void *context, int begin, int end) {
     for (Index item = begin; item < end; item++) {
         Index turn = item % cut->blocks, block = turn % 2 ? turn / 2 : cut->blocks - 1 - turn / 2;
         Index first = op->first + block * cut->queries;
-        Head head = find_head(item / cut->blocks, op->T, op->C, op->NH);
+        Head head = find_head(op, item / cut->blocks);
         if (op->first == op->T - 1)
             attend_last(op, head);
         else

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "clock.h"
-#include "fail.h"
+#include "../base/clock.h"
+#include "../base/fail.h"
 #include "isa.h"
 #include "ops.h"
 #include "pool.h"
@@ -57,7 +57,8 @@ static void zero(void *memory, size_t bytes) { memset(memory, 0, bytes); }
 static void copy(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 
 static size_t workspace_bytes(int C) {
-    return (size_t)pool_threads() * THREAD_SCRATCH_BYTES + sizeof(float) * MAX_PARTS * 2 * (size_t)C;
+    size_t width = (size_t)(C > MAX_HEAD_SIZE ? C : MAX_HEAD_SIZE);
+    return (size_t)pool_threads() * THREAD_SCRATCH_BYTES + sizeof(float) * MAX_PARTS * 2 * width;
 }
 
 static void use_workspace(void *workspace, size_t bytes) {

@@ -3,14 +3,22 @@
 
 #include <math.h>
 
-#include "exponential.h"
 #include "ops.h"
 #include "pool.h"
+#include "soft_cap.h"
+
+// Logits after any cap. Lanes past the first `count` are minus infinity.
+INLINE Vec load_logits(const float *logits, Index count, float soft_cap) {
+    if (soft_cap == 0) return load_padded(logits, count, -INFINITY);
+    return blend(first_lanes(count), cap(load_up_to(logits, count), soft_cap), broadcast(-INFINITY));
+}
 
 static void cross_entropy_rows(const void *context, int begin, int end) {
     const CrossEntropy *op = context;
     Index V = op->V, Vp = op->Vp;
-    bool backward = op->dloss != 0;
+    float soft_cap = op->soft_cap;
+    // The exponentials are kept for the gradient, unless that needs the logits again for the cap's slope.
+    bool backward = op->dloss != 0, keep = backward && soft_cap == 0;
     for (Index n = begin; n < end; n++) {
         float *logits = (float *)op->logits + n * Vp;
         if (op->targets[n] == NO_TARGET) {
@@ -18,28 +26,37 @@ static void cross_entropy_rows(const void *context, int begin, int end) {
             if (backward) memset(logits, 0, sizeof(float) * (size_t)Vp);
             continue;
         }
-        float target_logit = logits[op->targets[n]];
+        float target_logit = load_logits(logits + op->targets[n], 1, soft_cap)[0];
 
         Vec peaks = broadcast(-INFINITY), sums = {0};
         for (Index i = 0; i < V; i += LANES)
             peaks = maximum(peaks, load_padded(logits + i, V - i, -INFINITY));
-        float peak = max_lane(peaks);
+        float peak = max_lane(soft_cap == 0 ? peaks : cap(peaks, soft_cap));
         double total = 0; // one long fp32 sum would drop the smallest terms
         for (Index i = 0; i < V; i += LANES) {
             prefetch(logits, Vp + i); // the next row arrives during the arithmetic
-            Vec e = power_of_two((load_padded(logits + i, V - i, -INFINITY) - peak) * LOG2_E);
+            Vec e = power_of_two((load_logits(logits + i, V - i, soft_cap) - peak) * LOG2_E);
             sums += e;
             if (i / LANES % 16 == 0) total += sum_lanes(sums), sums = (Vec){0};
-            if (backward) store_up_to(logits + i, e, V - i);
+            if (keep) store_up_to(logits + i, e, V - i);
         }
         float sum = (float)(total + sum_lanes(sums)), loss = logf(sum) + (peak - target_logit);
         op->losses[n] = op->accumulate ? op->losses[n] + loss : loss;
         if (!backward) continue;
 
         float scale = op->dloss / sum;
-        for (Index i = 0; i < V; i += LANES)
-            store_up_to(logits + i, load_up_to(logits + i, V - i) * scale, V - i);
-        logits[op->targets[n]] -= op->dloss;
+        if (keep) {
+            for (Index i = 0; i < V; i += LANES)
+                store_up_to(logits + i, load_up_to(logits + i, V - i) * scale, V - i);
+            logits[op->targets[n]] -= op->dloss;
+        } else {
+            for (Index i = 0; i < V; i += LANES) {
+                Vec x = load_logits(logits + i, V - i, soft_cap);
+                store_up_to(logits + i, power_of_two((x - peak) * LOG2_E) * scale * cap_slope(x, soft_cap),
+                            V - i);
+            }
+            logits[op->targets[n]] -= op->dloss * cap_slope(broadcast(target_logit), soft_cap)[0];
+        }
         memset(logits + V, 0, sizeof(float) * (size_t)(Vp - V));
     }
 }

@@ -9,5 +9,5 @@ void use_avx512_kernels(Backend *backend);
 void use_neon_kernels(Backend *backend);
 
 // A sum over rows is cut into at most this many parts, whatever the number of threads, and the parts are
-// added in order. Each has 2 * C floats of shared scratch, and at least one double.
+// added in order. Each has two rows of shared scratch, as wide as C or as the widest head.
 enum { MAX_PARTS = 256 };

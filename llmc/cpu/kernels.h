@@ -16,6 +16,7 @@
 #include "linear.h"
 #include "muon.h"
 #include "optimizer.h"
+#include "rotary.h"
 
 void USE_KERNELS(Backend *backend) {
 #define USE_KERNEL(name, Arguments) backend->name = name;

@@ -1,7 +1,7 @@
 // The three products of a linear layer.
 #pragma once
 
-#include "gelu.h"
+#include "activation.h"
 #include "gemm.h"
 #include "ops.h"
 
@@ -44,7 +44,14 @@ static void linear_forward(const LinearForward *op) {
         parallel_for((int)ceil_div(op->OC, WEIGHT_STREAMS), multiply_few_rows, &g);
     else
         gemm(&g);
-    if (op->gelu) gelu(&(Gelu){.inp = op->out, .out = op->gelu, .count = g.M * g.N});
+    if (!op->activated) return;
+    activate(&(Activate){
+        .f = curve_of(op->activation),
+        .pre = op->out,
+        .gate = op->gate,
+        .out = op->activated,
+        .count = g.M * g.N,
+    });
 }
 
 static void linear_backward_input(const LinearBackwardInput *op) {
@@ -55,8 +62,18 @@ static void linear_backward_input(const LinearBackwardInput *op) {
         .M = op->N,
         .N = op->C,
         .K = op->OC,
+        .addend = op->addend,
     });
-    if (op->pre_gelu) gelu(&(Gelu){op->pre_gelu, op->gelu, op->dinp, (Index)op->N * op->C});
+    if (!op->pre) return;
+    activate(&(Activate){
+        .f = curve_of(op->activation),
+        .pre = op->pre,
+        .gate = op->gate,
+        .out = op->activated,
+        .gradient = op->dinp,
+        .dgate = op->dgate,
+        .count = (Index)op->N * op->C,
+    });
 }
 
 static void linear_backward_weight(const LinearBackwardWeight *op) {

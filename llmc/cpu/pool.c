@@ -9,8 +9,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "fail.h"
-#include "host_limits.h"
+#include "../base/fail.h"
+#include "../machine/host_limits.h"
 
 // Long enough to bridge the gap between two loops, and short next to a time slice.
 enum { SPIN_NANOSECONDS = 200 * 1000 };

@@ -1,7 +1,7 @@
 // Takes the GPU back end's place in a binary built without one: train_gpt2, or a train_gpt2amd for which
 // there was NO_HIP_COMPILER.
-#include "../gpu_failure.h"
-#include "../machine.h"
+#include "../machine/gpu_failure.h"
+#include "../machine/machine.h"
 #include "../ops.h"
 
 const Backend *gpu_open(int index, Precision precision) {

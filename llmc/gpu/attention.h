@@ -7,11 +7,13 @@
 #pragma once
 
 #include "launch.h"
+#include "soft_cap.h"
 #include "tile.h"
 
 namespace gpu {
 
 constexpr int RESIDENT = ATTENTION_PADDING;
+constexpr int NARROW_SLAB = 128; // see Head::SLAB
 enum Section { Q, K, V };
 
 // A head of up to D channels, as one block sees it.
@@ -21,33 +23,56 @@ struct Head {
     using Fragment = typename Core::Fragment;
     using Source = Window<Real, ALIGNED>;
     static constexpr int M = RESIDENT / WAVES / Core::ROWS; // rows in a lane
-    using Output = Run[D / Core::COLS][M];
+    static constexpr bool FAST = ALIGNED && !std::is_same_v<Core, FmaCore>;
+    // The channels in a tile: only the fast form has the LDS and the registers for the widest heads whole.
+    // A head with more is scored a slab at a time, and each slab of its output has a block of its own.
+    static constexpr int SLAB = FAST ? D : min(D, NARROW_SLAB);
 
-    int T, C, size, tiles;
-    int rank;       // of this block among the head's; all heads' blocks of rank 0 start first
-    int first_col;  // of the head, in a row of C
-    size_t start;   // the sequence's first row
-    size_t queries; // where the head's statistics begin
-    float scale;
+    int T, size, tiles;
+    int qkv_width, out_width;
+    int part;          // which of the output's channels the block takes
+    int rank;          // of this block among the head's; all heads' blocks of rank 0 start first
+    int cols[3];       // where the head begins in a row of qkv, for each Section
+    size_t start;      // the sequence's first row
+    size_t queries;    // where the head's statistics begin
+    float to_exponent; // from a raw score
+    SoftCap cap;       // on raw scores
 
+    // The first of the block's `heads` query heads. The grid has `blocks` for each part, and since the host
+    // does not know the core, it may end with parts that are not needed.
     template <class Op>
-    DEVICE explicit Head(const Op &op)
-        : T(op.T), C(op.C), size(op.C / op.NH), tiles(ceil_div(op.T, RESIDENT)) {
-        int head = block_index() % (op.B * op.NH);
-        rank = block_index() / (op.B * op.NH);
-        first_col = head % op.NH * size;
-        start = size_t(head / op.NH) * T;
-        queries = size_t(head) * tiles * RESIDENT;
-        scale = fast_rsqrt(float(size));
+    DEVICE Head(const Op &op, int heads, unsigned blocks)
+        : T(op.T), size(op.D), tiles(ceil_div(op.T, RESIDENT)), qkv_width((op.NH + 2 * op.NKV) * op.D),
+          out_width(op.NH * op.D), to_exponent(op.scale * LOG2_E),
+          cap(op.soft_cap * fast_reciprocal(op.scale)) {
+        unsigned all_heads = op.B * op.NH, own = block_index() % blocks * heads;
+        unsigned index = own % all_heads, h = index % op.NH;
+        part = block_index() / blocks;
+        rank = own / all_heads;
+        cols[Q] = h * size;
+        cols[K] = (op.NH + h * op.NKV / op.NH) * size;
+        cols[V] = cols[K] + op.NKV * size;
+        start = size_t(index / op.NH) * T;
+        queries = size_t(index) * tiles * RESIDENT;
     }
 
-    // This head's part of a (B, T, C) tensor, or of a section of qkv, from `token` on.
+    // Goes on to the next query head, which must share this one's keys.
+    DEVICE void advance() { cols[Q] += size, queries += tiles * RESIDENT; }
+
+    // This head's part of out or its gradient, or of a section of qkv, from `token` on.
     DEVICE Source in(const void *tensor, int token) const {
-        return {static_cast<const Real *>(tensor) + (start + token) * C + first_col, C, T - token, size};
+        return {static_cast<const Real *>(tensor) + (start + token) * out_width + cols[Q], out_width,
+                T - token, size};
     }
     DEVICE Source in(const void *qkv, Section section, int token) const {
-        return {static_cast<const Real *>(qkv) + ((start + token) * 3 + section) * C + first_col, 3 * C,
+        return {static_cast<const Real *>(qkv) + (start + token) * qkv_width + cols[section], qkv_width,
                 T - token, size};
+    }
+
+    // The first channel of the block's part of the output, if each part has WIDTH.
+    template <int WIDTH>
+    DEVICE int first_channel() const {
+        return WIDTH == D ? 0 : part * WIDTH;
     }
 
     // Which of the resident rows is the lane's m-th.
@@ -74,7 +99,7 @@ struct Head {
     // The resident rows as an operand. They stay in registers if they fit, and otherwise in the cache.
     struct Resident {
         static constexpr int STEPS = D / Core::DEPTH;
-        static constexpr bool HELD = D <= 64 && !std::is_same_v<Core, FmaCore>;
+        static constexpr bool HELD = D <= 64 && FAST;
         Source source;
         Fragment held[HELD ? STEPS : 1][M];
 
@@ -96,16 +121,31 @@ struct Head {
             }
         }
 
-        // The first phase: scores += resident tile^T
+        // The first phase: scores += resident streamed^T. The tile comes with the first slab of `streamed`.
+        template <int N, class Stage>
+        DEVICE void score(Run (&scores)[N][M], Stage &stage, typename Stage::Target &tile,
+                          Source streamed) const {
+            score_slab(scores, tile, 0);
+            if constexpr (SLAB < D) {
+                static_assert(D == 2 * SLAB);
+                if (source.cols <= SLAB) return;
+                stage.fetch(streamed.from_col(SLAB));
+                barrier();
+                stage.commit(tile);
+                barrier();
+                score_slab(scores, tile, SLAB);
+            }
+        }
+
         template <int N, class Tile>
-        DEVICE void score(Run (&scores)[N][M], const Tile &tile) const {
+        DEVICE void score_slab(Run (&scores)[N][M], const Tile &tile, int col) const {
             if constexpr (HELD) {
                 UNROLLED(i, STEPS) multiply<Core>(scores, held[i], tile, 0, i * Core::DEPTH);
             } else {
 #pragma unroll 1
-                for (int k = 0; k < D; k += Core::DEPTH) {
+                for (int k = 0; k < SLAB; k += Core::DEPTH) {
                     Fragment fragments[M];
-                    load(fragments, k);
+                    load(fragments, col + k);
                     multiply<Core>(scores, fragments, tile, 0, k);
                 }
             }
@@ -124,16 +164,6 @@ struct Head {
         }
         settle(output);
     }
-
-    // Takes away the score of each resident row and streamed column for which hidden(row, column) holds.
-    template <int N, class Hidden>
-    DEVICE static void mask(Run (&scores)[N][M], Hidden hidden) {
-        int first_col = anchored(Core::col()); // which keeps this behind its branch: few steps need it
-        UNROLLED(n, N)
-            UNROLLED(m, M)
-                UNROLLED(i, RUN)
-                    if (hidden(row(m), n * Core::COLS + first_col + i)) scores[n][m][i] = LOWEST;
-    }
 };
 
 // Tokens in a step: `wanted` on matrix cores, and as few as can be for the FMA core,
@@ -150,6 +180,9 @@ void specialize_head(int head_size, bool aligned, Body body) {
         if constexpr (ALIGNED) {
             if (head_size <= 64) return body(real, std::integral_constant<int, 64>(), ALIGNED);
             if (head_size <= 96) return body(real, std::integral_constant<int, 96>(), ALIGNED);
+            // In fp32 the widest kernel works in slabs of 128 anyway.
+            if constexpr (std::is_same_v<decltype(real), bf16>)
+                if (head_size <= 128) return body(real, std::integral_constant<int, 128>(), ALIGNED);
         }
         body(real, std::integral_constant<int, MAX_HEAD_SIZE>(), ALIGNED);
     });

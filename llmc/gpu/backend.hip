@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../fail.h"
-#include "../gpu_failure.h"
-#include "../preflight.h"
+#include "../base/fail.h"
+#include "../machine/gpu_failure.h"
+#include "../machine/preflight.h"
 #include "launch.h"
 #include "vendor.h"
 #include "workspace.h"

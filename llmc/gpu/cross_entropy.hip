@@ -1,15 +1,17 @@
 // Softmax, loss and gradient in one kernel. A block takes one row of logits and holds it in registers, so
 // that GPT-2's row is read once and written once.
 #include "launch.h"
+#include "soft_cap.h"
 
 namespace gpu {
 
 constexpr int THREADS = MOST_THREADS;
 
-template <class Real, bool ALIGNED>
+template <class Real, bool CAPPED, bool ALIGNED>
 KERNEL(THREADS)
 cross_entropy_kernel(CrossEntropy op) {
-    constexpr int HELD = ALIGNED ? 26 / sizeof(Real) : 1; // Runs in a thread: 13 of bf16 cover 53,248 logits
+    // Runs in a thread: 13 of bf16 cover 53,248 logits. Vocabularies that come with a cap are far too long.
+    constexpr int HELD = ALIGNED && !CAPPED ? 26 / sizeof(Real) : 1;
     constexpr int STRIDE = THREADS * RUN;
     Real *logits = static_cast<Real *>(op.logits) + size_t(block_index()) * op.Vp;
     int own = thread_index() * RUN, target = op.targets[block_index()];
@@ -29,10 +31,15 @@ cross_entropy_kernel(CrossEntropy op) {
     bool owns_target = target % STRIDE / RUN == int(thread_index());
     float target_logit = owns_target ? float(logits[target]) : 0;
 
+    SoftCap cap(op.soft_cap);
+    auto capped = [&](float logit) INLINE { return CAPPED ? cap(logit) : logit; };
+
     // Calls body(col, run) on the thread's share of the row. What does not fit in registers is read again.
-    auto for_each_run = [&](auto body) INLINE {
+    auto for_each_run = [&](bool after_cap, auto body) INLINE {
         auto visit = [&](int col, Pack<Real, RUN> packed) INLINE {
             Run run = unpack(packed);
+            if (after_cap)
+                UNROLLED(i, RUN) run[i] = capped(run[i]);
             if (col + RUN > op.V)
                 UNROLLED(i, RUN) run[i] = col + i < op.V ? run[i] : LOWEST;
             body(col, run);
@@ -44,31 +51,37 @@ cross_entropy_kernel(CrossEntropy op) {
     };
 
     float largest = LOWEST, sum = 0;
-    for_each_run([&](int, Run run) INLINE {
+    for_each_run(false, [&](int, Run run) INLINE {
         UNROLLED(i, RUN) largest = larger(largest, run[i]);
     });
-    largest = reduce_block(largest, THREADS, Largest());
-    for_each_run([&](int, Run run) INLINE {
+    largest = capped(reduce_block(largest, THREADS, Largest()));
+    for_each_run(true, [&](int, Run run) INLINE {
         UNROLLED(i, RUN) sum += fast_exp2((run[i] - largest) * LOG2_E);
     });
     sum = reduce_block(sum, THREADS, Sum());
 
     if (owns_target) {
-        float loss = largest - target_logit + fast_log2(sum) * LN_2;
+        float loss = largest - capped(target_logit) + fast_log2(sum) * LN_2;
         op.losses[block_index()] = op.accumulate ? op.losses[block_index()] + loss : loss;
     }
     if (op.dloss == 0) return;
     float factor = op.dloss / sum;
-    for_each_run([&](int col, Run run) INLINE {
-        UNROLLED(i, RUN)
-            run[i] = fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
+    for_each_run(true, [&](int col, Run run) INLINE {
+        UNROLLED(i, RUN) {
+            float gradient =
+                fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
+            run[i] = CAPPED && col + i < op.V ? gradient * cap.slope(run[i]) : gradient;
+        }
         store_pack<ALIGNED>(logits + col, op.Vp - col, pack<Real>(run));
     });
 }
 
 void cross_entropy(const CrossEntropy *op) {
     specialize(is_aligned(op->Vp, op->logits), [&](auto real, auto ALIGNED) {
-        launch("cross_entropy", cross_entropy_kernel<decltype(real), ALIGNED>, op->N, THREADS, *op);
+        using Real = decltype(real);
+        auto kernel = op->soft_cap != 0 ? cross_entropy_kernel<Real, true, ALIGNED>
+                                        : cross_entropy_kernel<Real, false, ALIGNED>;
+        launch("cross_entropy", kernel, op->N, THREADS, *op);
     });
 }
 

@@ -26,6 +26,19 @@ constexpr T ceil_div(T a, int b) {
     return (a + b - 1) / b;
 }
 
+// The first of [begin, end) for which `holds` is true, as it is for all later ones; or `end`.
+template <class Predicate>
+DEVICE int first_where(int begin, int end, Predicate holds) {
+    while (begin < end) {
+        int middle = (begin + end) / 2;
+        if (holds(middle))
+            end = middle;
+        else
+            begin = middle + 1;
+    }
+    return end;
+}
+
 // The N elements at `from`. Only the first `count` need exist, and the rest read as zero;
 // if ALIGNED, all must.
 template <bool ALIGNED, int N = RUN, class Real>
@@ -80,6 +93,9 @@ DEVICE void operator+=(Run &sum, Run run) {
 DEVICE void operator*=(Run &run, float factor) {
     UNROLLED(i, RUN) run[i] *= factor;
 }
+DEVICE void operator*=(Run &run, Run factors) {
+    UNROLLED(i, RUN) run[i] *= factors[i];
+}
 
 struct Sum {
     DEVICE float operator()(float a, float b) const { return a + b; }
@@ -88,12 +104,17 @@ struct Largest {
     DEVICE float operator()(float a, float b) const { return larger(a, b); }
 };
 
+// The value in the lane whose number differs from this one's by the bits of `distance`.
+DEVICE float exchange(float value, int distance) {
+    return bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane() ^ distance));
+}
+
 // Combines the values of LANES lanes that are STRIDE apart. All of them get the same bits.
 template <int LANES, int STRIDE, class Combine>
 DEVICE float reduce_lanes(float value, Combine combine) {
 #pragma unroll
     for (int distance = STRIDE; distance < LANES * STRIDE; distance *= 2)
-        value = combine(value, bit_cast<float>(shuffle(bit_cast<uint32_t>(value), lane() ^ distance)));
+        value = combine(value, exchange(value, distance));
     return value;
 }
 

@@ -1,6 +1,6 @@
-// Layer norm, both ways. A block is as wide as a row, a Run to a thread, so the row is read once and stays in
-// registers, and so do the weights and their gradients. Rows too wide for that, or not aligned, are not HELD:
-// the block walks along them, and reads them again from the cache.
+// Layer norm and RMSNorm, both ways. A block is as wide as a row, a Run to a thread, so the row is read once
+// and stays in registers, and so do the weights and their gradients. Rows too wide for that, or not aligned,
+// are not HELD: the block walks along them, and reads them again from the cache.
 #include "launch.h"
 
 namespace gpu {
@@ -44,6 +44,17 @@ struct Columns {
         if (HELD && first() < C) row.held = row.load(first());
         return row;
     }
+
+    // As a Row, of offset + values. Those are zeros if there are none.
+    DEVICE auto parameter(const void *values, float offset) const {
+        auto load = [=, *this](int col) INLINE {
+            Run run = values ? at(0, col).template load<Real>(values) : Run{};
+            UNROLLED(i, RUN) run[i] += offset;
+            return run;
+        };
+        Run held = HELD && first() < C ? load(first()) : Run{};
+        return [=](int col) INLINE { return HELD ? held : load(col); };
+    }
 };
 
 template <class Real, bool HELD, bool ALIGNED>
@@ -52,19 +63,21 @@ layernorm_forward_kernel(LayerNormForward op, int threads, int blocks) {
     using Own = Columns<Real, HELD, ALIGNED>;
     constexpr int ROWS = Own::ROWS;
     Own own = {op.C, threads};
-    auto weight = own.row(op.weight, 0), bias = own.row(op.bias, 0);
+    auto weight = own.parameter(op.weight, op.offset), bias = own.parameter(op.bias, 0);
     float per_channel = 1.0f / op.C;
 
     for (int first = block_index() * ROWS; first < op.N; first += blocks * ROWS) {
         typename Own::Row inp[ROWS];
         float mean[ROWS] = {}, squares[ROWS] = {};
         UNROLLED(r, ROWS) inp[r] = own.row(op.inp, min(first + r, op.N - 1));
-        UNROLLED(r, ROWS)
-            own.each([&](int col) INLINE {
-                Run x = inp[r](col);
-                UNROLLED(i, RUN) mean[r] += x[i];
-            });
-        reduce_block(mean, threads, Sum());
+        if (op.mean) {
+            UNROLLED(r, ROWS)
+                own.each([&](int col) INLINE {
+                    Run x = inp[r](col);
+                    UNROLLED(i, RUN) mean[r] += x[i];
+                });
+            reduce_block(mean, threads, Sum());
+        }
 
         UNROLLED(r, ROWS) {
             mean[r] *= per_channel;
@@ -78,34 +91,35 @@ layernorm_forward_kernel(LayerNormForward op, int threads, int blocks) {
 
         UNROLLED(r, ROWS) {
             if (first + r >= op.N) break;
-            float rstd = fast_rsqrt(squares[r] * per_channel + 1e-5f);
+            float rstd = fast_rsqrt(squares[r] * per_channel + op.epsilon);
             own.each([&](int col) INLINE {
                 Run x = inp[r](col), w = weight(col), b = bias(col);
                 UNROLLED(i, RUN) x[i] = (x[i] - mean[r]) * rstd * w[i] + b[i];
+                if (op.residual) x += own.at(first + r, col).template load<Real>(op.residual);
                 own.at(first + r, col).template store<Real>(op.out, x);
             });
             if (thread_index() != 0) continue;
-            op.mean[first + r] = mean[r];
+            if (op.mean) op.mean[first + r] = mean[r];
             op.rstd[first + r] = rstd;
         }
     }
 }
 
 // With n the normalized input and g = dout * weight:  dinp = rstd * (g - mean(g) - n * mean(g * n))
-// Each block leaves two rows in `partials`: its share of dweight and of dbias.
+// RMSNorm lacks the mean(g). Each block leaves two rows in `partials`: its share of dweight and of dbias.
 template <class Real, bool HELD, bool ALIGNED>
 KERNEL(most_threads(ALIGNED))
 layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *partials) {
     using Own = Columns<Real, HELD, ALIGNED>;
     constexpr int ROWS = Own::ROWS;
     Own own = {op.C, threads};
-    auto weight = own.row(op.weight, 0);
+    auto weight = own.parameter(op.weight, op.offset);
     float per_channel = 1.0f / op.C;
     Run dweight = {}, dbias = {};
     int partial = 2 * block_index();
     auto store_sums = [&](int col) INLINE {
         own.at(partial, col).template store<float>(partials, dweight);
-        own.at(partial + 1, col).template store<float>(partials, dbias);
+        if (op.dbias) own.at(partial + 1, col).template store<float>(partials, dbias);
     };
     if (!HELD) own.each(store_sums);
 
@@ -115,7 +129,7 @@ layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *
         UNROLLED(r, ROWS) {
             int row = min(first + r, op.N - 1);
             inp[r] = own.row(op.inp, row), dout[r] = own.row(op.dout, row);
-            mean[r] = op.mean[row], rstd[r] = op.rstd[row];
+            mean[r] = op.mean ? op.mean[row] : 0, rstd[r] = op.rstd[row];
         }
         UNROLLED(r, ROWS)
             own.each([&](int col) INLINE {
@@ -129,10 +143,11 @@ layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *
 
         UNROLLED(r, ROWS) {
             if (first + r >= op.N) break;
+            if (!op.mean) sums[2 * r] = 0;
             own.each([&](int col) INLINE {
                 if (!HELD) {
                     dweight = own.at(partial, col).template load<float>(partials);
-                    dbias = own.at(partial + 1, col).template load<float>(partials);
+                    if (op.dbias) dbias = own.at(partial + 1, col).template load<float>(partials);
                 }
                 Run x = inp[r](col), d = dout[r](col), w = weight(col);
                 Run dinp = op.dresidual ? own.at(first + r, col).template load<Real>(op.dresidual) : Run{};
@@ -167,7 +182,7 @@ constexpr int FORWARD_ROWS = 16, BACKWARD_ROWS = 40;
 
 void layernorm_forward(const LayerNormForward *op) {
     int blocks = ceil_div(op->N, FORWARD_ROWS);
-    bool aligned = is_aligned(op->C, op->out, op->inp, op->weight, op->bias);
+    bool aligned = is_aligned(op->C, op->out, op->inp, op->weight, op->bias, op->residual);
     specialize_width(op->C, aligned, [&](auto real, auto HELD, auto ALIGNED, int threads) {
         launch("layernorm_forward", layernorm_forward_kernel<decltype(real), HELD, ALIGNED>, blocks, threads,
                *op, threads, blocks);
@@ -183,7 +198,8 @@ void layernorm_backward(const LayerNormBackward *op) {
                threads, *op, threads, blocks, context.workspace);
     });
     sum_partials(op->dweight, context.workspace, blocks, op->C, 2 * op->C, op->accumulate);
-    sum_partials(op->dbias, context.workspace + op->C, blocks, op->C, 2 * op->C, op->accumulate);
+    if (op->dbias)
+        sum_partials(op->dbias, context.workspace + op->C, blocks, op->C, 2 * op->C, op->accumulate);
 }
 
 } // namespace gpu

@@ -1,5 +1,5 @@
-// A layer's second product: dout @ weight, with the way back through a GELU fused.
-#include "gelu.h"
+// A layer's second product: dout @ weight, with the way back through an activation and its gate fused.
+#include "activation.h"
 #include "gemm.h"
 
 namespace gpu {
@@ -8,28 +8,38 @@ template <class Element>
 struct InputGradientProduct : LinearBackwardInput {
     using Real = Element;
     static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = true;
+    Curve f;
 
     template <bool ALIGNED>
     DEVICE void finish(Place<ALIGNED> place, int, Run run) const {
-        if (pre_gelu) {
-            Run x = place.template load<Real>(pre_gelu);
+        if (pre) {
+            Run x = place.template load<Real>(gate ? gate : pre), dx = run;
             UNROLLED(i, RUN) {
-                float gate = gelu_gate(x[i]);
-                run[i] *= gelu_slope(x[i], gate);
-                x[i] *= gate;
+                float sigmoid = f.sigmoid(x[i]);
+                dx[i] *= f.slope(x[i], sigmoid);
+                x[i] *= sigmoid;
             }
-            if (gelu) place.template store<Real>(gelu, x);
+            if (gate) {
+                Run gated = place.template load<Real>(pre);
+                run *= x, dx *= gated, x *= gated;
+                place.template store<Real>(dgate, dx);
+            } else {
+                run = dx;
+            }
+            if (activated) place.template store<Real>(activated, x);
+        } else if (addend) {
+            run += place.template load<Real>(addend);
         }
         place.template store<Real>(dinp, run);
     }
 };
 
 void linear_backward_input(const LinearBackwardInput *op) {
-    bool aligned =
-        is_aligned(op->OC, op->dout) && is_aligned(op->C, op->weight, op->dinp, op->gelu, op->pre_gelu);
+    bool aligned = is_aligned(op->OC, op->dout) && is_aligned(op->C, op->weight, op->dinp, op->dgate,
+                                                              op->activated, op->addend, op->pre, op->gate);
     specialize(aligned, [&](auto real, auto ALIGNED) {
         launch_gemm<ALIGNED>("linear_backward_input", {op->dout, op->weight, op->N, op->C, op->OC},
-                             InputGradientProduct<decltype(real)>{*op});
+                             InputGradientProduct<decltype(real)>{*op, curve_of(op->activation)});
     });
 }
 

@@ -1,5 +1,5 @@
-// A layer's first product: inp @ weight^T, with bias, residual and GELU fused.
-#include "gelu.h"
+// A layer's first product: inp @ weight^T, with bias, residual, activation and gate fused.
+#include "activation.h"
 #include "gemm.h"
 
 namespace gpu {
@@ -8,25 +8,28 @@ template <class Element>
 struct ForwardProduct : LinearForward {
     using Real = Element;
     static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false;
+    Curve f;
 
     template <bool ALIGNED>
     DEVICE void finish(Place<ALIGNED> place, int col, Run run) const {
         if (bias) run += Place<ALIGNED>(0, col, OC).template load<Real>(bias);
         if (residual) run += place.template load<Real>(residual);
         place.template store<Real>(out, run);
-        if (!gelu) return;
+        if (!activated) return;
         run = unpack(pack<Real>(run)); // as stored, so that recomputing it gives the same bits
-        UNROLLED(i, RUN) run[i] *= gelu_gate(run[i]);
-        place.template store<Real>(gelu, run);
+        Run x = gate ? place.template load<Real>(gate) : run;
+        UNROLLED(i, RUN) x[i] *= f.sigmoid(x[i]);
+        if (gate) x *= run;
+        place.template store<Real>(activated, x);
     }
 };
 
 void linear_forward(const LinearForward *op) {
     bool aligned = is_aligned(op->C, op->inp, op->weight) &&
-                   is_aligned(op->OC, op->out, op->gelu, op->bias, op->residual);
+                   is_aligned(op->OC, op->out, op->activated, op->bias, op->residual, op->gate);
     specialize(aligned, [&](auto real, auto ALIGNED) {
         launch_gemm<ALIGNED>("linear_forward", {op->inp, op->weight, op->N, op->OC, op->C},
-                             ForwardProduct<decltype(real)>{*op});
+                             ForwardProduct<decltype(real)>{*op, curve_of(op->activation)});
     });
 }
 

@@ -4,7 +4,7 @@
 // with the tiles, under a timer. The fastest is kept, and remembered on disk for this device and build.
 #pragma once
 
-#include "../gpu_info.h"
+#include "../machine/gpu_info.h"
 
 namespace gpu {
 

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../io/tile_cache.h"
+#include "../machine/tile_cache.h"
 #include "launch.h"
 
 namespace gpu {

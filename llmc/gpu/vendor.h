@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "../gpu_info.h"
+#include "../machine/gpu_info.h"
 #include "runtime.h"
 
 #define QUOTE(...) #__VA_ARGS__

@@ -1,7 +1,7 @@
 #include <mpi.h>
 #include <stdlib.h>
 
-#include "../fail.h"
+#include "../base/fail.h"
 #include "engines.h"
 #include "watchdog.h"
 

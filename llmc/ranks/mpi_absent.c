@@ -1,5 +1,5 @@
 // Takes the place of mpi.c in a binary built without MPI.
-#include "../fail.h"
+#include "../base/fail.h"
 #include "engines.h"
 
 void mpi_start(void) {

@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
-#include "../fail.h"
-#include "../gpu_info.h"
-#include "../io/report.h"
+#include "../base/fail.h"
+#include "../base/parse.h"
+#include "../formats/state_file.h"
+#include "../machine/preflight.h"
 #include "engines.h"
 #include "rendezvous.h"
 #include "watchdog.h"
@@ -35,15 +36,11 @@ static Ranks ask_launcher(void) {
     return (Ranks){0, 1, UNSET, UNSET};
 }
 
-void ranks_identify(const Options *options) {
-    const Meeting *meeting = &options->meeting;
+void ranks_identify(const Meeting *meeting, bool only_plans) {
     if (meeting->count != 1) ranks = ask_launcher();
-    if (meeting->kind != MEET_BY_MPI || options->plan) {
+    if (meeting->kind != MEET_BY_MPI || only_plans) {
         if (meeting->count != UNSET) ranks.count = meeting->count;
         if (meeting->rank != UNSET) ranks.rank = meeting->rank;
-    } else if (meeting->count > 1 && ranks.count == 1) {
-        report_note("-pn %d is ignored: under -pi mpi, ranks are started by mpirun -n %d.", meeting->count,
-                    meeting->count);
     }
     if (ranks.rank >= ranks.count || ranks.count > MOST_RANKS)
         fail(EXIT_USAGE, "-pr %d -pn %d: ranks count from 0 to one less than -pn, and there can be up to %d.",
@@ -54,9 +51,9 @@ void ranks_identify(const Options *options) {
         ranks.local_count = ranks.count < per_machine ? ranks.count : per_machine;
     }
     if (ranks.count == 1) ranks = (Ranks){0, 1, 0, 1};
-    if (ranks.count == 1 || options->plan) return;
+    if (ranks.count == 1 || only_plans) return;
     fail_as_rank(ranks.rank);
-    report_as_rank(ranks.rank);
+    preflight_as_local_rank(ranks.local_rank);
     rendezvous_check_flags(meeting);
 }
 

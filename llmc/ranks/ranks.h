@@ -5,7 +5,17 @@
 #include <stdint.h>
 
 #include "../ops.h"
-#include "../options.h"
+
+typedef enum { MEET_BY_MPI, MEET_BY_TCP, MEET_BY_FILES } MeetingKind;
+typedef enum { ENGINE_AUTO, ENGINE_RCCL, ENGINE_MPI } Engine;
+
+// How the processes of a job come together.
+typedef struct {
+    int kind, engine;                      // a MeetingKind and an Engine
+    int rank, count, per_machine, timeout; // or UNSET
+    const char *address, *folder;          // or ""
+    int port;
+} Meeting;
 
 typedef struct {
     int rank, count;
@@ -15,7 +25,7 @@ typedef struct {
 extern Ranks ranks;
 
 // From the flags and the launcher's environment, without meeting the others.
-void ranks_identify(const Options *options);
+void ranks_identify(const Meeting *meeting, bool only_plans);
 
 // Meets the others, and exits unless all have the same `job` checksum.
 // Ranks that resume have a checkpoint to verify first, and are given longer to come.

@@ -1,8 +1,8 @@
 #include <dlfcn.h>
 
-#include "../fail.h"
-#include "../gpu_failure.h"
-#include "../machine.h"
+#include "../base/fail.h"
+#include "../machine/gpu_failure.h"
+#include "../machine/machine.h"
 #include "engines.h"
 #include "watchdog.h"
 

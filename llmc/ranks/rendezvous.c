@@ -14,8 +14,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "../fail.h"
-#include "../io/file.h"
+#include "../base/fail.h"
+#include "../base/paths.h"
 #include "watchdog.h"
 
 enum { PAUSE_MICROSECONDS = 50000, SECONDS_TO_SPEAK = 2 };

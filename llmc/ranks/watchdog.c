@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "../clock.h"
-#include "../fail.h"
+#include "../base/clock.h"
+#include "../base/fail.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int limit;

@@ -1,4 +1,4 @@
-"""Trains GPT-2 on your own files. Each function does what the `llmhip` subcommand of its name does.
+"""Trains language models on your own files. Each function does what the `llmhip` subcommand of its name does.
 
 Each imports its work when it is called, which keeps `llmhip --help` quick.
 """
@@ -7,20 +7,14 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._train.result import Run
 
 __all__ = ["Run", "UserError", "convert", "prepare", "sample", "train"]
 
 _Path = str | os.PathLike[str]
-
-
-class Run(NamedTuple):
-    folder: Path
-    model: Path  # the best, or with no validation the last
-    step: int  # the last that was done
-    val_loss: float | None  # of `model`
 
 
 def train(
@@ -72,11 +66,11 @@ def sample(
     device: str = "auto",
 ) -> Iterator[str]:
     """Yields the text that follows `prompt` as it is drawn, in whole characters."""
-    from llmhip import _sample
+    from llmhip._use import sampling
 
     drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     settings = _checked("sample", tokens=tokens, past_end=past_end, markers=markers, device=device, **drawing)
-    return _sample.sample(os.fspath(model), prompt, **settings)
+    return sampling.sample(os.fspath(model), prompt, **settings)
 
 
 def prepare(
@@ -104,10 +98,10 @@ def prepare(
 
 
 def convert(source: _Path, destination: _Path, *, precision: Literal["fp32", "bf16"] = "fp32") -> Path:
-    """Writes a model file if `destination` ends in .bin, and otherwise a Hugging Face folder."""
-    from llmhip import _convert
+    """Writes a model file if `destination` ends in .safetensors or .bin, or else a Hugging Face folder."""
+    from llmhip._models import conversion
 
-    _convert.convert(os.fspath(source), Path(destination), **_checked("convert", precision=precision))
+    conversion.convert(os.fspath(source), Path(destination), **_checked("convert", precision=precision))
     return Path(destination)
 
 

@@ -9,9 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llmhip._doctor.machine import Machine, read_machine
-from llmhip._doctor.sysroot import Sysroot
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._diagnose.doctor.machine import Machine, read_machine
+from llmhip._diagnose.doctor.sysroot import Sysroot
 
 CPU, AMD, NVIDIA = "train_gpt2", "train_gpt2amd", "train_gpt2cu"
 

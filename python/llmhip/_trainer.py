@@ -13,9 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from llmhip._errors import UserError
-from llmhip._header import HEADER_BYTES, Format, read_header
-from llmhip._model import Array, Config, map_tensors
+from llmhip._base.errors import UserError
+from llmhip._formats.header import HEADER_BYTES, Format, read_header
+from llmhip._formats.model import Array, Config
+from llmhip._formats.model_file import map_tensors
 
 Event = dict[str, Any]
 
@@ -90,6 +91,25 @@ def failure(program: str, status: int, errors: IO[str]) -> RunFailed:
     return RunFailed(f"{program} failed ({ending}):\n{text}", status if status == _UNUSABLE_DEVICE else 1)
 
 
+def ask(trainer: Path, *flags: str) -> str:
+    """Runs the trainer for an answer, such as a plan. Its refusal is ours."""
+    return _run([str(trainer), *flags], subprocess.PIPE)
+
+
+def run_in_view(command: list[str]) -> None:
+    """The same, with the answer left for the user."""
+    _run(command, None)
+
+
+def _run(command: list[str], output: int | None) -> str:
+    result = subprocess.run(
+        command, stdout=output, stderr=subprocess.PIPE, encoding="utf-8", errors="replace"
+    )
+    if result.returncode:
+        raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
+    return result.stdout
+
+
 def run_events(command: list[str], folder: Path | None = None) -> list[Event]:
     events: list[Event] = []
     try:
@@ -121,7 +141,7 @@ class DebugState:
 
     inputs: Array  # (B, T), of the first micro-batch
     logits: Array  # (B, T, V), likewise
-    gradients: dict[str, Array]  # unclipped, and with wte's padding
+    gradients: dict[str, Array]  # unclipped, and with the vocabulary's padding
 
 
 def read_debug_state(path: Path, config: Config) -> DebugState:

@@ -13,11 +13,11 @@ import torch
 from dev.amd.disassembly import plain_names
 from dev.amd.targets import find_target
 from dev.opcheck import Case, Server, ServerError, check, select
-from llmhip._code_objects import read_code_objects
-from llmhip._errors import UserError
-from llmhip._model import Config, Precision
-from llmhip._parity import Recipe, check_parity
-from llmhip._synthetic import random_model, random_tokens
+from llmhip._base.errors import UserError
+from llmhip._diagnose.code_objects import read_code_objects
+from llmhip._formats.model import Config, Precision
+from llmhip._parity.check import Recipe, check_parity
+from llmhip._parity.synthetic import EVERY_FEATURE, random_model, random_tokens
 
 from .corrections import correction
 from .executor import Executor
@@ -25,7 +25,11 @@ from .program import Machine
 from .tinygrad_isa import ARCHITECTURES, Compiler
 
 PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32")
-MODEL, B, T = Config(layers=2, channels=128, heads=2, vocab=300, context=80), 2, 80
+B, T = 2, 80
+MODELS = {
+    "GPT-2": Config(layers=2, channels=128, heads=2, vocab=300, context=T),
+    "every feature": EVERY_FEATURE,
+}
 
 
 def play(processor: str, tile: str) -> None:
@@ -46,14 +50,15 @@ def check_cases(build: Path, precision: Precision, cases: list[Case]) -> Iterato
 
 def check_steps(build: Path, precision: Precision) -> Iterator[str]:
     recipe = Recipe(B, T, steps=2, weight_decay=0.1, device="gpu", precision=precision)
-    tokens = random_tokens(MODEL.vocab, recipe.tokens)
-    try:
-        report = check_parity(build / "train_gpt2amd", random_model(MODEL), tokens, recipe)
-    except UserError as error:
-        yield f"two steps: {error}"
-    else:
-        if report.failures:
-            yield f"two steps:\n{report}"
+    for name, config in MODELS.items():
+        tokens = random_tokens(config.vocab, recipe.tokens)
+        try:
+            report = check_parity(build / "train_gpt2amd", random_model(config), tokens, recipe)
+        except UserError as error:
+            yield f"two steps of {name}: {error}"
+        else:
+            if report.failures:
+                yield f"two steps of {name}:\n{report}"
 
 
 def check_target(build: Path, executor: Executor, processor: str, pattern: str) -> Iterator[str]:
@@ -79,7 +84,7 @@ def check_target(build: Path, executor: Executor, processor: str, pattern: str) 
         if not pattern:
             play(processor, "")  # the tuner's choice
             faults += check_steps(build, precision)
-        what = f"{len(larger_tiles) * len(gemms) + len(cases)} cases{'' if pattern else ' and two steps'}"
+        what = f"{len(larger_tiles) * len(gemms) + len(cases)} cases{'' if pattern else ' and two models'}"
         print(
             f"{processor} {precision}: {what}, {len(faults)} faults, {time.monotonic() - start:.0f} s",
             flush=True,

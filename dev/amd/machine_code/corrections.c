@@ -1,5 +1,5 @@
 // The instructions that tinygrad mishandles, from AMD's RDNA 3 and RDNA 4 manuals. corrections.py says when
-// each is used, and tests/test_machine_code.py shows each fault. Every lane is active in all of them.
+// each is used, and tests/kernels/test_machine_code.py shows each fault. Every lane is active in all of them.
 #include <stdbool.h>
 #include <string.h>
 

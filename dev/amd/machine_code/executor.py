@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from llmhip._code_objects import parse_code_object
+from llmhip._diagnose.code_objects import parse_code_object
 
 from .program import KernelFault, Machine, Program
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dev.amd.disassembly import Instruction, llvm_tool
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 
 TESTED_COMMIT = "a9069c177a"
 ARCHITECTURES = {"gfx1100": "rdna3", "gfx1201": "rdna4", "gfx942": "cdna"}

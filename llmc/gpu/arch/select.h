@@ -13,7 +13,7 @@
 //   to_fragment(run, k)   turns a result into an A operand, from column k on, without leaving registers.
 #pragma once
 
-#include "../../gpu_info.h"
+#include "../../machine/gpu_info.h"
 
 #if defined(LLMHIP_EMULATED) // the emulator has already declared its own primitives
 #elif defined(__CUDACC__)

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import yaml
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 from llmhip._train.flags import SYNONYMS
 
 if sys.version_info >= (3, 11):

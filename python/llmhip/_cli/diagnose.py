@@ -20,7 +20,7 @@ def doctor(sysroot: Path, binary: Path | None, as_json: bool) -> None:
 
     Needs no root, ROCm or PyTorch, and changes nothing. Exits with status 1 if it finds an error.
     """
-    from llmhip._doctor import examine, print_report
+    from llmhip._diagnose.doctor import examine, print_report
 
     report = examine(sysroot, binary)
     print_report(report, as_json)
@@ -36,8 +36,8 @@ def explain(log: str, as_json: bool) -> None:
 
     Reads standard input if FILE is absent or "-".
     """
-    from llmhip._explain import explain as explain_log
-    from llmhip._findings import print_findings
+    from llmhip._diagnose.explain import explain as explain_log
+    from llmhip._diagnose.findings import print_findings
 
     with click.open_file(log, "rb") as stream:
         print_findings(explain_log(cast(BinaryIO, stream)), as_json)

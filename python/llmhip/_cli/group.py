@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from llmhip._errors import UserError
-from llmhip._signals import handling
-from llmhip._terminal import printable
+from llmhip._base.errors import UserError
+from llmhip._base.signals import handling
+from llmhip._base.terminal import printable
 
 _WAYS_OUT = {
     errno.EACCES: "Change its permissions, or choose another place.",
@@ -54,7 +54,7 @@ class Command(click.Command):
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="llmhip")
 def main() -> None:
-    """Train GPT-2 on your own files, on an AMD or NVIDIA GPU or a CPU."""
+    """Train GPT-2, Llama, Qwen or Gemma on your own files, on an AMD or NVIDIA GPU or a CPU."""
 
 
 main.command_class = Command

@@ -1,18 +1,18 @@
-"""`llmhip convert` and `llmhip inspect`."""
+"""`llmhip convert`, `llmhip plan` and `llmhip inspect`."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from llmhip._cli.group import main, say
-from llmhip._cli.values import JSON_FLAG, PATH, PRECISION
+from llmhip._cli.values import COUNT, DEVICE_OPTION, JSON_FLAG, PATH, PRECISION
 
 if TYPE_CHECKING:
-    from llmhip._model import Precision
+    from llmhip._formats.model import Precision
 
 
 @main.command()
@@ -20,18 +20,45 @@ if TYPE_CHECKING:
 @click.argument("destination", metavar="DST", type=PATH)
 @click.option("--precision", default="fp32", type=PRECISION, help="How DST stores the weights.")
 def convert(source: str, destination: Path, precision: Precision) -> None:
-    """Convert a GPT-2 model to or from Hugging Face's form.
+    """Convert a model to or from Hugging Face's form.
 
-    SRC is a hub name, a Hugging Face folder, a nanoGPT .pt, a .bin model or a run folder. DST is a .bin model
-    if its name ends so, and otherwise a Hugging Face folder.
+    SRC is a hub name, a Hugging Face folder, a nanoGPT .pt, a model file or a run folder. DST is a model file
+    if its name ends in .safetensors, or for GPT-2 in .bin, and otherwise a Hugging Face folder.
 
     \b
       llmhip convert gpt2 gpt2_124M.bin
       llmhip convert run my-model
     """
-    from llmhip import _convert
+    from llmhip._models import conversion
 
-    say(_convert.convert(source, destination, precision))
+    say(conversion.convert(source, destination, precision))
+
+
+@main.command()
+@click.argument("model")
+@click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch.  [default: 4]")
+@click.option(
+    "-t", "--seq-len", type=COUNT, help="Tokens in a sequence.  [default: 1024, or a shorter context]"
+)
+@click.option("-d", "--tokens-per-step", type=COUNT, help="Tokens to accumulate over.  [default: one batch]")
+@click.option(
+    "--memory", metavar="SIZE", help="A GPU with this much free, as in 16GiB.  [default: this machine's]"
+)
+@click.option("--optimizer", metavar="NAME", help="adamw or muon.  [default: adamw]")
+@click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]")
+@DEVICE_OPTION
+@JSON_FLAG
+def plan(model: str, as_json: bool, **flags: Any) -> None:
+    """Tell whether training a model fits a card, before downloading it.
+
+    MODEL is as for `train --init`. Only its config.json is read. Exits with status 3 if nothing fits.
+
+    \b
+      llmhip plan Qwen/Qwen3-0.6B -b 8 -t 2048 --memory 16GiB
+    """
+    from llmhip._use import planning
+
+    planning.plan(model, flags, as_json)
 
 
 @main.command()
@@ -42,7 +69,7 @@ def inspect(paths: tuple[Path, ...], as_json: bool) -> None:
 
     With --json, each PATH gets one line.
     """
-    from llmhip._inspect import as_text, describe
+    from llmhip._use.inspection import as_text, describe
 
     for path in paths:
         click.echo((json.dumps if as_json else as_text)(describe(path)))

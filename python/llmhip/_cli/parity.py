@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from llmhip._base.errors import UserError
 from llmhip._cli.group import main
 from llmhip._cli.values import COUNT, DEVICE_OPTION, PATH, PRECISION, Number, picture
-from llmhip._errors import UserError
 
 
 @main.command()
@@ -20,7 +20,7 @@ from llmhip._errors import UserError
     type=PATH,
     help="A trainer binary.  [default: one in this folder, or else that of `train`]",
 )
-@click.option("--model", metavar="FILE", type=PATH, help="A .bin model.  [default: a small random one]")
+@click.option("--model", metavar="MODEL", help="Any that `convert` reads.  [default: a small random one]")
 @click.option("--data", metavar="FILE", type=PATH, help="A token shard.  [default: random tokens]")
 @DEVICE_OPTION
 @click.option("--precision", type=PRECISION, help="[default: the trainer's own for the device]")
@@ -33,7 +33,7 @@ from llmhip._errors import UserError
 @click.option("-r", "--recompute", type=click.IntRange(0, 3), help="The trainer's -r.")
 @click.option("--plot", metavar="FILE", type=PATH, callback=picture, help="Draw the result: PNG, SVG or PDF.")
 def parity(
-    trainer: Path | None, model: Path | None, data: Path | None, plot: Path | None, **settings: Any
+    trainer: Path | None, model: str | None, data: Path | None, plot: Path | None, **settings: Any
 ) -> None:
     """Check a trainer against PyTorch in float64.
 
@@ -46,7 +46,7 @@ def parity(
     from llmhip._trainer import find_trainer, trainer_here
 
     trainer = find_trainer(trainer) if trainer else trainer_here() or _build.trainer(settings["device"])
-    from llmhip._parity import Recipe, check_parity, load_inputs
+    from llmhip._parity.check import Recipe, check_parity, load_inputs
 
     if settings["learning_rate"] is None:
         settings["learning_rate"] = 1e-4 if model else Recipe.learning_rate
@@ -54,7 +54,7 @@ def parity(
     report = check_parity(trainer, *load_inputs(model, data, recipe), recipe)
     click.echo(report)
     if plot:
-        from llmhip._parity_plot import plot_report
+        from llmhip._parity.plot import plot_report
 
         plot_report(report, plot)
     if report.failures:

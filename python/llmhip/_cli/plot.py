@@ -22,7 +22,7 @@ def plot(runs: tuple[Path, ...], output: Path) -> None:
       llmhip plot run
       llmhip plot adamw muon -o optimizers.svg
     """
-    from llmhip._run_log import read_log
+    from llmhip._formats.run_log import read_log
 
     logs = [read_log(run) for run in runs]
     for log in logs:
@@ -30,8 +30,8 @@ def plot(runs: tuple[Path, ...], output: Path) -> None:
             others = f", and {len(lines) - 1:,} more" if lines[1:] else ""
             say(f"note: {log.path}: left out line {lines[0]}{others}: not a whole log line.", err=True)
 
-    from llmhip import _plot
+    from llmhip._use import plotting
 
-    if not _plot.plot(logs, output):
+    if not plotting.plot(logs, output):
         say("note: the font lacks some letters of a run's name. An SVG keeps them.", err=True)
     say(output)

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from llmhip._base.errors import UserError
 from llmhip._cli.group import main
 from llmhip._cli.prepare import ReadingCommand, reading_options
 from llmhip._cli.values import COUNT, DEVICE_OPTION, PATH, TEXT, Number
-from llmhip._errors import UserError
 from llmhip._train import stages
 from llmhip._train.flags import PASSED, SWITCHES, SYNONYMS, Settings, flag, overlay
 
 if TYPE_CHECKING:
-    from llmhip import Run
+    from llmhip._train.result import Run
     from llmhip._trainer import Event
 
 
@@ -94,7 +94,7 @@ def train(context: click.Context, /, config: Path | None, **options: Any) -> Non
     The trainer's own flags, such as --warmup, --optimizer and --memory, pass through.
 
     \b
-      llmhip train notes/ --init gpt2 -o run
+      llmhip train notes/ --init HuggingFaceTB/SmolLM2-135M -o run
       llmhip train notes/ --init layers=4,channels=256,heads=4 --tokenizer bytes -o small
       llmhip train -o run --steps 500
     """

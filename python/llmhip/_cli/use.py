@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from llmhip._base.terminal import without_control_codes
 from llmhip._cli.group import main
 from llmhip._cli.values import (
     COUNT,
@@ -20,7 +21,6 @@ from llmhip._cli.values import (
     Number,
     text_encoding,
 )
-from llmhip._terminal import without_control_codes
 
 _FROM_THE_HUB = "\0"  # no file has this name
 _LARGEST = 2**31 - 2  # that the trainer can count to
@@ -46,16 +46,16 @@ _LARGEST = 2**31 - 2  # that the trainer can count to
 def sample(model: str, prompt: str, **settings: Any) -> None:
     """Print a prompt and a model's continuation of it.
 
-    MODEL is a run folder, a .bin model, a Hugging Face folder, a hub name or a nanoGPT .pt.
+    MODEL is a run folder, a model file, a Hugging Face folder, a hub name or a nanoGPT .pt.
 
     \b
       llmhip sample run --prompt "Once upon a time" --top-k 40
     """
-    from llmhip import _sample
+    from llmhip._use import sampling
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can draw what this locale cannot show
-    pieces = _sample.sample(model, prompt, **settings)
+    pieces = sampling.sample(model, prompt, **settings)
     first = next(pieces, "")  # so that an error comes before any text
     try:
         click.echo(without_control_codes(prompt) + first, nl=False)
@@ -75,7 +75,12 @@ def sample(model: str, prompt: str, **settings: Any) -> None:
     flag_value=_FROM_THE_HUB,
     help="Score HellaSwag: downloaded, or from a .jsonl, .parquet or llm.c .bin.",
 )
-@click.option("-t", "--seq-len", type=COUNT, help="Tokens read at a time.  [default: the model's context]")
+@click.option(
+    "-t",
+    "--seq-len",
+    type=COUNT,
+    help="Tokens read at a time.  [default: the model's context; under RoPE, at most 4096]",
+)
 @click.option("--encoding", default="utf-8", callback=text_encoding, help="Of a text FILE.")
 @MARKERS_OPTION
 @click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]")
@@ -92,9 +97,9 @@ def evaluate(model: str, text: Path | None, hellaswag: str | None, as_json: bool
     """
     if not text and not hellaswag:
         raise click.UsageError("Give a FILE to score, or --hellaswag, or both.")
-    from llmhip import _evaluate
-    from llmhip._hellaswag import download_hellaswag
+    from llmhip._prepare.hellaswag import download_hellaswag
+    from llmhip._use import evaluation
 
     examples = download_hellaswag() if hellaswag == _FROM_THE_HUB else Path(hellaswag) if hellaswag else None
-    scores = _evaluate.evaluate(model, text, examples, **settings)
-    click.echo(json.dumps(scores) if as_json else _evaluate.as_text(scores))
+    scores = evaluation.evaluate(model, text, examples, **settings)
+    click.echo(json.dumps(scores) if as_json else evaluation.as_text(scores))

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from llmhip._terminal import as_utf8
+from llmhip._base.terminal import as_utf8
 
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)

@@ -4,14 +4,14 @@ import fcntl
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmhip._errors import UserError
-from llmhip._files import refuse_to_replace, staging
-from llmhip._hf_tokenizer import named_tokenizer, without_idle_files
-from llmhip._own_files import OwnFiles
+from llmhip._base.errors import UserError
+from llmhip._base.files import refuse_to_replace, staging
+from llmhip._base.own_files import OwnFiles
+from llmhip._formats.tokenizer import DATA_TOKENIZER, write_tokenizer
+from llmhip._models.hf_tokenizer import named_tokenizer, without_idle_files
 from llmhip._prepare.inputs import File, find_sources
 from llmhip._prepare.settings import Settings
 from llmhip._prepare.splitting import Splitter, Summary
-from llmhip._tokenizer import DATA_TOKENIZER, write_tokenizer
 
 __all__ = ["Settings", "Splitter", "Summary", "earlier_shards", "input_files", "prepare"]
 

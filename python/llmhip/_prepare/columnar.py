@@ -6,7 +6,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 from llmhip._prepare.compression import seekable
 from llmhip._prepare.records import Records, outer_column
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 
 PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".br", ".zip", ".tar", ".tgz")
 
@@ -34,7 +34,8 @@ def unpacked(file: io.BufferedReader, name: str) -> Iterator[tuple[io.BufferedRe
     suffixes = [suffix.lower().strip() for suffix in Path(name).suffixes]
     start = file.peek(10)
     codec = next((codec for magic, codec in _CODECS.items() if start.startswith(magic)), None)
-    codec = codec or ("brotli" if suffixes[-1:] == [".br"] else None)
+    if not codec and suffixes[-1:] == [".br"] and not start.startswith(b"PAR1"):  # Parquet packs its pages
+        codec = "brotli"
     with ExitStack() as stack:
         stream, inner_name = file, None
         if codec:

@@ -1,12 +1,14 @@
 """Reads every kind of source as one stream of documents."""
 
 import io
+import re
 import sys
 from collections.abc import Iterator
 from itertools import chain
 from typing import cast
 
-from llmhip._errors import UserError
+from llmhip._base.decoding import read_blocks
+from llmhip._base.errors import UserError
 from llmhip._prepare.compression import unpacked
 from llmhip._prepare.delimited import read_delimited
 from llmhip._prepare.hub import read_data_set
@@ -14,11 +16,15 @@ from llmhip._prepare.inputs import DataSet, File, Found, format_by_suffix, holds
 from llmhip._prepare.json_records import read_json
 from llmhip._prepare.records import MissingColumn, Records, Template
 from llmhip._prepare.settings import Settings
-from llmhip._text import read_blocks
 
 Document = str | Iterator[str]  # a text file comes in blocks, as it may be of any size
 
 _NOTES_SHOWN = 5
+_PEEKED = 4096
+# First lines that name the usual column.
+_JSON_WITH_TEXT = re.compile(r'\[?\{.*"text"[:,\]]')
+_HEADER_WITH_TEXT = re.compile(r'(.*[,;\t|])?"?text"?([,;\t|](?! )|\r|\n)')
+_ENDS_IN_LINE_FEED = re.compile(r"[^\r\n]*\r?\n")
 
 
 class Corpus:
@@ -85,8 +91,12 @@ class Corpus:
         name, columns = str(file), self._template.columns
         with _open(file) as self._open_file, unpacked(self._open_file, name) as (stream, inner_name):
             named = self._settings.format or file.format or (inner_name and format_by_suffix(inner_name))
-            format_ = named or self._unnamed_format(stream.peek(64))
-            blocks = read_blocks(stream, name, self._settings.encoding)
+            start = stream.peek(_PEEKED)[:_PEEKED]
+            text = start.decode(self._settings.encoding, "ignore").lstrip("\ufeff")
+            format_ = named or self._unnamed_format(start, text)
+            # Where rows end in a line feed, pandas does not quote a cell for a carriage return.
+            keep_returns = format_ in ("csv", "tsv", "unquoted") and bool(_ENDS_IN_LINE_FEED.match(text))
+            blocks = read_blocks(stream, name, self._settings.encoding, keep_returns=keep_returns)
             if format_ == "text":
                 if first := next(blocks, ""):
                     self.counts[-1] += 1
@@ -101,16 +111,17 @@ class Corpus:
                 rows = read_delimited(blocks, name, columns, format_ != "unquoted", self._headers.append)
                 yield from self._texts(file, rows)
 
-    def _unnamed_format(self, start: bytes) -> str:
-        """With no suffix to go by, it is text unless the user asks for columns."""
+    def _unnamed_format(self, start: bytes, text: str) -> str:
+        """With no suffix to go by, it is text unless it has a text column or the user asks for columns."""
         if start.startswith(b"PAR1\x15"):
             return "parquet"
         if start.startswith(b"ARROW1\0\0"):
             return "arrow"
         if not self._settings.names_columns:
-            return "text"
-        text = start[:64].decode(self._settings.encoding, "ignore")
-        return "json" if text.lstrip("\ufeff \t\r\n").startswith(("{", "[")) else "csv"
+            return (
+                "json" if _JSON_WITH_TEXT.match(text) else "csv" if _HEADER_WITH_TEXT.match(text) else "text"
+            )
+        return "json" if text.lstrip().startswith(("{", "[")) else "csv"
 
     def _texts(self, source: File | DataSet, records: Records) -> Iterator[str]:
         self._read_a_table = True

@@ -6,13 +6,15 @@ import sys
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, islice
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 from llmhip._prepare import records
 from llmhip._prepare.records import MissingColumn, Records, TooLong, find_column, matching
 
 HEADER_WITHIN_LINES = 30
+_LONGEST_NAME = 256
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\udc00"  # never in decoded text
+_RETURN = "\udc0d"  # nor is this, which hides a carriage return in a cell from the csv module
 _CELL_START = f'(?:^|(?<=[{_SEPARATORS}])) *"'  # a quote opens a cell only there
 _QUOTED_CELL = re.compile(f'{_CELL_START}[^"]*(?:""[^"]*)*"(?!")')
 
@@ -30,10 +32,14 @@ def read_delimited(
         note(f"{name}: took line {start + 1} for the header, and passed over what is above it.")
 
     header = _names(_cells("".join(head[start : start + length]), separator))
-    positions = _positions(f"{name}: line {start + 1}", columns, header)
-    header_key, longest_name, joined = _key(header), max(map(len, header)) + 8, 0
+    header_place = f"line {start + 1}"
+    positions = _positions(f"{name}: {header_place}", columns, header)
+    wanted, joined = {header[position] for position in positions.values()}, 0
 
-    body = _Lines(chain(head[start + length :], lines), name, start + length + 1)
+    def starts_table(line: str) -> bool:
+        return wanted <= {*_cells(line, separator)}
+
+    body = _Lines(chain(head[start + length :], lines), name, start + length + 1, starts_table)
     rows = csv.reader(
         body,
         delimiter=separator,
@@ -48,16 +54,20 @@ def read_delimited(
             place = body.end_row()
             if not any(map(str.strip, row)):
                 continue
-            if len(row[0]) <= longest_name and _key(_names(row)) == header_key:  # tables joined with cat
-                positions, joined = _positions(f"{name}: {place}", columns, _names(row)), joined + 1
+            if _is_header(row, header, wanted):  # tables joined with cat
+                header, joined, header_place = _names(row), joined + 1, place
+                positions = _positions(f"{name}: {place}", columns, header)
                 continue
             if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
                 raise UserError(
-                    f"{name}: {place} does not fit the {len(header)} columns named in line {start + 1}. "
+                    f"{name}: {place} does not fit the {len(header)} columns named in {header_place}. "
                     f"Put text that holds {separator!r} or a line break in double quotes, "
                     "name every column, and remove lines that are not data."
                 )
-            yield place, {column: row[position] for column, position in positions.items()}
+            yield (
+                place,
+                {column: row[position].replace(_RETURN, "\r") for column, position in positions.items()},
+            )
     except csv.Error as error:
         raise UserError(
             f"{name}: {body.end_row()} starts a quoted cell that does not end properly. Close it, and double "
@@ -65,6 +75,17 @@ def read_delimited(
         ) from error
     if joined:
         note(f"{name}: passed over {joined:,} more copies of its header.")
+
+
+def _is_header(row: list[str], header: list[str], wanted: set[str]) -> bool:
+    """A later table may order or spell its columns otherwise, or have others, such as an index."""
+    if 1 < len(header) <= len(row) and len(row[0]) <= _LONGEST_NAME and _key(_names(row)) == _key(header):
+        return True
+    if not wanted.issubset(row) or any(map(str.isdigit, {*row} - {*header})):
+        return False
+    new, old = {*row} - {""}, {*header} - {""}
+    lacks_index_name = row == ["", *header[1:]]
+    return old <= new or len(new & old) > 1 or lacks_index_name
 
 
 def _names(row: list[str]) -> list[str]:
@@ -85,12 +106,12 @@ def _split_lines(blocks: Iterator[str]) -> Iterator[str]:
     for block in blocks:
         *whole, rest = block.split("\n")
         for line in whole:
-            yield f"{pending}{line}\n"
+            yield (pending + line).rstrip("\r").replace("\r", _RETURN) + "\n"
             pending = ""
         pending += rest
         if len(pending) > records.MAX_RECORD_CHARACTERS:
             break
-    yield pending
+    yield pending.rstrip("\r").replace("\r", _RETURN)
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -173,14 +194,16 @@ def _is_padded(lines: list[str], separator: str) -> bool:
     """Whether a space follows each separator, as in `a, b`. Otherwise a cell's first space is its own."""
     header, *rows = filter(str.strip, lines)
     gaps = header.rstrip().split(separator)[1:] + [row.partition(separator)[2] for row in rows[:1]]
-    return all(gap.startswith(" ") for gap in gaps if gap)
+    return separator in header and all(gap.startswith(" ") for gap in gaps if gap)
 
 
 class _Lines:
     """Feeds the csv module, and keeps track of where its row began and how long it has grown."""
 
-    def __init__(self, lines: Iterator[str], name: str, number: int) -> None:
-        self._lines, self._name = lines, name
+    def __init__(
+        self, lines: Iterator[str], name: str, number: int, starts_table: Callable[[str], bool]
+    ) -> None:
+        self._lines, self._name, self._starts_table = lines, name, starts_table
         self._row_start = self._next = number
         self._row_size = 0
 
@@ -190,7 +213,12 @@ class _Lines:
             self._row_size += len(line)
             if self._row_size > records.MAX_RECORD_CHARACTERS:
                 raise TooLong(f"{self._name}: line {self._row_start}")
-            yield line
+            last_row, mark, header = line.rpartition("\ufeff")
+            if mark and self._starts_table(header):  # joined to a table that lacked its last line end
+                yield last_row + "\n"
+                yield header
+            else:
+                yield line
 
     def end_row(self) -> str:
         place = f"line {self._row_start}"

@@ -9,14 +9,19 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from llmhip._encoder import Encoder
-from llmhip._prepare.echoes import are_echoed
+from llmhip._models.encoder import Encoder
+from llmhip._prepare.echoes import MOST_SEARCHED, are_echoed
+from llmhip._prepare.lines import LineFinder
 from llmhip._prepare.passages import Cutter
 from llmhip._prepare.spool import Span, Spool
 
 USUAL_VAL_TOKENS = 2**15
-LONGEST_RECORD = 4096  # a longer one is cut into passages, as is the only one of a file
-_LEAST_REACH, _MOST_REACH = 8, 256
+LONGEST_RECORD = 4096  # a longer one is cut into passages
+_SHORTEST_CUT = 512  # a shorter document would give scraps
+_MANY_FILES, _MANY_UNCUT_FILES = 64, 20
+_POOL = -1  # the source of many short files, which are like the records of one
+_LEAST_REACH, _LINE_REACH, _MOST_REACH = 8, 64, 256
+_EVERY_LINE = 0  # in place of a reach
 _SMALL_DATA = 2**17  # up to here, every record is a candidate
 _RETRIED_DATA = 2**22
 
@@ -43,52 +48,78 @@ def content_key(spool: Spool, start: int, end: int) -> int:
     return int.from_bytes(digest.digest(), "big")
 
 
+def is_record(spool: Spool, document: Span) -> bool:
+    return document.size <= LONGEST_RECORD and spool.counts[document.source] > 1
+
+
+def _pools_files(spool: Spool) -> bool:
+    """Whether there are so many short files that some may go unlearned."""
+    if spool.counts.count(1) < _MANY_UNCUT_FILES:
+        return False
+    sizes = [span.size for span in spool.documents() if spool.counts[span.source] == 1]
+    has_nothing_else = max(spool.counts) == 1 and max(sizes) < _SHORTEST_CUT
+    return has_nothing_else or sum(size <= LONGEST_RECORD for size in sizes) >= _MANY_FILES
+
+
 class Chooser:
-    """Takes about `wanted` tokens, and no more if it can help it. Every file keeps some for training."""
+    """Takes about `wanted` tokens, and no more if it can help it. Every source keeps some for training."""
 
     def __init__(self, spool: Spool, encoder: Encoder, wanted: int) -> None:
         self._spool, self._wanted = spool, wanted
         self._start_tokens = len(encoder.document_start)
-        self._cutter = Cutter(encoder.tokenizer)
+        self._cutter, self._finder = Cutter(encoder.tokenizer), LineFinder(encoder)
+        self._pools_files = _pools_files(spool)
         self._file_sizes: Counter[int] = Counter()
         self._longest_cut = Span(0, 0)
 
     def choose(self) -> HeldOut:
-        reach = _power_of_two_within(self._wanted // 4)
         best: list[Part] = []
-        while True:
+        for reach in self._reaches():
             groups = self._candidates(reach)
             best = max(best, self._fill(self._without_echoes(groups)), key=self._size)
-            may_retry = reach > _LEAST_REACH and self._longest_cut.size and self._spool.size <= _RETRIED_DATA
-            if 2 * self._size(best) >= self._wanted or not may_retry:
+            if 2 * self._size(best) >= self._wanted or not self._longest_cut.size:
                 break
-            reach = _power_of_two_within(reach // 4)  # the twins of a shorter passage may fit
         records = [group for group in groups if group[0].is_record and self._spares_files(group, Counter())]
         if best := best or min(records, key=self._size, default=[]):
             return HeldOut(best)
         return HeldOut(self._fill(groups), True) if self._fill(groups) else self._any_stretch()
 
+    def _reaches(self) -> list[int]:
+        """In the order to try them, as the twins of a shorter passage may fit. Lines go before scraps."""
+        reaches = [_power_of_two_within(self._wanted // 4)]
+        while reaches[-1] > _LEAST_REACH and self._spool.size <= _RETRIED_DATA:
+            reaches.append(_power_of_two_within(reaches[-1] // 4))
+        if self._spool.size <= MOST_SEARCHED:
+            reaches.insert(max(sum(reach >= _LINE_REACH for reach in reaches), 1), _EVERY_LINE)
+        return reaches
+
     def _without_echoes(self, groups: list[list[Part]]) -> list[list[Part]]:
         """Records may rightly share much, such as a template, so this goes only for passages."""
         passages = [(group[0].span, len(group)) for group in groups if not group[0].is_record]
-        echoed = iter(are_echoed(self._spool, passages))
+        echoed = iter(are_echoed(self._spool, self._finder, passages))
         return [group for group in groups if group[0].is_record or not next(echoed)]
 
     def _parts(self, reach: int) -> Iterator[tuple[Part, bool]]:
         """Each with whether it may be taken. A document keeps its start and its end, to learn them."""
         self._file_sizes.clear()
         for document in self._spool.documents():
+            is_whole = is_record(self._spool, document)
+            if self._pools_files and not is_whole and document.size <= LONGEST_RECORD:
+                document, is_whole = document._replace(source=_POOL), True
             self._file_sizes[document.source] += document.size
-            if document.size <= LONGEST_RECORD and self._spool.counts[document.source] > 1:
-                yield Part(document, True), True
+            if is_whole or document.size < min(_SHORTEST_CUT, self._spool.size):
+                yield Part(document, True), is_whole
                 continue
             self._longest_cut = max(self._longest_cut, document, key=lambda span: span.size)
-            cuts = self._cutter.cuts(
-                self._spool, document, min(reach, _power_of_two_within(document.size // 16))
-            )
+            cuts = self._cuts(document, reach)
             for start, end in pairwise(chain([document.start], cuts, [document.end])):
                 is_first = start == document.start
                 yield Part(Span(start, end, document.source), is_first), not is_first and end != document.end
+
+    def _cuts(self, document: Span, reach: int) -> Iterator[int]:
+        if reach == _EVERY_LINE:
+            return self._cutter.line_cuts(self._spool, document)
+        return self._cutter.cuts(self._spool, document, min(reach, _power_of_two_within(document.size // 16)))
 
     def _candidates(self, reach: int) -> list[list[Part]]:
         """The groups of twins with the lowest hashes, in that order: several times what is wanted."""

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from llmhip._errors import UserError
-from llmhip._hub import reason
+from llmhip._base.errors import UserError
+from llmhip._base.hub import reason
 from llmhip._prepare.inputs import DataSet
 from llmhip._prepare.records import Records, outer_column
 from llmhip._prepare.settings import Settings

@@ -4,15 +4,17 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._base.hub import read_json
 from llmhip._prepare.compression import PACKED_SUFFIXES
-from llmhip._prepare.own_splits import Role, roles_of
+from llmhip._prepare.own_splits import Kind, Role, roles_of
 
+_MARKUP = (".md", ".markdown", ".rst")
 FORMATS = {
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], "text"),
+    **dict.fromkeys([".txt", ".text", *_MARKUP], "text"),
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
     **{f".{name}": name for name in ("json", "csv", "tsv", "parquet")},
@@ -30,7 +32,7 @@ _DATA_SET_NOTES = ("dataset_dict.json", "dataset_info.json")  # that save_to_dis
 class File:
     path: Path | None  # None is standard input
     in_folder: bool = False  # found by a search, not named
-    role: Role = "train"  # that its folder gives it
+    role: Role = "train"  # that the names around it give it
 
     def __str__(self) -> str:
         return str(self.path or "standard input")
@@ -60,16 +62,24 @@ class Found:
 
 def find_sources(inputs: Sequence[str]) -> Found:
     found = Found()
+    named: dict[int, tuple[Path, Kind]] = {}  # by the place of the source
     for name in map(os.fspath, inputs):
         if name == "-":
             found.sources.append(File(None))
         elif paths := _matches(name):
             for path in paths:
-                found.sources.extend(_files_in(path, found.skipped) if path.is_dir() else [File(path)])
+                for file in _files_in(path, found.skipped) if path.is_dir() else [File(path)]:
+                    label = path / "_" if file.in_folder else _stem(path)
+                    named[len(found.sources)] = label.absolute(), _kind(file.path or path)
+                    found.sources.append(file)
         elif name.startswith(_DATA_SET_PREFIX) or _could_be_hub_name(name):
             found.sources.append(DataSet(name.removeprefix(_DATA_SET_PREFIX)))
         else:
             raise UserError(f"{name}: no such file or folder. Check the path.")
+    # A shell turns splits/* into names.
+    for place, role in zip(named, roles_of(list(named.values()), is_folder=False), strict=True):
+        if role != "train":
+            found.sources[place] = replace(found.sources[place], role=role)
     return found
 
 
@@ -90,6 +100,16 @@ def _unpacked(path: Path) -> Path:
     return _unpacked(path.with_suffix("")) if _suffix(path) in PACKED_SUFFIXES else path
 
 
+def _stem(path: Path) -> Path:
+    return _unpacked(path).with_suffix("")
+
+
+def _kind(path: Path) -> Kind:
+    if _suffix(_unpacked(path)) in _MARKUP:
+        return "markup"
+    return "text" if format_by_suffix(path) in ("text", None) else "table"
+
+
 def _matches(pattern: str) -> list[Path]:
     if Path(pattern).exists():
         return [Path(pattern)]
@@ -100,15 +120,18 @@ def _matches(pattern: str) -> list[Path]:
 
 def _files_in(folder: Path, skipped: list[Path]) -> list[File]:
     paths = list(_search(folder, skipped))
-    names = [_unpacked(path).with_suffix("").relative_to(folder) for path in paths]
-    roles = roles_of(names, [format_by_suffix(path) != "text" for path in paths])
+    roles = roles_of([(_stem(path).relative_to(folder), _kind(path)) for path in paths], is_folder=True)
     return [File(path, in_folder=True, role=role) for path, role in zip(paths, roles, strict=True)]
 
 
 def _search(folder: Path, skipped: list[Path]) -> Iterator[Path]:
     is_saved_data_set = any((folder / name).exists() for name in _DATA_SET_NOTES)
+    state = read_json(folder / "state.json") if is_saved_data_set and (folder / "state.json").exists() else {}
+    if "_data_files" in state:  # map() and filter() leave their caches beside these
+        yield from (folder / entry["filename"] for entry in state["_data_files"])
+        return
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or (is_saved_data_set and path.name in (*_DATA_SET_NOTES, "state.json")):
+        if path.name.startswith(".") or (is_saved_data_set and path.name in _DATA_SET_NOTES):
             continue
         if path.is_dir() and not path.is_symlink() and not holds_a_model(path):
             yield from _search(path, skipped)

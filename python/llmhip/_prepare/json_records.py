@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 from llmhip._prepare import records
 from llmhip._prepare.json_tables import rows_in
 from llmhip._prepare.records import Record, Records, TooLong
@@ -28,7 +28,8 @@ def read_json(blocks: Iterator[str], name: str, columns: list[str], by_line: boo
         else:
             place, value = scanner.record(records.MAX_RECORD_CHARACTERS if by_line else MAX_TABLE_CHARACTERS)
             is_whole_file = first and not scanner.peek()
-            rows = rows_in(value, columns, is_whole_file, by_line) if isinstance(value, dict) else None
+            where = f"{name}: {place}"
+            rows = rows_in(where, value, columns, is_whole_file, by_line) if isinstance(value, dict) else None
             if rows is None:
                 yield place, "" if value is None else value
             else:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from llmhip._prepare.records import Record, matching
+from llmhip._base.errors import UserError
+from llmhip._prepare.records import MissingColumn, Record, matching
 
 _INDEX = re.compile(r"-?\d[\d:.TZ+-]*")  # a number or a date
 
 
 def rows_in(
-    value: dict[str, Any], columns: list[str], is_whole_file: bool, by_line: bool
+    where: str, value: dict[str, Any], columns: list[str], is_whole_file: bool, by_line: bool
 ) -> Iterable[Record] | None:
     """None if `value` is one record. A line of JSON Lines is a table only if it can be nothing else."""
     if isinstance(value.get(columns[0]), str):  # by far the most usual
@@ -24,16 +25,23 @@ def rows_in(
             return (_named(value["name"], cell) for cell in value["data"])
         return (dict(zip(map(str, value["columns"]), row, strict=True)) for row in value["data"])
     if names:
-        return _by_column(value, names[0], columns, is_whole_file and not by_line)
+        return _by_column(where, value, names[0], columns, by_line)
     is_numbered = bool(value) and all(map(_INDEX.fullmatch, value))
-    if is_numbered and all(isinstance(cell, str | None) for cell in cells):  # a Series
+    is_series = all(isinstance(cell, str | None) for cell in cells)
+    if is_series and is_numbered:
         return (cell or "" for cell in cells)
-    if not (is_whole_file or is_numbered):
+    if is_series and is_whole_file and not by_line and len(cells) > 1:
+        raise UserError(
+            f"{MissingColumn(where, columns[0], value)} "
+            "If it is a pandas Series, its labels look like columns: save it with orient='records'."
+        )
+    if by_line and not (is_whole_file or is_numbered or "schema" in value):
         return None
     are_rows = cells and _are_all(dict, cells)
     if are_rows and (is_numbered or any(matching(_outer(column), cells[0]) for column in columns)):
         return cells
-    tables = [cell for cell in cells if cell and isinstance(cell, list) and _are_all(dict, cell)]
+    lists = cells if is_whole_file else [value.get("data")]
+    tables = [cell for cell in lists if cell and isinstance(cell, list) and _are_all(dict, cell)]
     return tables[0] if len(tables) == 1 else None  # {"data": [{...}, ...]}
 
 
@@ -57,17 +65,22 @@ def _is_split(value: dict[str, Any]) -> bool:
 
 
 def _by_column(
-    value: dict[str, Any], name: str, columns: list[str], is_whole_file: bool
+    where: str, value: dict[str, Any], name: str, columns: list[str], by_line: bool
 ) -> Iterator[Record] | None:
     first = value[name]
-    if isinstance(first, list) and is_whole_file:
+    if isinstance(first, list) and not by_line:
         if _are_all(list, value.values()) and len({*map(len, value.values())}) == 1:
             return (dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True))
     elif isinstance(first, dict) and _are_all(dict, value.values()):
         is_reached_into = any(
             "." in column and matching(column.partition(".")[2], first) for column in columns
         )
-        is_index = all(map(_INDEX.fullmatch, first)) or (is_whole_file and len(first) > 1)
+        is_index = all(map(_INDEX.fullmatch, first)) or not by_line
         if is_index and not is_reached_into and all(cells.keys() == first.keys() for cells in value.values()):
+            if matching(name, first):
+                raise UserError(
+                    f"{where} has {name!r} both as a column and as a row's label, so its rows cannot be "
+                    "told from its columns. Save it with orient='records'."
+                )
             return ({column: cells[key] for column, cells in value.items()} for key in first)
     return None

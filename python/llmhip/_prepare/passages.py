@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from llmhip._formats.shards import Tokens
+from llmhip._formats.tokenizer import Tokenizer
 from llmhip._prepare.spool import BLOCK_TOKENS, Span, Spool
-from llmhip._shards import Tokens
-from llmhip._tokenizer import Tokenizer
 
 _IN_CHARACTER, _IN_WORD, _WORD, _LINE, _PARAGRAPH, _DOCUMENT = range(6)
 _RANK_SHIFT, _BEYOND = 29, 2**32 - 1
@@ -37,13 +37,18 @@ class Cutter:
             is_highest = sliding_window_view(scores, 2 * reach + 1)[peaks].argmax(1) == reach
             yield from (cut for cut in (first + peaks[is_highest]).tolist() if cut < document.end)
 
+    def line_cuts(self, spool: Spool, document: Span) -> Iterator[int]:
+        for first in range(document.start + 1, document.end, BLOCK_TOKENS):
+            scores = self._scores(spool, document, first, min(first + BLOCK_TOKENS, document.end))
+            yield from (first + np.flatnonzero(scores >> _RANK_SHIFT >= _LINE)).tolist()
+
     def best_cut(self, spool: Spool, document: Span, start: int, end: int) -> int:
         return start + int(self._scores(spool, document, start, end).argmax())
 
     def _scores(self, spool: Spool, document: Span, start: int, end: int) -> NDArray[np.uint32]:
         """For the places before these tokens. Those outside the document have the highest."""
         first, last = max(start - _HASHED, document.start), min(end + _HASHED, document.end)
-        tokens = np.zeros(end - start + 2 * _HASHED, np.uint16)
+        tokens = np.zeros(end - start + 2 * _HASHED, np.uint32)
         tokens[first - start + _HASHED : last - start + _HASHED] = spool.read(first, last)
         breaks = self._breaks(tokens[_HASHED - 2 : -_HASHED])
         scores = np.asarray(breaks << _RANK_SHIFT | run_hashes(tokens)[:-1] >> 32 - _RANK_SHIFT, np.uint32)

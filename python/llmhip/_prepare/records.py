@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from llmhip._errors import UserError
+from llmhip._base.decoding import has_surrogate
+from llmhip._base.errors import UserError
 from llmhip._prepare.settings import Settings
-from llmhip._text import has_surrogate
 
 Record = dict[str, Any] | str  # a bare string is its own text
 Records = Iterator[tuple[str, Record]]  # each with its place, as in "line 3"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmhip._encoder import Markers
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._models.encoder import Markers
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ def sides_of(inputs: Sequence[str], settings: Settings) -> Sides:
     train = once([source for source in found.sources if source.role == "train"])
     left_out = [source for source in unused if _identity(source) not in seen]
     notes = [
-        *_counted(own_val, "Validation is the folder's own"),
-        *_counted(left_out, "Left out the folder's own test or validation data"),
+        *_counted(own_val, "Validation is the data's own"),
+        *_counted(left_out, "Left out the data's own test or validation data"),
         *_counted(repeated, "Read only once, though named or linked twice"),
     ]
     return Sides(Found(train, found.skipped), Found(val, given.skipped), notes)

@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmhip._encoder import Encoder
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
+from llmhip._formats.shards import Tokens, by_shard, stream_shard
+from llmhip._formats.tokenizer import Tokenizer
+from llmhip._models.encoder import Encoder
 from llmhip._prepare.corpus import Corpus
-from llmhip._prepare.holding_out import Chooser, HeldOut, Part, content_key, usual_size
+from llmhip._prepare.holding_out import Chooser, HeldOut, Part, usual_size
 from llmhip._prepare.inputs import FORMATS, Found
+from llmhip._prepare.overlap import Overlap
 from llmhip._prepare.settings import Settings
 from llmhip._prepare.sides import sides_of
 from llmhip._prepare.spool import Span, Spool, open_spool
 from llmhip._prepare.tokenizing import progress_bar, tokenize
-from llmhip._shards import Tokens, as_tokens, by_shard, stream_shard
-from llmhip._tokenizer import Tokenizer
 
 SHARD_TOKENS = 100_000_000
 
@@ -56,7 +57,7 @@ class Splitter:
             if self._sides.train.sources or not given.size:
                 self._read(self._corpora[0], encoder, text, self._inputs)
             if given.size:
-                removed, val_tokens = self._twins(text, given), given.size
+                removed, val_tokens = self._overlap(text, given, encoder), given.size
                 val = given.blocks(0, given.size)
             else:
                 parts = self._hold_out(text, encoder, most_held(text.size))
@@ -98,13 +99,13 @@ class Splitter:
             self._notes.append("The text repeats itself, so validation shares some of it with training.")
         return held.parts
 
-    def _twins(self, text: Spool, given: Spool) -> list[Span]:
-        """Training records that validation has too would make its score false."""
-        keys = {content_key(given, span.start, span.end) for span in given.documents()}
-        twins = [span for span in text.documents() if content_key(text, span.start, span.end) in keys]
+    def _overlap(self, text: Spool, given: Spool, encoder: Encoder) -> list[Span]:
+        twins, stretches = Overlap(text, given, encoder).find()
         if twins:
             self._notes.append(f"Left {len(twins):,} records out of training, as validation has them too.")
-        return twins
+        if count := sum(span.size for span in stretches):
+            self._notes.append(f"Left {count:,} tokens out of training, as validation has that text too.")
+        return sorted(twins + stretches)
 
 
 def digest_of(blocks: Iterable[Tokens]) -> str:
@@ -121,7 +122,7 @@ def _names(names: Sequence[str] | Found) -> str:
 def _blocks_of(spool: Spool, parts: list[Part], encoder: Encoder) -> Iterator[Tokens]:
     for span, is_record in parts:
         if not is_record:
-            yield as_tokens(encoder.document_start)
+            yield encoder.as_tokens(encoder.document_start)
         yield from spool.blocks(span.start, span.end)
 
 

@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from llmhip._encoder import Chunk
-from llmhip._shards import Tokens
+from llmhip._formats.shards import Tokens
+from llmhip._models.encoder import Chunk
 
 BLOCK_TOKENS = 2**14
 
@@ -30,6 +30,7 @@ class Spool:
     def __init__(self, tokens: IO[bytes], starts: IO[bytes]) -> None:
         self._tokens, self._starts = tokens, starts
         self.size = 0
+        self._type: np.dtype[np.uint16 | np.uint32] = np.dtype(np.uint16)
         self.counts: list[int] = []  # of each source's documents
 
     def append(self, chunk: Chunk) -> None:
@@ -37,9 +38,13 @@ class Spool:
         self._tokens.write(chunk.tokens.data)
         self._tokens.flush()
         self.size += len(chunk.tokens)
+        self._type = chunk.tokens.dtype
 
     def read(self, start: int, end: int) -> Tokens:
-        return np.frombuffer(os.pread(self._tokens.fileno(), 2 * (end - start), 2 * start), np.uint16)
+        width = self._type.itemsize
+        return np.frombuffer(
+            os.pread(self._tokens.fileno(), width * (end - start), width * start), self._type
+        )
 
     def blocks(self, start: int, end: int) -> Iterator[Tokens]:
         for first in range(start, end, BLOCK_TOKENS):

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from llmhip import _text
-from llmhip._encoder import Chunk, Encoder, Passage, as_passages
+from llmhip._base import decoding
+from llmhip._formats.shards import Tokens
+from llmhip._models.encoder import Chunk, Encoder, Passage, as_passages
 from llmhip._prepare.corpus import Corpus, Document
-from llmhip._shards import Tokens
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _OVERHEAD = 16  # of a passage, in characters, so that a batch of very short ones has a bound too
@@ -37,7 +37,7 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Passage]]:
         for passage in _passages(document):
             batch.append(passage)
             size += len(passage.text) + _OVERHEAD
-            if size >= _text.BLOCK_CHARACTERS:
+            if size >= decoding.BLOCK_CHARACTERS:
                 yield batch
                 batch, size = [], 0
     yield batch
@@ -45,8 +45,8 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Passage]]:
 
 def _passages(document: Document) -> Iterable[Passage]:
     if not isinstance(document, str):
-        return as_passages(_text.cut_at_words(document))
-    step = _text.BLOCK_CHARACTERS
+        return as_passages(decoding.cut_at_words(document))
+    step = decoding.BLOCK_CHARACTERS
     if len(document) <= step:
         return [Passage(document, True)]
     return _passages(document[start : start + step] for start in range(0, len(document), step))

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from llmhip import _prepare
-from llmhip._errors import UserError
-from llmhip._files import blocks_of, staging
+from llmhip._base.errors import UserError
+from llmhip._base.files import blocks_of, staging
+from llmhip._formats.shards import read_shard
+from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
 from llmhip._prepare.splitting import digest_of
-from llmhip._shards import read_shard
-from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
 from llmhip._train.flags import Settings
 from llmhip._train.folder import RunFolder
 

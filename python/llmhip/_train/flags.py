@@ -1,5 +1,6 @@
 """The trainer's flags as settings: `--val-every 5` is `val_every: 5`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,7 @@ def flag(setting: str) -> str:
 def trainer_flags(settings: Mapping[str, Any]) -> list[str]:
     valued = [name for name in (*SHARED, *PASSED) if name in settings]
     words = [word for name in valued for word in (flag(name), str(settings[name]))]
+    words = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]  # in any locale
     if "hellaswag" in settings:
         words += ["-h", "1"]
     return words + [flag(name) for name in SWITCHES if settings.get(name)]

@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 
-from llmhip._errors import UserError
-from llmhip._files import making, staging
-from llmhip._model import read_best_score
-from llmhip._own_files import OwnFiles
-from llmhip._run_log import EVENTS_NAME, LOG_NAME
-from llmhip._sources import BEST_MODEL, checkpoint_steps, numbered_models
-from llmhip._tokenizer import DATA_TOKENIZER, MODEL_TOKENIZER
+from llmhip._base.errors import UserError
+from llmhip._base.files import making, staging
+from llmhip._base.own_files import OwnFiles
+from llmhip._formats.model_file import read_best_score
+from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME
+from llmhip._formats.tokenizer import DATA_TOKENIZER, MODEL_TOKENIZER
+from llmhip._models.sources import checkpoint_steps, model_named, numbered_models
 
 
 class RunFolder:
@@ -26,16 +26,28 @@ class RunFolder:
         self.path = path
         self.settings = path / "settings.yaml"
         self.init = path / "init"
-        self.first_model = self.init / "model.bin"
         self.data = path / "data"
         self.sources = self.data / "sources.yaml"  # written last, so it also says that the shards are whole
-        self.best = path / BEST_MODEL
         self.events = path / EVENTS_NAME
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / DATA_TOKENIZER
-        self._untrained = path / "model_00000000.bin"  # from --steps 0
         self._lock = path / "train.lock"
-        self._trainers_files = [path / LOG_NAME, self.tokenizer, self.best, self._untrained]
+
+    @property
+    def first_model(self) -> Path:
+        return model_named(self.init / "model")
+
+    @property
+    def best(self) -> Path:
+        return model_named(self.path / "best")
+
+    @property
+    def _untrained(self) -> Path:
+        return model_named(self.path / "model_00000000")  # from --steps 0
+
+    @property
+    def _trainers_files(self) -> list[Path]:
+        return [self.path / LOG_NAME, self.tokenizer, self.best, self._untrained]
 
     @contextmanager
     def claim(self) -> Iterator[None]:

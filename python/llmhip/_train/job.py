@@ -6,21 +6,22 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from llmhip import Run, _build
-from llmhip._encoder import Encoder
-from llmhip._errors import UserError
-from llmhip._eval_file import write_eval_file
-from llmhip._header import format_of
-from llmhip._hellaswag import read_hellaswag
-from llmhip._model import read_best_score
-from llmhip._sources import load, model_of_run
-from llmhip._terminal import as_word
-from llmhip._tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip import _build
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import as_word
+from llmhip._formats.eval_file import write_eval_file
+from llmhip._formats.header import format_of
+from llmhip._formats.model_file import read_best_score
+from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip._models.encoder import Encoder
+from llmhip._models.sources import is_descriptor, load, model_of_run
+from llmhip._prepare.hellaswag import read_hellaswag
 from llmhip._train import data, logs, recipe, resuming, stages, start
 from llmhip._train.flags import NOT_SAVED, Settings, overlay, trainer_flags
 from llmhip._train.folder import RunFolder
-from llmhip._train.launch import Launcher, ask, show_plan
-from llmhip._trainer import Event
+from llmhip._train.launch import Launcher
+from llmhip._train.result import Run
+from llmhip._trainer import Event, ask, run_in_view
 
 DEFAULT_INIT = "gpt2"
 
@@ -102,7 +103,7 @@ class Job:
         had_data = folder.sources.exists()
         is_new = "inputs" in named or "init" in self.given or folder.first_model not in folder.own
         # It is opened first, as it may be among the files that go.
-        loaded = load(init) if is_new and not start.is_descriptor(init) else None
+        loaded = load(init) if is_new and not is_descriptor(init) else None
         # What is out of date goes before the settings are saved, so that an interruption cannot pair them.
         folder.clear_logs()
         if had_data and not data.is_from(folder, named):
@@ -171,7 +172,8 @@ class Job:
         """Through the stages that the run has yet to repeat, if any, and then as the settings are now."""
         settings, past = self.settings, stages.of(self.settings)
         if settings.get("plan"):
-            show_plan(self._command(trainer, settings) + ["--json"] * settings.get("json", False))
+            run_in_view(self._command(trainer, settings) + ["--json"] * settings.get("json", False))
+            raise SystemExit
         for index, stage in enumerate(past):
             if stage.until > self.folder.latest_step() and not self.signal:
                 self._launch(trainer, stage.applied_to(settings), past[:index], stop_at=stage.until)
@@ -226,9 +228,11 @@ class Job:
             if step == 0 and self.step:
                 self._note("That is the model it started from. Try more text, or a lower --learning-rate.")
         else:
-            self._note(f"With no validation, the model is the latest: {model}.")
+            self._note(f"With no validation, the model is the latest sound one: {model}.")
         if self.signal and model == folder.best and folder.latest_step():
-            self._note(f"The latest checkpoint is {folder.path}/model_{folder.latest_step():08d}.bin.")
+            self._note(
+                f"The latest checkpoint is {folder.path}/model_{folder.latest_step():08d}{model.suffix}."
+            )
         device = " --device cpu" if self.settings.get("device") == "cpu" else ""
         self._note(f'  To sample:  llmhip sample {path}{device} --prompt "Once upon a time"')
         self._note(f"  To export:  llmhip convert {path} my-model")

@@ -7,32 +7,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO
 
-from llmhip._errors import UserError
-from llmhip._signals import STOP_SIGNALS, handling
+from llmhip._base.signals import STOP_SIGNALS, handling
 from llmhip._trainer import Event, failure, read_events
 
 STOPPED = {0, *(128 + number for number in STOP_SIGNALS), *(-number for number in STOP_SIGNALS)}
 GRACE_SECONDS = 5  # for the other ranks to notice that one has failed
 
 Process = subprocess.Popen[bytes]
-
-
-def ask(trainer: Path, *flags: str) -> str:
-    """Runs the trainer for an answer, such as a plan. Its refusal is ours."""
-    result = subprocess.run([trainer, *flags], capture_output=True, encoding="utf-8", errors="replace")
-    if result.returncode:
-        raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
-    return result.stdout
-
-
-def show_plan(command: list[str]) -> NoReturn:
-    result = subprocess.run(command, stderr=subprocess.PIPE, encoding="utf-8", errors="replace")
-    if result.returncode:
-        raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
-    raise SystemExit
 
 
 class Launcher:

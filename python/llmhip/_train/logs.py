@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from llmhip._errors import UserError
+from llmhip._base.errors import UserError
 from llmhip._train.folder import RunFolder
 from llmhip._trainer import Event
 

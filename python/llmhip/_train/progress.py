@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from llmhip._terminal import printable
+from llmhip._base.terminal import printable
 from llmhip._trainer import Event
 
 

@@ -1,7 +1,7 @@
 """What may change when a run that has trained goes on."""
 
-from llmhip._errors import UserError
-from llmhip._terminal import as_word
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import as_word
 from llmhip._train import data, recipe, stages
 from llmhip._train.flags import Settings, flag, overlay
 from llmhip._train.folder import RunFolder

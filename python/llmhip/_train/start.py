@@ -5,12 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from llmhip._errors import UserError
-from llmhip._files import staging
-from llmhip._hf_tokenizer import named_tokenizer
-from llmhip._model import read_model, write_model
-from llmhip._sources import Loaded, to_lie_beside
-from llmhip._tokenizer import (
+from llmhip._base.errors import UserError
+from llmhip._base.files import staging
+from llmhip._formats.model_file import read_model, suffix_for, write_model
+from llmhip._formats.tokenizer import (
     DATA_TOKENIZER,
     GPT2_VOCAB,
     MODEL_TOKENIZER,
@@ -19,20 +17,18 @@ from llmhip._tokenizer import (
     read_tokenizer,
     write_tokenizer,
 )
+from llmhip._models.hf_tokenizer import named_tokenizer
+from llmhip._models.sources import Loaded, descriptor_of, is_descriptor, to_lie_beside
 from llmhip._train.flags import Settings, trainer_flags
 from llmhip._train.folder import RunFolder
-from llmhip._train.launch import ask
 from llmhip._train.recipe import SEQ_LEN, Start
-
-
-def is_descriptor(init: str) -> bool:
-    return bool(re.match(r"d\d+(,|$)|gpt[23]:|\w+=", init)) and not Path(init).exists()
+from llmhip._trainer import ask
 
 
 def model_flag(init: str, run: RunFolder) -> str:
     """The trainer's -e. A descriptor that names no vocabulary gets the tokenizer's."""
     if is_descriptor(init) and not run.first_model.exists():
-        return _with_vocab(init, read_tokenizer(run.data / DATA_TOKENIZER))
+        return _with_vocab(descriptor_of(init), read_tokenizer(run.data / DATA_TOKENIZER))
     return str(run.first_model)
 
 
@@ -46,7 +42,7 @@ def bring_in(loaded: Loaded, run: RunFolder) -> str:
     """Returns a summary for the user."""
     model, tokenizer, origin, caveat = loaded
     with staging(run.init) as scratch:
-        write_model(scratch / run.first_model.name, model, "fp32")
+        write_model(scratch / f"model{suffix_for(model.config)}", model, model.precision)
         if tokenizer:
             write_tokenizer(scratch / MODEL_TOKENIZER, to_lie_beside(tokenizer, model.config.vocab))
         run.own.add(scratch)
@@ -56,16 +52,16 @@ def bring_in(loaded: Loaded, run: RunFolder) -> str:
 def describe(settings: Settings, run: RunFolder, trainer: Path) -> tuple[Start, Tokenizer]:
     init, tokenizer_name = settings["init"], settings.get("tokenizer")
     if is_descriptor(init):
-        return _new_model(init, tokenizer_name, trainer)
-    shape, tokenizer = _pretrained_model(init, tokenizer_name, run.first_model)
-    if settings.get("seq_len", 1) > shape.context:
-        raise UserError(f"--seq-len {settings['seq_len']}: {init} takes at most {shape.context}. Lower it.")
-    return shape, tokenizer
+        return _new_model(descriptor_of(init), tokenizer_name, trainer)
+    config = read_model(run.first_model).config
+    if settings.get("seq_len", 1) > config.context and not config.rope:
+        raise UserError(f"--seq-len {settings['seq_len']}: {init} takes at most {config.context}. Lower it.")
+    return _pretrained_model(init, tokenizer_name, run.first_model)
 
 
 def _new_model(descriptor: str, tokenizer_name: str | None, trainer: Path) -> tuple[Start, Tokenizer]:
     _count_parameters(descriptor, trainer)  # the trainer checks the spelling
-    sizes = {name: int(size) for name, size in re.findall(r"(\w+)=([^,]+)", descriptor)}
+    sizes = {name: int(size) for name, size in re.findall(r"\b(vocab|context)=([^,]+)", descriptor)}
     fits_gpt2 = sizes.get("vocab", GPT2_VOCAB) >= GPT2_VOCAB
     tokenizer = named_tokenizer(tokenizer_name or ("gpt2" if fits_gpt2 else "bytes"))
     if "vocab" in sizes:
@@ -95,7 +91,7 @@ def _with_vocab(descriptor: str, tokenizer: Tokenizer) -> str:
 
 
 def _require_room(init: str, vocab: int, tokenizer: Tokenizer) -> None:
-    if len(tokenizer.pieces) > vocab:
+    if not tokenizer.fits(vocab):
         raise UserError(
             f"{init}: has a vocabulary of {vocab:,}, but the tokenizer has {len(tokenizer.pieces):,} tokens. "
             "Change --init or --tokenizer."
@@ -107,4 +103,4 @@ def _count_parameters(descriptor: str, trainer: Path) -> int:
     try:
         return int(json.loads(ask(trainer, "-e", descriptor, *plan))["weight_bytes"]) // 4
     except UserError as error:
-        raise UserError("--init " + str(error).removeprefix("-e ")) from error
+        raise UserError("--init " + str(error)) from error

@@ -1,0 +1,202 @@
+#include "loader.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/fail.h"
+#include "../ops.h"
+
+static int batch_tokens(const Loader *loader) { return loader->settings.B * loader->settings.T; }
+static int64_t step_rows(const Loader *loader) {
+    return (int64_t)loader->settings.B * loader->settings.ranks * loader->settings.batches_per_step;
+}
+
+// Puts `count` inputs and their targets at `place` in the batch.
+static void read_tokens(Loader *loader, int64_t first, int count, int place) {
+    int32_t *inputs = loader->inputs + place;
+    shards_read(&loader->shards, first, count + 1, loader->settings.V, inputs);
+    memcpy(loader->targets + place, inputs + 1, (size_t)count * sizeof *inputs);
+}
+
+// ---- llm.c's order
+
+static int64_t batches_in(const Loader *loader, const Shard *shard) {
+    return (shard->tokens - 1) / batch_tokens(loader) / loader->settings.ranks;
+}
+static const Shard *current_shard(const Loader *loader, const Cursor *cursor) {
+    return &loader->shards.items[cursor->shards.items[cursor->shards.position]];
+}
+
+static void allocate_cursor(Loader *loader) {
+    const Shards *shards = &loader->shards;
+    const LoaderSettings *settings = &loader->settings;
+    const Shard *longest = shards->items;
+    for (int i = 0; i < shards->count; i++)
+        if (shards->items[i].tokens > longest->tokens) longest = &shards->items[i];
+    int64_t most_batches = batches_in(loader, longest);
+    if (most_batches < 1)
+        fail(EXIT_BAD_INPUT,
+             "%s: holds %lld tokens, but one batch%s needs %lld (-b %d -t %d). Lower -b or -t.",
+             longest->path, (long long)longest->tokens, settings->ranks > 1 ? " for each rank" : "",
+             (long long)batch_tokens(loader) * settings->ranks + 1, settings->B, settings->T);
+    if (most_batches > INT_MAX)
+        fail(EXIT_BAD_INPUT, "%s: holds more than %d batches. Raise -b or -t, or split it.", longest->path,
+             INT_MAX);
+    loader->cursor.shards = (Order){host_allocate((size_t)shards->count, sizeof(int)), shards->count, 0};
+    loader->cursor.batches.items = host_allocate((size_t)most_batches, sizeof(int));
+}
+
+static void fill_identity(Order *order) {
+    for (int i = 0; i < order->count; i++) order->items[i] = i;
+}
+
+static void enter_shard(Loader *loader, int position) {
+    Cursor *cursor = &loader->cursor;
+    bool shuffled = loader->settings.shuffled;
+    if (position == 0 && shuffled) shuffle(&cursor->generator, cursor->shards.items, cursor->shards.count);
+    cursor->shards.position = position;
+    cursor->batches.count = (int)batches_in(loader, current_shard(loader, cursor));
+    cursor->batches.position = 0;
+    fill_identity(&cursor->batches);
+    if (shuffled) shuffle(&cursor->generator, cursor->batches.items, cursor->batches.count);
+}
+
+// Returns its number in the current shard.
+static int take_batch(Loader *loader) {
+    Order *batches = &loader->cursor.batches;
+    while (batches->position == batches->count) // a short shard has no batches at all
+        enter_shard(loader, (loader->cursor.shards.position + 1) % loader->shards.count);
+    return batches->items[batches->position++];
+}
+
+static void read_whole_batch(Loader *loader) {
+    int64_t number = (int64_t)take_batch(loader) * loader->settings.ranks + loader->settings.rank;
+    int64_t first = current_shard(loader, &loader->cursor)->first + number * batch_tokens(loader);
+    read_tokens(loader, first, batch_tokens(loader), 0);
+    loader->step_targets = step_rows(loader) * loader->settings.T;
+}
+
+// ---- One text
+
+static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static int64_t rows_in_text(const Loader *loader) {
+    return divide_up(loader->shards.tokens - 1, loader->settings.T);
+}
+
+typedef struct {
+    int64_t first;
+    int targets;
+} Row;
+
+// What fills one of a step's sequences, of all ranks. It may have no targets.
+static Row row_at(const Loader *loader, int64_t step, int64_t slot) {
+    const LoaderSettings *settings = &loader->settings;
+    int64_t rows = rows_in_text(loader), steps = loader_steps_per_pass(loader), in_pass = step % steps;
+    int64_t row = in_pass * step_rows(loader) + slot;
+    if (settings->shuffled) { // the empty ones come first, so that a step ends on text
+        int64_t index = (step_rows(loader) - 1 - slot) * steps + in_pass;
+        uint64_t key = (uint64_t)(step / steps) << 32 | settings->seed;
+        row = index < rows ? (int64_t)permute((uint64_t)index, (uint64_t)rows, key) : rows;
+    }
+    int64_t first = row * settings->T, left = loader->shards.tokens - 1 - first;
+    return (Row){first, left < 0 ? 0 : left < settings->T ? (int)left : settings->T};
+}
+
+static void read_rows(Loader *loader) {
+    const LoaderSettings *settings = &loader->settings;
+    int64_t step = loader->batches_read / settings->batches_per_step;
+    int64_t batch = loader->batches_read++ % settings->batches_per_step;
+    if (batch == 0) {
+        loader->step_targets = 0;
+        for (int64_t slot = 0; slot < step_rows(loader); slot++)
+            loader->step_targets += row_at(loader, step, slot).targets;
+    }
+    for (int b = 0, T = settings->T; b < settings->B; b++) {
+        Row row = row_at(loader, step, (batch * settings->ranks + settings->rank) * settings->B + b);
+        if (row.targets) read_tokens(loader, row.first, row.targets, b * T);
+        for (int i = b * T + row.targets; i < (b + 1) * T; i++)
+            loader->inputs[i] = 0, loader->targets[i] = NO_TARGET;
+    }
+}
+
+// ---- Either
+
+Loader loader_open(Shards shards, LoaderSettings settings) {
+    Loader loader = {.settings = settings, .shards = shards, .slice = settings.B};
+    if (!shards.is_one_text)
+        allocate_cursor(&loader);
+    else if (shards.tokens < 2)
+        fail(EXIT_BAD_INPUT, "%s: holds no token to predict. Prepare more text.", shards.items->path);
+    loader.inputs = host_allocate((size_t)batch_tokens(&loader) + 1, sizeof *loader.inputs);
+    loader.targets = host_allocate((size_t)batch_tokens(&loader), sizeof *loader.targets);
+    loader.positions = host_allocate((size_t)batch_tokens(&loader), sizeof *loader.positions);
+    for (int i = 0; i < batch_tokens(&loader); i++) loader.positions[i] = i % settings.T;
+    loader_rewind(&loader);
+    return loader;
+}
+
+void loader_close(Loader *loader) {
+    shards_close(&loader->shards);
+    free(loader->cursor.shards.items);
+    free(loader->cursor.batches.items);
+    free(loader->inputs);
+    free(loader->targets);
+    free(loader->positions);
+}
+
+void loader_rewind(Loader *loader) {
+    loader->batches_read = 0;
+    loader->served = loader->settings.B;
+    if (loader->shards.is_one_text) return;
+    loader->cursor.generator = mersenne_seed(loader->settings.seed + (uint32_t)loader->settings.rank);
+    fill_identity(&loader->cursor.shards);
+    enter_shard(loader, 0);
+}
+
+int64_t loader_steps_per_pass(const Loader *loader) {
+    return loader->shards.is_one_text ? divide_up(rows_in_text(loader), step_rows(loader))
+                                      : loader->shards.tokens / loader->settings.T / step_rows(loader);
+}
+
+void loader_prefetch(Loader *loader) {
+    if (loader->served < loader->settings.B) return;
+    (loader->shards.is_one_text ? read_rows : read_whole_batch)(loader);
+    loader->served = 0;
+}
+
+Batch loader_next(Loader *loader) {
+    loader_prefetch(loader);
+    ptrdiff_t first = (ptrdiff_t)loader->served * loader->settings.T;
+    loader->served += loader->slice;
+    return (Batch){loader->inputs + first, loader->targets + first, loader->positions + first};
+}
+
+// ---- Resuming
+
+Cursor loader_cursor(const Loader *loader) {
+    Cursor cursor = loader->cursor;
+    if (cursor.shards.count) cursor.batches.position -= loader->served == 0; // prefetched, but not used
+    return cursor;
+}
+
+static void copy_order(Order *to, const Order *from) {
+    *to = (Order){memcpy(to->items, from->items, (size_t)from->count * sizeof(int)), from->count,
+                  from->position};
+}
+
+bool loader_resume(Loader *loader, const Cursor *cursor) {
+    if (loader->shards.is_one_text || cursor->shards.count != loader->shards.count ||
+        cursor->batches.count != batches_in(loader, current_shard(loader, cursor)))
+        return false;
+    loader->cursor.generator = cursor->generator;
+    copy_order(&loader->cursor.shards, &cursor->shards);
+    copy_order(&loader->cursor.batches, &cursor->batches);
+    return true;
+}
+
+void loader_skip(Loader *loader, int64_t tokens) {
+    int64_t batches = tokens / batch_tokens(loader) / loader->settings.ranks;
+    loader->batches_read = batches - batches % loader->settings.batches_per_step;
+    while (!loader->shards.is_one_text && batches-- > 0) take_batch(loader);
+}

@@ -1,0 +1,46 @@
+// Batches from token shards, in one of two orders.
+//
+// llm.c's shards come in llm.c's: shard by shard, in whole batches, and what is left of each is never read.
+// Shards that are one text are cut into rows, and a pass takes each row once. Its steps share the rows out
+// evenly, and what they leave of their batches is not scored. That order follows from the step alone.
+#pragma once
+
+#include "../formats/shards.h"
+#include "../formats/state_file.h"
+
+typedef struct {
+    int B, T, V;
+    int rank, ranks, batches_per_step; // the last is for each rank
+    bool shuffled;
+    uint32_t seed;
+} LoaderSettings;
+
+typedef struct {
+    LoaderSettings settings;
+    Shards shards;
+    Cursor cursor;
+    int64_t batches_read; // the place in one text
+
+    int32_t *inputs, *targets, *positions;
+    int64_t step_targets; // that are scored in the step of the current batch, on all ranks
+    int slice, served;    // sequences that a call returns, and that the current batch has given
+} Loader;
+
+Loader loader_open(Shards shards, LoaderSettings settings);
+void loader_rewind(Loader *loader);
+void loader_close(Loader *loader);
+
+int64_t loader_steps_per_pass(const Loader *loader);
+
+// The next slice, valid until the next call.
+Batch loader_next(Loader *loader);
+
+// Reads the next batch from disk now, if that call would have to.
+void loader_prefetch(Loader *loader);
+
+// Where the loader stands between two batches. The lists are its own, and are empty for one text.
+Cursor loader_cursor(const Loader *loader);
+// Returns false, having changed nothing, if the cursor is not one for shards of these sizes.
+bool loader_resume(Loader *loader, const Cursor *cursor);
+// From the start, to the last step that begins within so many tokens.
+void loader_skip(Loader *loader, int64_t tokens);

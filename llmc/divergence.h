@@ -1,7 +1,0 @@
-// Finds where a run's numbers stopped being finite.
-#pragma once
-
-#include "gpt2.h"
-
-// Exits, naming the step and the first tensor at fault: a weight, else an activation, else a gradient.
-__attribute__((noreturn)) void fail_diverged(const GPT2 *model, int step, const char *what, double value);

@@ -1,0 +1,149 @@
+#include "model_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../base/checksum.h"
+#include "../base/fail.h"
+#include "../base/paths.h"
+#include "model_formats.h"
+
+enum { PIECE = 1 << 20 };
+
+static bool has_suffix(const char *text, const ModelFormat *format) {
+    size_t length = strlen(text), suffix = strlen(format->suffix);
+    return length >= suffix && strcmp(text + length - suffix, format->suffix) == 0;
+}
+
+static const ModelFormat *format_of(const char *path) {
+    return has_suffix(path, &safetensors_format) ? &safetensors_format : &llm_c_format;
+}
+
+bool is_model_path(const char *text) { return has_suffix(text, format_of(text)); }
+
+// ---- Reading
+
+ModelFile model_file_open(const char *path) {
+    ModelFile model_file = {0};
+    format_of(path)->open(&model_file, path);
+    return model_file;
+}
+
+void model_file_close(ModelFile *model_file) {
+    input_close(&model_file->file);
+    tensors_free(&model_file->tensors);
+    free(model_file->stored);
+    free(model_file->origin);
+}
+
+Config model_file_config(const char *path) {
+    ModelFile model_file = model_file_open(path);
+    model_file_close(&model_file);
+    return model_file.config;
+}
+
+static size_t next_piece(size_t done, size_t total) { return total - done < PIECE ? total - done : PIECE; }
+
+static size_t first_not_finite(const float *values, size_t count) {
+    size_t i = 0;
+    while (i < count && isfinite(values[i])) i++;
+    return i;
+}
+
+void model_file_read(const char *path, WeightSink *sink, void *context) {
+    ModelFile m = model_file_open(path);
+    float *values = host_allocate(PIECE, sizeof *values);
+    uint32_t checksum = m.shape_checksum;
+    for (int index = 0; index < m.tensors.count; index++) {
+        const Tensor *tensor = &m.tensors.items[index];
+        Stored stored = m.stored[index];
+        size_t held = (size_t)stored.rows * (size_t)tensor->columns, size = precision_bytes(stored.precision);
+        input_seek(&m.file, stored.start);
+        for (size_t done = 0, count; done < tensor_size(tensor); done += count) {
+            count = next_piece(done, done < held ? held : tensor_size(tensor));
+            if (done < held) {
+                input_read(&m.file, values, count * size);
+                if (m.has_checksum) checksum = checksum_add(checksum, values, count * size);
+                widen_to_fp32(stored.precision, values, count);
+            } else {
+                memset(values, 0, count * sizeof *values); // the padding
+            }
+            size_t fault = first_not_finite(values, count);
+            if (fault < count)
+                fail(EXIT_BAD_INPUT, "%s: the weight %s holds %f. Use an earlier model, or convert it again.",
+                     path, tensor->name, values[fault]);
+            if (sink) sink(context, tensor->offset + done, values, count);
+        }
+    }
+    free(values);
+    model_file_close(&m);
+    if (m.has_checksum && checksum != m.checksum)
+        fail(
+            EXIT_BAD_INPUT,
+            "%s: is damaged: its checksum is wrong. Restore it from a copy, or use another model of its run.",
+            path);
+}
+
+uint32_t model_file_checksum(const char *path) {
+    InputFile file = input_open_headerless(path, MAGIC_MODEL, "Restore it from a copy.");
+    uint32_t checksum = input_checksum(&file, file.payload_bytes);
+    input_close(&file);
+    return checksum;
+}
+
+// ---- Writing
+
+void model_file_rescore(const char *path, Score score) {
+    ModelFile model_file = model_file_open(path);
+    model_file_close(&model_file);
+    char spelled[32];
+    size_t bytes = format_of(path)->spell_score(score, spelled);
+    int file = open(path, O_WRONLY | O_CLOEXEC);
+    if (file < 0 || pwrite(file, spelled, bytes, model_file.score_start) != (ssize_t)bytes ||
+        fsync(file) != 0 || close(file) != 0)
+        fail_to_write(path, errno);
+}
+
+// Writes the weights to `file`, or with none, checks them and continues `checksum`.
+static const Tensor *download(const Model *model, bool with_padding, OutputFile *file, uint32_t *checksum) {
+    float *piece = host_allocate(PIECE, sizeof *piece);
+    const Tensor *fault = NULL, *end = model->tensors.items + model->tensors.count;
+    for (const Tensor *each = model->tensors.items; each < end && !fault; each++) {
+        size_t total = (size_t)(with_padding ? each->rows : each->used_rows) * (size_t)each->columns;
+        for (size_t done = 0; done < total; done += PIECE) {
+            size_t count = next_piece(done, total), bytes = bytes_of(model, count);
+            model->ops->download(piece, (const char *)each->value + bytes_of(model, done), bytes);
+            if (file) {
+                output_write(file, piece, bytes);
+                continue;
+            }
+            *checksum = checksum_add(*checksum, piece, bytes);
+            widen_to_fp32(model->ops->precision, piece, count);
+            if (first_not_finite(piece, count) < count) fault = each;
+        }
+    }
+    free(piece);
+    return fault;
+}
+
+const Tensor *model_file_write(const char *path, const Model *model, const char *origin, Score score,
+                               uint32_t *file_checksum) {
+    const ModelFormat *format = format_of(path);
+    ModelHeader header = {.config = &model->config,
+                          .tensors = &model->tensors,
+                          .precision = model->ops->precision,
+                          .origin = origin,
+                          .score = score,
+                          .checksum = format->shape_checksum(&model->config, model->ops->precision)};
+    const Tensor *fault = download(model, format->has_padding, NULL, &header.checksum);
+    if (fault) return fault;
+    OutputFile file = format->create(path, &header);
+    download(model, format->has_padding, &file, NULL);
+    output_finish(&file);
+    *file_checksum = file.checksum;
+    return NULL;
+}

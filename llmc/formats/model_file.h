@@ -1,0 +1,48 @@
+// Model files: llm.c's .bin for GPT-2, and .safetensors for any model. The suffix tells which.
+#pragma once
+
+#include "../model/model.h"
+#include "file.h"
+
+// What the best model of a run is marked with. In other models it is zero.
+typedef struct {
+    int32_t step;
+    float loss;
+} Score;
+
+// Where a tensor's rows lie in the file.
+typedef struct {
+    int64_t start;
+    int rows;
+    Precision precision;
+} Stored;
+
+typedef struct {
+    InputFile file;
+    Config config;
+    Tensors tensors;
+    Stored *stored; // for each of them
+    char *origin;   // the config.json that it came from, which only Python reads; or NULL
+
+    Score score;
+    int64_t score_start;
+    bool has_checksum;
+    uint32_t checksum, shape_checksum; // the first is the second, continued over the tensors
+    int64_t tokenizer_start, tokenizer_bytes;
+} ModelFile;
+
+bool is_model_path(const char *text);
+
+// Reads only the header, and checks it against the file's size.
+ModelFile model_file_open(const char *path);
+void model_file_close(ModelFile *model_file);
+Config model_file_config(const char *path);
+
+// Exits at a weight that is not finite, or if the file has a checksum that is wrong. `sink` may be NULL.
+void model_file_read(const char *path, WeightSink *sink, void *context);
+uint32_t model_file_checksum(const char *path); // of all its bytes
+void model_file_rescore(const char *path, Score score);
+
+// Returns a tensor that holds a value that is not finite, having written nothing; or NULL.
+const Tensor *model_file_write(const char *path, const Model *model, const char *origin, Score score,
+                               uint32_t *file_checksum);

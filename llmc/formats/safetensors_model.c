@@ -1,0 +1,233 @@
+// Any model as a safetensors file: the length of a JSON header, the header, and the tensors under the names
+// of our table. docs/models.md lists the metadata.
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/checksum.h"
+#include "../base/fail.h"
+#include "model_formats.h"
+
+enum { MOST_HEADER_BYTES = 1 << 24, SCORE_BYTES = 26 };
+
+static const char remedy[] = "Make one with: llmhip convert MODEL model.safetensors";
+static const char *const type_names[] = {[PRECISION_FP32] = "F32", [PRECISION_BF16] = "BF16"};
+
+// ---- As much of JSON as the header needs
+
+typedef struct {
+    const char *path;
+    char *start, *next;
+} Json;
+
+static void require(const Json *json, bool condition) {
+    if (!condition)
+        fail(EXIT_BAD_INPUT, "%s: its header is damaged at byte %td. Copy or convert it again.", json->path,
+             json->next - json->start + 8);
+}
+
+static bool take(Json *json, char symbol) {
+    json->next += strspn(json->next, " \t\r\n");
+    bool is_there = *json->next == symbol;
+    json->next += is_there;
+    return is_there;
+}
+
+// With its escapes as they are: ours have none, and the origin is only handed on.
+static char *take_string(Json *json) {
+    require(json, take(json, '"'));
+    char *text = json->next;
+    for (; *json->next != '"'; json->next++) {
+        json->next += *json->next == '\\';
+        require(json, (unsigned char)*json->next >= ' ');
+    }
+    *json->next++ = '\0';
+    return text;
+}
+
+// For text that an error may quote.
+static const char *as_ascii(const Json *json, const char *text) {
+    for (const char *each = text; *each; each++) require(json, isascii(*each));
+    return text;
+}
+
+// Of an object's next member, or NULL at its end.
+static char *take_key(Json *json, bool is_first) {
+    if (is_first) require(json, take(json, '{'));
+    if (take(json, '}')) return NULL;
+    require(json, is_first || take(json, ','));
+    char *key = take_string(json);
+    require(json, take(json, ':'));
+    return key;
+}
+
+// Keeps the first two, and returns how many there are.
+static int take_numbers(Json *json, int64_t first_two[2]) {
+    int count = 0;
+    for (require(json, take(json, '[')); !take(json, ']'); count++) {
+        require(json, !count || take(json, ','));
+        json->next += strspn(json->next, " \t\r\n");
+        require(json, isdigit((unsigned char)*json->next));
+        int64_t number = strtoll(json->next, &json->next, 10);
+        if (count < 2) first_two[count] = number;
+    }
+    return count;
+}
+
+// ---- Reading
+
+typedef struct {
+    const char *name, *type;
+    int dimensions;
+    int64_t shape[2], span[2];
+} Entry;
+
+static Entry take_entry(Json *json, const char *name) {
+    Entry entry = {.name = as_ascii(json, name), .type = "", .span = {1, 0}};
+    for (char *key = take_key(json, true); key; key = take_key(json, false)) {
+        if (strcmp(key, "dtype") == 0)
+            entry.type = take_string(json);
+        else if (strcmp(key, "shape") == 0)
+            entry.dimensions = take_numbers(json, entry.shape);
+        else
+            require(json, strcmp(key, "data_offsets") == 0 && take_numbers(json, entry.span) == 2);
+    }
+    return entry;
+}
+
+// Returns the descriptor, or NULL.
+static const char *take_metadata(Json *json, ModelFile *m) {
+    const char *descriptor = NULL;
+    for (char *key = take_key(json, true); key; key = take_key(json, false)) {
+        char *value = take_string(json), *rest;
+        if (strcmp(key, "llmhip") == 0) descriptor = as_ascii(json, value);
+        if (strcmp(key, "origin") == 0 && !m->origin) m->origin = format_text("%s", value);
+        if (strcmp(key, "checksum") == 0)
+            m->has_checksum = true, m->checksum = (uint32_t)strtoul(value, NULL, 16);
+        if (strcmp(key, "score") != 0 || strlen(value) != SCORE_BYTES) continue;
+        m->score.step = (int32_t)strtol(value, &rest, 10);
+        m->score.loss = strtof(rest, NULL);
+        m->score_start = value - json->start + 8;
+    }
+    return descriptor;
+}
+
+static void place(ModelFile *m, const Entry *entry, int64_t data_start) {
+    const char *path = m->file.path;
+    if (entry->span[0] > entry->span[1] || entry->span[1] > m->file.payload_bytes - data_start)
+        fail(EXIT_BAD_INPUT, "%s: is cut short or damaged, at %.40s. Copy or convert it again.", path,
+             entry->name);
+    int64_t start = data_start + entry->span[0], bytes = entry->span[1] - entry->span[0];
+    if (strcmp(entry->name, "tokenizer") == 0) {
+        m->tokenizer_start = start, m->tokenizer_bytes = bytes;
+        return;
+    }
+    const Tensor *tensor = tensor_named(&m->tensors, entry->name);
+    if (!tensor)
+        fail(EXIT_BAD_INPUT, "%s: has a tensor %.40s, for which its model has no place. %s", path,
+             entry->name, remedy);
+    Precision precision =
+        strcmp(entry->type, type_names[PRECISION_BF16]) == 0 ? PRECISION_BF16 : PRECISION_FP32;
+    bool has_shape = entry->dimensions == 1 + tensor->is_matrix && entry->shape[0] == tensor->used_rows &&
+                     (!tensor->is_matrix || entry->shape[1] == tensor->columns);
+    if (!has_shape || strcmp(entry->type, type_names[precision]) != 0 ||
+        bytes != (int64_t)tensor->used_rows * tensor->columns * (int64_t)precision_bytes(precision))
+        fail(EXIT_BAD_INPUT, "%s: %s must be %d x %d, in F32 or BF16. Convert it again.", path, tensor->name,
+             tensor->used_rows, tensor->columns);
+    m->stored[tensor - m->tensors.items] = (Stored){start, tensor->used_rows, precision};
+}
+
+typedef struct {
+    const char *descriptor;
+    ModelFile *model_file;
+} Described;
+
+static void read_descriptor(void *context) {
+    Described *described = context;
+    described->model_file->config = config_from_descriptor(described->descriptor, "its descriptor");
+}
+
+static void open_model(ModelFile *m, const char *path) {
+    m->file = input_open_headerless(path, MAGIC_MODEL, remedy);
+    uint64_t length = 0;
+    if (m->file.payload_bytes >= 8) input_read(&m->file, &length, sizeof length);
+    if (length < 2 || length > MOST_HEADER_BYTES || (int64_t)length > m->file.payload_bytes - 8)
+        fail(EXIT_BAD_INPUT, "%s: is cut short, or is no safetensors file. %s", path, remedy);
+    Json json = {.path = path, .start = host_allocate(length + 2, 1)};
+    input_read(&m->file, json.next = json.start, length);
+
+    const char *descriptor = NULL;
+    Entry *entries = host_allocate(length / 6 + 1, sizeof *entries); // "":{}, is the shortest
+    size_t count = 0;
+    for (char *key = take_key(&json, true); key; key = take_key(&json, false)) {
+        if (strcmp(key, "__metadata__") == 0)
+            descriptor = take_metadata(&json, m);
+        else
+            entries[count++] = take_entry(&json, key);
+    }
+    if (!descriptor)
+        fail(EXIT_BAD_INPUT, "%s: is not llmhip's. If it is part of a Hugging Face folder, convert that. %s",
+             path, remedy);
+    char *fault = attempt(read_descriptor, &(Described){descriptor, m});
+    if (fault) fail(EXIT_BAD_INPUT, "%s: %s Convert it again, or update llmhip.", path, fault);
+    m->shape_checksum = checksum_add(0, descriptor, strlen(descriptor));
+    m->tensors = tensors_of(&m->config);
+    m->stored = host_allocate((size_t)m->tensors.count, sizeof *m->stored);
+    for (size_t i = 0; i < count; i++) place(m, &entries[i], 8 + (int64_t)length);
+    for (int i = 0; i < m->tensors.count; i++)
+        if (!m->stored[i].rows)
+            fail(EXIT_BAD_INPUT, "%s: lacks the tensor %s. Convert it again.", path,
+                 m->tensors.items[i].name);
+    free(entries);
+    free(json.start);
+}
+
+// ---- Writing
+
+static uint32_t shape_checksum(const Config *config, Precision precision) {
+    (void)precision;
+    char *descriptor = config_descriptor(config);
+    uint32_t checksum = checksum_add(0, descriptor, strlen(descriptor));
+    free(descriptor);
+    return checksum;
+}
+
+static size_t spell_score(Score score, char bytes[32]) {
+    snprintf(bytes, 32, "%10d %15.8e", score.step, score.loss);
+    return SCORE_BYTES;
+}
+
+static OutputFile create(const char *path, const ModelHeader *model) {
+    char *header = NULL, *descriptor = config_descriptor(model->config), score[32];
+    size_t bytes, offset = 0;
+    FILE *text = open_memstream(&header, &bytes);
+    if (!text) fail(EXIT_DEVICE, "system memory ran out.");
+    spell_score(model->score, score);
+    fprintf(text, "12345678" SAFETENSORS_START "\"%s\",\"checksum\":\"%08x\",\"llmhip\":\"%s\"", score,
+            model->checksum, descriptor);
+    fprintf(text, model->origin ? ",\"origin\":\"%s\"}" : "}", model->origin);
+    for (const Tensor *each = model->tensors->items; each < model->tensors->items + model->tensors->count;
+         each++) {
+        size_t end =
+            offset + (size_t)each->used_rows * (size_t)each->columns * precision_bytes(model->precision);
+        fprintf(text, ",\"%s\":{\"dtype\":\"%s\",\"data_offsets\":[%zu,%zu],", each->name,
+                type_names[model->precision], offset, end);
+        fprintf(text, each->is_matrix ? "\"shape\":[%d,%d]}" : "\"shape\":[%d]}", each->used_rows,
+                each->columns);
+        offset = end;
+    }
+    fputc('}', text);
+    while (ftell(text) % 8) fputc(' ', text);
+    fclose(text);
+    memcpy(header, &(uint64_t){bytes - 8}, 8);
+    OutputFile file = output_create(path, MAGIC_MODEL, header, bytes);
+    free(header);
+    free(descriptor);
+    return file;
+}
+
+const ModelFormat safetensors_format = {.suffix = ".safetensors",
+                                        .open = open_model,
+                                        .create = create,
+                                        .shape_checksum = shape_checksum,
+                                        .spell_score = spell_score};

@@ -1,0 +1,137 @@
+#include "shards.h"
+
+#include <glob.h>
+#include <stdlib.h>
+#include <sys/file.h>
+
+#include "../base/checksum.h"
+#include "../base/fail.h"
+
+enum { ONE_TEXT_SLOT = 3 };
+
+static const char remedy[] =
+    "Make shards with: llmhip prepare TEXT -o DIR, or python dev/data/tinyshakespeare.py. "
+    "For nanoGPT's files, add --headerless.";
+
+static InputFile open_file(const Shard *shard) {
+    return (shard->headerless ? input_open_headerless : input_open)(shard->path, MAGIC_SHARD, remedy);
+}
+
+static bool lacks_header(const char *path) {
+    InputFile file = input_open_headerless(path, MAGIC_SHARD, remedy);
+    int32_t magic = 0;
+    if (file.payload_bytes >= HEADER_BYTES) input_read(&file, &magic, sizeof magic);
+    input_close(&file);
+    return !is_magic(magic);
+}
+
+static void add_shard(Shards *shards, const char *path, bool allow_headerless) {
+    Shard shard = {.path = format_text("%s", path),
+                   .first = shards->tokens,
+                   .headerless = allow_headerless && lacks_header(path)};
+    InputFile file = open_file(&shard);
+    input_close(&file);
+    bool is_wide = file.header[0] == MAGIC_WIDE_SHARD;
+    int version = is_wide ? 7 : 1;
+    shard.width = is_wide ? 4 : 2;
+    shard.tokens = shard.headerless ? file.payload_bytes / 2 : file.header[2];
+    if (shard.headerless && file.payload_bytes % 2)
+        fail(EXIT_BAD_INPUT,
+             "%s: has an odd number of bytes, so it is not 16-bit tokens. Copy or make it again.", path);
+    if (!shard.headerless && file.header[1] != version)
+        fail(EXIT_BAD_INPUT, "%s: is a shard of version %d; only %d can be read. %s", path, file.header[1],
+             version, remedy);
+    if (file.payload_bytes != shard.width * shard.tokens)
+        fail(EXIT_BAD_INPUT,
+             "%s: its header lists %d tokens, but it has %lld bytes for them. Copy or make it again.", path,
+             file.header[2], (long long)file.payload_bytes);
+    shards->items[shards->count++] = shard;
+    shards->tokens += shard.tokens;
+    shards->is_one_text &= file.header[ONE_TEXT_SLOT] == 1;
+}
+
+Shards shards_open(const char *flag, const char *pattern, bool allow_headerless) {
+    glob_t matches;
+    // With no match the pattern stands for itself: a name with brackets works, and a missing one is reported.
+    if (glob(pattern, GLOB_NOCHECK, NULL, &matches) != 0)
+        fail(EXIT_BAD_INPUT, "%s %s: cannot be listed. %s", flag, pattern, remedy);
+    Shards shards = {.items = host_allocate(matches.gl_pathc, sizeof(Shard)), .is_one_text = true};
+    for (size_t i = 0; i < matches.gl_pathc; i++) add_shard(&shards, matches.gl_pathv[i], allow_headerless);
+    globfree(&matches);
+    shards.held = open_file(shards.items);
+    flock(fileno(shards.held.stream), LOCK_SH | LOCK_NB);
+    return shards;
+}
+
+Shards shards_of_text(const unsigned char *text, int length) {
+    Shard *shard = host_allocate(1, sizeof *shard);
+    *shard = (Shard){.path = format_text("the built-in text"), .text = text, .tokens = length};
+    return (Shards){.items = shard, .count = 1, .tokens = length, .is_one_text = true};
+}
+
+void shards_close(Shards *shards) {
+    input_close(&shards->held);
+    input_close(&shards->file);
+    for (int i = 0; i < shards->count; i++) free(shards->items[i].path);
+    free(shards->items);
+}
+
+static const Shard *shard_with(const Shards *shards, int64_t token) {
+    int low = 0, high = shards->count - 1;
+    while (low < high) {
+        int middle = (low + high + 1) / 2;
+        if (shards->items[middle].first <= token)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &shards->items[low];
+}
+
+static void read_stored(Shards *shards, const Shard *shard, int64_t offset, int count, uint32_t *ids) {
+    if (shard->text) {
+        for (int i = 0; i < count; i++) ids[i] = shard->text[offset + i];
+        return;
+    }
+    if (shards->open != shard) {
+        input_close(&shards->file);
+        shards->file = open_file(shards->open = shard);
+    }
+    input_seek(&shards->file, shard->width * offset);
+    input_read(&shards->file, ids, (size_t)count * (size_t)shard->width);
+    if (shard->width == 2) widen_ids(ids, (size_t)count);
+}
+
+void shards_read(Shards *shards, int64_t first, int count, int V, int32_t *tokens) {
+    enum { PIECE = 8192 };
+    uint32_t ids[PIECE];
+    for (int64_t next = first, end = first + count; next < end;) {
+        const Shard *shard = shard_with(shards, next);
+        int64_t offset = next - shard->first, left = shard->tokens - offset;
+        int piece = (int)(end - next < PIECE ? end - next : PIECE);
+        if (piece > left) piece = (int)left;
+        read_stored(shards, shard, offset, piece, ids);
+        for (int i = 0; i < piece; i++) {
+            if (ids[i] >= (uint32_t)V)
+                fail(EXIT_BAD_INPUT,
+                     "%s: the token at offset %lld has id %u, but the model's vocabulary has only %d. "
+                     "Prepare the data with the model's own tokenizer.",
+                     shard->path, (long long)offset + i, ids[i], V);
+            tokens[next++ - first] = (int32_t)ids[i];
+        }
+    }
+}
+
+uint32_t shards_checksum(const Shards *shards) {
+    uint32_t checksum = 0;
+    for (const Shard *shard = shards->items; shard < shards->items + shards->count; shard++) {
+        int64_t share = (64 << 20) / shards->count, marks[2] = {shard->tokens};
+        if (!shard->text) {
+            InputFile file = open_file(shard);
+            marks[1] = input_checksum(&file, file.payload_bytes < share ? file.payload_bytes : share);
+            input_close(&file);
+        }
+        checksum = checksum_add(checksum, marks, sizeof marks);
+    }
+    return checksum;
+}

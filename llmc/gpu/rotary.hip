@@ -1,0 +1,185 @@
+// The RMSNorm and the turn of queries and keys, both ways, in place. A team of neighbouring lanes takes a
+// head. Each lane holds a Run of the first half and its partner in the second, so only the norm's sums cross
+// lanes.
+#include "launch.h"
+
+namespace gpu {
+
+constexpr int THREADS = 256, HALVES = 2;
+
+// The lanes that span half a head, as a power of two.
+constexpr int team_size(int D) {
+    int lanes = 1;
+    while (lanes * RUN < D / HALVES) lanes *= 2;
+    return lanes;
+}
+
+// A lane's share of a head.
+struct Share {
+    Run half[HALVES];
+
+    DEVICE float dot(const Share &other) const {
+        float sum = 0;
+        UNROLLED(h, HALVES)
+            UNROLLED(i, RUN) sum += half[h][i] * other.half[h][i];
+        return sum;
+    }
+
+    // `angles` are the cosines and the sines. A direction of -1 turns back, which is also the transpose.
+    DEVICE void turn(const Share &angles, float direction) {
+        UNROLLED(i, RUN) {
+            float x = half[0][i], y = half[1][i], cosine = angles.half[0][i],
+                  sine = angles.half[1][i] * direction;
+            half[0][i] = x * cosine - y * sine;
+            half[1][i] = y * cosine + x * sine;
+        }
+    }
+};
+
+// Reaches tensors that are made of heads. Lanes with nothing to do hold zeros, and still join in the sums.
+template <bool ALIGNED>
+struct Team {
+    int D, size, count, index, col; // `count` teams make a block, and this is number `index`
+
+    DEVICE explicit Team(int D)
+        : D(D), size(team_size(D)), count(THREADS / size), index(thread_index() / size),
+          col(thread_index() % size * RUN) {}
+
+    DEVICE Place<ALIGNED> at(size_t head, int half) const { return {head * HALVES + half, col, D / HALVES}; }
+
+    template <class Real>
+    DEVICE Share load(const void *tensor, size_t head, bool exists = true) const {
+        Share share = {};
+        if (exists && col < D / HALVES)
+            UNROLLED(h, HALVES) share.half[h] = at(head, h).template load<Real>(tensor);
+        return share;
+    }
+
+    template <class Real>
+    DEVICE void store(void *tensor, size_t head, bool exists, const Share &share) const {
+        if (exists && col < D / HALVES)
+            UNROLLED(h, HALVES) at(head, h).template store<Real>(tensor, share.half[h]);
+    }
+
+    // Over the head, of a * b.
+    DEVICE float mean(const Share &a, const Share &b) const {
+        float sum = a.dot(b);
+        for (int distance = 1; distance < size; distance *= 2) sum += exchange(sum, distance);
+        return sum * fast_reciprocal(float(D));
+    }
+};
+
+// Head h of a row, counting the queries' and then the keys', as a number of heads into each tensor.
+struct Address {
+    bool exists;
+    int position;
+    size_t in_qkv, in_raw;
+
+    template <class Op>
+    DEVICE Address(const Op &op, int row, int h)
+        : exists(row < op.N), position(exists && op.table ? op.positions[row] : 0),
+          in_qkv(size_t(row) * (op.NH + 2 * op.NKV) + h), in_raw(size_t(row) * (op.NH + op.NKV) + h) {}
+};
+
+template <class Real, bool ALIGNED>
+KERNEL(THREADS)
+rotary_forward_kernel(RotaryForward op) {
+    Team<ALIGNED> team(op.D);
+    unsigned item = block_index() * team.count + team.index, heads = op.NH + op.NKV;
+    int head = item % heads;
+    Address at(op, item / heads, head);
+    Share x = team.template load<Real>(op.qkv, at.in_qkv, at.exists);
+    if (op.q_weight) {
+        team.template store<Real>(op.raw, at.in_raw, at.exists, x);
+        Share weight = team.template load<Real>(head < op.NH ? op.q_weight : op.k_weight, 0);
+        float rstd = fast_rsqrt(team.mean(x, x) + op.epsilon);
+        UNROLLED(h, HALVES)
+            UNROLLED(i, RUN) x.half[h][i] *= rstd * (op.offset + weight.half[h][i]);
+    }
+    if (op.table) x.turn(team.template load<float>(op.table, at.position), 1);
+    team.template store<Real>(op.qkv, at.in_qkv, at.exists, x);
+}
+
+// Adds up the teams' shares of a weight's gradient, in order.
+template <bool ALIGNED>
+DEVICE void sum_teams(float *out, const Team<ALIGNED> &team, const Share &share) {
+    static_assert(MAX_HEAD_SIZE <= THREADS);
+    auto &per_thread = shared<float[HALVES][THREADS * RUN]>();
+    barrier(); // the last sum has been read
+    UNROLLED(h, HALVES)
+        UNROLLED(i, RUN) per_thread[h][thread_index() * RUN + i] = share.half[h][i];
+    barrier();
+    int channel = thread_index(), width = team.D / HALVES;
+    if (channel >= team.D) return;
+    float sum = 0;
+    for (int other = 0; other < team.count; other++)
+        sum += per_thread[channel / width][other * team.size * RUN + channel % width];
+    memory_store(out + channel, sum);
+}
+
+// With n the normalized head and g = its gradient * weight:  dinp = rstd * (g - n * mean(g * n))
+// If there are weights, each block leaves two rows in `partials`: its share of dq_weight and of dk_weight.
+template <class Real, bool ALIGNED>
+KERNEL(THREADS)
+rotary_backward_kernel(RotaryBackward op, int blocks, float *partials) {
+    Team<ALIGNED> team(op.D);
+#pragma unroll 1
+    for (int keys = 0; keys < 2; keys++) {
+        unsigned heads = keys ? op.NKV : op.NH;
+        Share weight = team.template load<Real>(keys ? op.k_weight : op.q_weight, 0, op.q_weight),
+              dweight = {};
+        for (unsigned first = block_index() * team.count; first < op.N * heads;
+             first += blocks * team.count) {
+            unsigned item = first + team.index;
+            Address at(op, item / heads, keys * op.NH + item % heads);
+            Share d = team.template load<Real>(op.dqkv, at.in_qkv, at.exists);
+            Share n = team.template load<Real>(op.raw, at.in_raw, at.exists && op.q_weight);
+            if (op.table) d.turn(team.template load<float>(op.table, at.position), -1);
+            if (op.q_weight) {
+                float mean_square = team.mean(n, n),
+                      rstd = at.exists ? fast_rsqrt(mean_square + op.epsilon) : 0;
+                UNROLLED(h, HALVES)
+                    UNROLLED(i, RUN) {
+                        n.half[h][i] *= rstd;
+                        dweight.half[h][i] += d.half[h][i] * n.half[h][i];
+                        d.half[h][i] *= op.offset + weight.half[h][i];
+                    }
+                float projection = team.mean(d, n);
+                UNROLLED(h, HALVES)
+                    UNROLLED(i, RUN) d.half[h][i] = rstd * (d.half[h][i] - n.half[h][i] * projection);
+            }
+            team.template store<Real>(op.dqkv, at.in_qkv, at.exists, d);
+        }
+        if (op.q_weight) sum_teams(partials + (2 * block_index() + keys) * op.D, team, dweight);
+    }
+}
+
+// If each team took one head.
+template <class Op>
+static int count_blocks(const Op *op) {
+    return int(ceil_div(size_t(op->N) * (op->NH + op->NKV), THREADS / team_size(op->D)));
+}
+
+void rotary_forward(const RotaryForward *op) {
+    bool aligned = is_aligned(op->D / HALVES, op->qkv, op->raw, op->q_weight, op->k_weight, op->table);
+    specialize(aligned, [&](auto real, auto ALIGNED) {
+        launch("rotary_forward", rotary_forward_kernel<decltype(real), ALIGNED>, count_blocks(op), THREADS,
+               *op);
+    });
+}
+
+void rotary_backward(const RotaryBackward *op) {
+    constexpr int HEADS_A_TEAM = 4; // at least, so that the partial sums are a small part of the traffic
+    int room = int(context.workspace_floats / (2 * op->D));
+    int blocks = min(ceil_div(count_blocks(op), HEADS_A_TEAM), min(8 * context.compute_units, room));
+    bool aligned = is_aligned(op->D / HALVES, op->dqkv, op->raw, op->q_weight, op->k_weight, op->table);
+    specialize(aligned, [&](auto real, auto ALIGNED) {
+        launch("rotary_backward", rotary_backward_kernel<decltype(real), ALIGNED>, blocks, THREADS, *op,
+               blocks, context.workspace);
+    });
+    if (!op->q_weight) return;
+    sum_partials(op->dq_weight, context.workspace, blocks, op->D, 2 * op->D, op->accumulate);
+    sum_partials(op->dk_weight, context.workspace + op->D, blocks, op->D, 2 * op->D, op->accumulate);
+}
+
+} // namespace gpu

@@ -1,0 +1,81 @@
+#include "gpu_info.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/fail.h"
+
+ActiveGpu active_gpu = {.why_none = "No GPU was found"};
+
+const char *const gemm_tile_names[] = {"", "128x128", "256x128", "256x256"};
+
+GemmTile gemm_tile_named(const char *name) {
+    for (GemmTile tile = TILE_128X128; tile <= TILE_256X256; tile++)
+        if (strcmp(name, gemm_tile_names[tile]) == 0) return tile;
+    return TILE_TUNED;
+}
+
+GemmTile gemm_tile_from_environment(void) {
+    const char *name = getenv("LLMHIP_GEMM_TILE");
+    if (!name || !*name) return TILE_TUNED;
+    if (!gemm_tile_named(name))
+        fail(EXIT_USAGE, "LLMHIP_GEMM_TILE=%s: expected 128x128, 256x128 or 256x256.", printable(name).text);
+    return gemm_tile_named(name);
+}
+
+// An entry may go on with features, as in gfx90a:xnack-.
+static bool is_listed(const char *target, const char *list) {
+    for (; *list; list += strcspn(list, ","), list += *list == ',')
+        if (strcspn(list, ",:") == strlen(target) && strncmp(list, target, strlen(target)) == 0) return true;
+    return false;
+}
+
+static long sm_number(const char *target) { return strtol(target + strlen("sm_"), NULL, 10); }
+
+bool gpu_has_code(const GpuRuntime *runtime, const char *target) {
+    if (runtime->vendor == VENDOR_NVIDIA) // the driver compiles our PTX for any later card
+        return sm_number(target) >= sm_number(runtime->targets);
+    return runtime->vendor == VENDOR_EMULATED || is_listed(target, runtime->targets);
+}
+
+// The flag alone is not enough: sysfs has none, and HIP 6.2 leaves it unset.
+bool gpu_is_integrated(const GpuInfo *info) {
+    return info->integrated || is_listed(info->target, "gfx902,gfx909,gfx90c,gfx1013,gfx1033,gfx1035,gfx1036,"
+                                                       "gfx1103,gfx1150,gfx1151,gfx1152,gfx1153");
+}
+
+double gpu_peak_flops(const GpuInfo *info) {
+    static const struct {
+        const char *target;
+        int compute_units;
+        double teraflops;
+    } cards[] = {
+        {"gfx906", 60, 13.8},   // Radeon VII, in fp32: it has no bf16 arithmetic
+        {"gfx1030", 40, 23},    // RX 6900 XT, likewise
+        {"gfx1100", 42, 103},   // RX 7900 XT
+        {"gfx1100", 48, 123},   // RX 7900 XTX
+        {"gfx1201", 32, 195},   // RX 9070 XT
+        {"gfx90a", 104, 181},   // MI210, or half an MI250
+        {"gfx90a", 110, 191.5}, // half an MI250X
+        {"gfx942", 228, 981},   // MI300A
+        {"gfx942", 304, 1307},  // MI300X
+        {"sm_80", 108, 312},    // A100
+        {"sm_89", 128, 165},    // RTX 4090
+        {"sm_90", 132, 989},    // H100 SXM
+    };
+    for (size_t i = 0; i < sizeof cards / sizeof *cards; i++)
+        if (strcmp(cards[i].target, info->target) == 0 && cards[i].compute_units == info->compute_units)
+            return cards[i].teraflops * 1e12;
+    return 0;
+}
+
+Printable printable(const char *text) {
+    Printable shown = {""};
+    for (size_t length = 0; *text && length + sizeof "\\xff" <= sizeof shown.text; text++) {
+        unsigned char c = (unsigned char)*text;
+        length +=
+            (size_t)snprintf(shown.text + length, sizeof "\\xff", c < ' ' || c > '~' ? "\\x%02x" : "%c", c);
+    }
+    return shown;
+}

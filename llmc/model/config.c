@@ -1,0 +1,235 @@
+#include "config.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/fail.h"
+#include "../base/parse.h"
+#include "../ops.h"
+
+enum {
+    MAX_CONTEXT = 1 << 20,
+    MAX_VOCABULARY = 1 << 20,
+    VOCABULARY_PADDING = 128,
+    MAX_WIDTH = 4 * MAX_CHANNELS
+};
+
+bool layer_has(const LayerPattern *pattern, int layer) {
+    return pattern->digits[(size_t)layer % strlen(pattern->digits)] == '1';
+}
+
+// The sizes that are 0 follow from the others.
+static Config gpt2_features(int max_T, int V, int L, int NH, int C) {
+    return (Config){.max_T = max_T,
+                    .V = V,
+                    .L = L,
+                    .C = C,
+                    .NH = NH,
+                    .epsilon = 1e-5f,
+                    .qkv_bias = 1,
+                    .out_bias = 1,
+                    .mlp_bias = 1,
+                    .rope.factor = 1,
+                    .window_rope.factor = 1,
+                    .rotated = {"1"},
+                    .windowed = {"1"},
+                    .tied = 1,
+                    .pad_token = -1};
+}
+
+static void fill_in_sizes(Config *c) {
+    if (!c->NKV) c->NKV = c->NH;
+    if (!c->D && c->NH > 0 && c->C % c->NH == 0) c->D = c->C / c->NH;
+    if (!c->F && c->C > 0 && c->C <= MAX_CHANNELS) c->F = 4 * c->C;
+    if (!c->score_divisor) c->score_divisor = (float)c->D;
+}
+
+Config config_of_gpt2(int max_T, int V, int Vp, int L, int NH, int C) {
+    Config config = gpt2_features(max_T, V, L, NH, C);
+    config.Vp = Vp;
+    fill_in_sizes(&config);
+    return config;
+}
+
+// It has no padding, and no NaN or -0 can be parsed into it.
+// NOLINTNEXTLINE(bugprone-suspicious-memory-comparison)
+bool config_equal(const Config *a, const Config *b) { return memcmp(a, b, sizeof *a) == 0; }
+
+bool config_is_gpt2(const Config *c) {
+    Config gpt2 = config_of_gpt2(c->max_T, c->V, c->Vp, c->L, c->NH, c->C);
+    return config_equal(c, &gpt2);
+}
+
+// ---- Checking
+
+static void check_range(const char *source, const char *what, int value, int least, int most) {
+    if (value < least || value > most)
+        fail(EXIT_BAD_INPUT, "%s: the %s is %d, but must be from %d to %d.", source, what, value, least,
+             most);
+}
+
+static void require(const char *source, bool condition, const char *otherwise) {
+    if (!condition) fail(EXIT_BAD_INPUT, "%s: %s.", source, otherwise);
+}
+
+void config_check(const Config *c, const char *source) {
+    check_range(source, "number of layers", c->L, 1, MAX_LAYERS);
+    check_range(source, "number of channels", c->C, 1, MAX_CHANNELS);
+    check_range(source, "number of heads", c->NH, 1, c->D ? MAX_CHANNELS : c->C);
+    check_range(source, "context length", c->max_T, 1, MAX_CONTEXT);
+    check_range(source, "vocabulary size", c->V, 1, MAX_VOCABULARY);
+    check_range(source, "padded vocabulary size", c->Vp, c->V, MAX_VOCABULARY);
+    if (!c->D)
+        fail(EXIT_BAD_INPUT, "%s: %d heads do not divide %d channels. Choose a number of heads that does.",
+             source, c->NH, c->C);
+    if (c->D > MAX_HEAD_SIZE)
+        fail(EXIT_BAD_INPUT, "%s: a head has %d channels, but the limit is %d. Use more heads.", source, c->D,
+             MAX_HEAD_SIZE);
+    require(source, c->NH % c->NKV == 0, "kv_heads must divide the number of heads");
+    check_range(source, "width of queries, keys and values together", qkv_width(c), 1, MAX_WIDTH);
+    check_range(source, "width of the MLP", c->F, 1, MAX_WIDTH);
+    check_range(source, "pad_token", c->pad_token, -1, c->V - 1);
+    require(source, c->epsilon > 0, "norm_eps must be above 0");
+    require(source, c->D % 2 == 0 || (learns_positions(c) && !c->qk_norm),
+            "rope and qk_norm need an even head_size");
+    require(source, !learns_positions(c) || !c->window_rope.theta, "window_rope needs rope");
+    require(source, c->rope.factor > 0 && c->window_rope.factor > 0, "rope_factor must be above 0");
+    require(source, !c->rope.context || c->rope.low < c->rope.high,
+            "rope_context needs rope_low below rope_high");
+}
+
+// ---- Descriptors
+
+typedef enum { COUNT, ID, NUMBER, CHOICE, PATTERN } ValueKind;
+
+#define FIELD(name) offsetof(Config, name)
+// clang-format off
+static const struct {
+    const char *name;
+    ValueKind kind;
+    size_t field;
+    const char *choices;
+} keys[] = {
+    {"layers", COUNT, FIELD(L), NULL},                 {"channels", COUNT, FIELD(C), NULL},
+    {"heads", COUNT, FIELD(NH), NULL},                 {"vocab", COUNT, FIELD(V), NULL},
+    {"context", COUNT, FIELD(max_T), NULL},            {"kv_heads", COUNT, FIELD(NKV), NULL},
+    {"head_size", COUNT, FIELD(D), NULL},              {"mlp", COUNT, FIELD(F), NULL},
+    {"norm", CHOICE, FIELD(norm), "layer|rms"},        {"norm_eps", NUMBER, FIELD(epsilon), NULL},
+    {"norm_offset", CHOICE, FIELD(norm_offset), "0|1"}, {"post_norms", CHOICE, FIELD(post_norms), "0|1"},
+    {"qk_norm", CHOICE, FIELD(qk_norm), "0|1"},        {"activation", CHOICE, FIELD(activation), "gelu|silu"},
+    {"gated", CHOICE, FIELD(gated), "0|1"},            {"qkv_bias", CHOICE, FIELD(qkv_bias), "0|1"},
+    {"out_bias", CHOICE, FIELD(out_bias), "0|1"},      {"mlp_bias", CHOICE, FIELD(mlp_bias), "0|1"},
+    {"rope", NUMBER, FIELD(rope.theta), NULL},         {"rope_factor", NUMBER, FIELD(rope.factor), NULL},
+    {"rope_context", COUNT, FIELD(rope.context), NULL}, {"rope_low", NUMBER, FIELD(rope.low), NULL},
+    {"rope_high", NUMBER, FIELD(rope.high), NULL},     {"rotated", PATTERN, FIELD(rotated), NULL},
+    {"window", COUNT, FIELD(window), NULL},            {"windowed", PATTERN, FIELD(windowed), NULL},
+    {"window_rope", NUMBER, FIELD(window_rope.theta), NULL},
+    {"window_rope_factor", NUMBER, FIELD(window_rope.factor), NULL},
+    {"score_divisor", NUMBER, FIELD(score_divisor), NULL},
+    {"attention_cap", NUMBER, FIELD(attention_cap), NULL},
+    {"logit_cap", NUMBER, FIELD(logit_cap), NULL},     {"tied", CHOICE, FIELD(tied), "0|1"},
+    {"scale_embedding", CHOICE, FIELD(scales_embedding), "0|1"},
+    {"pad_token", ID, FIELD(pad_token), NULL},
+};
+
+static const struct {
+    const char *name;
+    int max_T, L, C, NH;
+} named_models[] = {
+    {"d12", 1024, 12, 768, 12}, // the base for a descriptor with no name
+    {"d6", 1024, 6, 384, 6},    {"d24", 1024, 24, 1024, 16}, {"d36", 1024, 36, 1280, 20},
+    {"d48", 1024, 48, 1600, 25}, {"d60", 1024, 60, 1920, 30}, {"d72", 1024, 72, 2880, 30},
+    {"d84", 1024, 84, 3456, 36},
+    {"gpt3:c384", 2048, 6, 384, 6},     {"gpt3:c768", 2048, 12, 768, 12},
+    {"gpt3:c1024", 2048, 24, 1024, 16}, {"gpt3:c1536", 2048, 24, 1536, 16},
+    {"gpt3:c2048", 2048, 24, 2048, 16}, {"gpt3:c2560", 2048, 32, 2560, 32},
+    {"gpt3:c4096", 2048, 32, 4096, 32}, {"gpt3:c12288", 2048, 96, 12288, 96},
+};
+// clang-format on
+
+enum { KEYS = sizeof keys / sizeof *keys, SHAPE_KEYS = 5 };
+
+static Config named_config(const char *name, const char *source) {
+    if (strncmp(name, "gpt2:d", 6) == 0) name += 5;
+    for (size_t i = 0; i < sizeof named_models / sizeof *named_models; i++)
+        if (strcmp(name, named_models[i].name) == 0)
+            return gpt2_features(named_models[i].max_T, 50257, named_models[i].L, named_models[i].NH,
+                                 named_models[i].C);
+    fail(EXIT_USAGE,
+         "%s: neither a .bin or .safetensors file nor a known model. Use d6, d12, d24, d36, d48, d60, d72 or "
+         "d84, gpt3:c768 and its kin, or a shape such as layers=4,channels=256,heads=4.",
+         source);
+}
+
+static int find_key(const char *name, const char *source) {
+    char known[1024];
+    for (int i = 0, length = 0; i < KEYS; i++) {
+        if (strcmp(name, keys[i].name) == 0) return i;
+        length +=
+            snprintf(known + length, sizeof known - (size_t)length, "%s%s=", i ? ", " : "", keys[i].name);
+    }
+    fail(EXIT_USAGE, "%s: \"%s\" is not one of %s.", source, name, known);
+}
+
+static void set(Config *config, int key, const char *text) {
+    void *field = (char *)config + keys[key].field;
+    const char *name = keys[key].name;
+    switch (keys[key].kind) {
+    case COUNT: *(int *)field = parse_integer(name, text, 1, MAX_VOCABULARY); break;
+    case ID: *(int *)field = parse_integer(name, text, 0, MAX_VOCABULARY); break;
+    case NUMBER: *(float *)field = parse_number(name, text) + 0.0f; break; // -0 becomes 0
+    case CHOICE: *(int *)field = parse_choice(name, text, keys[key].choices); break;
+    case PATTERN:
+        if (!*text || text[strspn(text, "01")] || strlen(text) > MAX_LAYERS)
+            fail(EXIT_USAGE, "%s %s: expected a 1 or a 0 for each layer, such as 1110.", name, text);
+        memcpy(memset(field, 0, sizeof(LayerPattern)), text, strlen(text));
+    }
+}
+
+Config config_from_descriptor(const char *descriptor, const char *source) {
+    char *copy = format_text("%s", descriptor), *rest = copy;
+    bool has_name = copy[strcspn(copy, ",=")] != '=';
+    Config config = named_config(has_name ? strsep(&rest, ",") : named_models[0].name, source);
+    while (rest) {
+        char *value = strsep(&rest, ","), *key = strsep(&value, "=");
+        set(&config, find_key(key, source), value ? value : "");
+    }
+    free(copy);
+    config.Vp = (config.V + VOCABULARY_PADDING - 1) / VOCABULARY_PADDING * VOCABULARY_PADDING;
+    fill_in_sizes(&config);
+    config_check(&config, source);
+    return config;
+}
+
+static void print_value(FILE *text, int key, const void *field) {
+    const char *choice = keys[key].choices;
+    switch (keys[key].kind) {
+    case COUNT:
+    case ID: fprintf(text, "%d", *(const int *)field); break;
+    case NUMBER: fprintf(text, "%.9g", *(const float *)field); break;
+    case PATTERN: fputs(field, text); break;
+    case CHOICE:
+        for (int i = 0; i < *(const int *)field; i++) choice += strcspn(choice, "|") + 1;
+        fprintf(text, "%.*s", (int)strcspn(choice, "|"), choice);
+    }
+}
+
+// The shape, and then whatever differs from GPT-2 of that shape.
+char *config_descriptor(const Config *c) {
+    Config usual = config_of_gpt2(c->max_T, c->V, c->Vp, c->L, c->NH, c->C);
+    usual.score_divisor = (float)c->D;
+    char *descriptor = NULL;
+    size_t length;
+    FILE *text = open_memstream(&descriptor, &length);
+    if (!text) fail(EXIT_DEVICE, "system memory ran out.");
+    for (int key = 0; key < KEYS; key++) {
+        const char *field = (const char *)c + keys[key].field;
+        size_t bytes = keys[key].kind == PATTERN ? sizeof(LayerPattern) : sizeof(int);
+        if (key >= SHAPE_KEYS && memcmp(field, (const char *)&usual + keys[key].field, bytes) == 0) continue;
+        fprintf(text, "%s%s=", key ? "," : "", keys[key].name);
+        print_value(text, key, field);
+    }
+    fclose(text);
+    return descriptor;
+}

@@ -1,0 +1,64 @@
+// A model's shape and the features of its blocks. As text, that is a descriptor: docs/training.md has the
+// keys.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { MAX_LAYERS = 1024 };
+
+typedef enum { NORM_LAYER, NORM_RMS } NormKind;
+
+// Which layers have a feature: a 1 or a 0 for each, repeated as often as it takes.
+typedef struct {
+    char digits[MAX_LAYERS + 4];
+} LayerPattern;
+
+// Rotary positions. Frequencies are divided by `factor`: all of them, or if there is a `context`, those that
+// turn fewer than `low` times in it, and in part those that turn fewer than `high` times.
+typedef struct {
+    float theta, factor, low, high; // theta is 0 for none
+    int context;
+} Rope;
+
+typedef struct {
+    int max_T; // context length
+    int V, Vp; // vocabulary, and its padded size
+    int L, C;
+    int NH, NKV, D; // heads, heads of keys and values, and the channels of each
+    int F;          // of the MLP
+
+    int norm, norm_offset; // a NormKind, and what is added to its weights
+    int post_norms;        // on the way out of attention and of the MLP too
+    int qk_norm;
+    float epsilon;
+    int activation, gated; // an Activation
+    int qkv_bias, out_bias, mlp_bias;
+
+    Rope rope, window_rope; // with no theta, positions are learned; and windowed layers have the first
+    int window;             // or 0
+    LayerPattern rotated, windowed;
+    float score_divisor;            // scores are scaled by its inverse root
+    float attention_cap, logit_cap; // or 0
+
+    int tied;             // the head is the token embedding
+    int scales_embedding; // by the root of C
+    int pad_token;        // whose lookup gets no gradient; or -1
+} Config;
+
+static inline int qkv_width(const Config *c) { return (c->NH + 2 * c->NKV) * c->D; }
+static inline int attention_width(const Config *c) { return c->NH * c->D; }
+static inline bool learns_positions(const Config *c) { return c->rope.theta == 0; }
+bool layer_has(const LayerPattern *pattern, int layer);
+
+// GPT-2 of that shape.
+Config config_of_gpt2(int max_T, int V, int Vp, int L, int NH, int C);
+bool config_is_gpt2(const Config *config); // and so fits llm.c's files
+bool config_equal(const Config *a, const Config *b);
+
+// Exits, naming `source`, unless it can be trained.
+void config_check(const Config *config, const char *source);
+
+// From "d12", "gpt3:c768", "d12,context=4096" or "layers=2,channels=128,heads=2,norm=rms,rope=10000".
+Config config_from_descriptor(const char *descriptor, const char *source);
+char *config_descriptor(const Config *config); // for free()

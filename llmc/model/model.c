@@ -1,0 +1,172 @@
+#include "model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/fail.h"
+#include "rope.h"
+
+Model model_describe(const Backend *ops, const Config *config, int T, Fit fit, bool trains) {
+    return (Model){.ops = ops,
+                   .config = *config,
+                   .B = fit.slice,
+                   .T = T,
+                   .head_rows = fit.head_rows,
+                   .recompute = fit.recompute,
+                   .trains = trains,
+                   .tensors = tensors_of(config),
+                   .a.blocks = host_allocate((size_t)config->L + 1, sizeof(Block))};
+}
+
+void model_lay_out_tensors(Model *model, Arena *arena) {
+    Tensors *tensors = &model->tensors;
+    arena->kind = WEIGHTS;
+    model->weights = arena_take(arena, bytes_of(model, tensors->parameters));
+    arena->kind = GRADIENTS;
+    if (model->trains) model->grads = arena_take(arena, tensors->parameters * sizeof(float));
+    for (Tensor *each = tensors->items; model->weights && each < tensors->items + tensors->count; each++) {
+        each->value = (char *)model->weights + bytes_of(model, each->offset);
+        each->grad = model->trains ? model->grads + each->offset : NULL;
+    }
+}
+
+// ---- Activations
+
+// (N, width), or NULL if the model has no use for it.
+static void *take_rows(const Model *model, Arena *arena, int width, bool is_used) {
+    return is_used ? arena_take(arena, bytes_of(model, (size_t)model->B * (size_t)model->T * (size_t)width))
+                   : NULL;
+}
+
+static void *take_word_a_row(const Model *model, Arena *arena) {
+    return arena_take(arena, 4 * (size_t)model->B * (size_t)model->T);
+}
+
+static float *take_float_a_query(const Model *model, Arena *arena) {
+    return arena_take(arena, 4 * (size_t)model->B * (size_t)model->config.NH * (size_t)padded_T(model->T));
+}
+
+static Normed take_normed(const Model *model, Arena *arena, const Normed *shared) {
+    Normed normed = {.rows = shared ? shared->rows : take_rows(model, arena, model->config.C, true)};
+    if (model->config.norm == NORM_LAYER) normed.mean = take_word_a_row(model, arena);
+    normed.rstd = take_word_a_row(model, arena);
+    return normed;
+}
+
+// Whatever is recomputed has one place, which every block uses in turn.
+static void lay_out_block(Model *model, Arena *arena, Block *block) {
+    const Config *c = &model->config;
+    const Block *first = model->a.blocks;
+    if (block != first && model->recompute == RECOMPUTE_BLOCKS) {
+        *block = *first;
+    } else {
+        const Normed *shared_norm = model->recompute == RECOMPUTE_NORMS ? &model->a.lnf : NULL;
+        block->ln1 = take_normed(model, arena, shared_norm);
+        block->qkv = take_rows(model, arena, qkv_width(c), true);
+        block->raw_qk = take_rows(model, arena, (c->NH + c->NKV) * c->D, c->qk_norm);
+        block->attention = take_rows(model, arena, attention_width(c), true);
+        block->lse = take_float_a_query(model, arena);
+        if (c->post_norms) block->ln1_post = take_normed(model, arena, NULL);
+        block->attended = take_rows(model, arena, c->C, true);
+        block->ln2 = take_normed(model, arena, shared_norm);
+        block->gate = take_rows(model, arena, c->F, c->gated);
+        block->fc = take_rows(model, arena, c->F, true);
+        bool is_shared = block != first && model->recompute >= RECOMPUTE_ACTIVATION;
+        block->activated = is_shared ? first->activated : take_rows(model, arena, c->F, true);
+        if (c->post_norms) block->ln2_post = take_normed(model, arena, NULL);
+    }
+    block->input = take_rows(model, arena, c->C, true);
+}
+
+static void lay_out_gradients(Model *model, Arena *arena) {
+    const Config *c = &model->config;
+    model->a.dresidual = take_rows(model, arena, c->C, true);
+    model->a.dbranch = take_rows(model, arena, c->C, c->post_norms);
+    model->a.dnarrow = take_rows(model, arena, max(c->C, attention_width(c)), true);
+    model->a.dwide = take_rows(model, arena, max(c->F, qkv_width(c)), true);
+    model->a.dgate = take_rows(model, arena, c->F, c->gated);
+    model->a.delta = take_float_a_query(model, arena);
+}
+
+static size_t rope_bytes(const Model *model) {
+    return (size_t)model->T * (size_t)model->config.D * sizeof(float);
+}
+
+static size_t workspace_bytes(const Model *model) {
+    const Config *c = &model->config;
+    return model->ops->workspace_bytes(max(c->C, (max(c->F, qkv_width(c)) + 3) / 4));
+}
+
+void model_lay_out_activations(Model *model, Arena *arena) {
+    const Config *c = &model->config;
+    Activations *a = &model->a;
+    arena->kind = ACTIVATIONS;
+    a->tokens = take_word_a_row(model, arena);
+    a->targets = take_word_a_row(model, arena);
+    a->positions = take_word_a_row(model, arena);
+    a->by_token = take_word_a_row(model, arena);
+    if (learns_positions(c)) a->by_position = take_word_a_row(model, arena);
+    if (c->rope.theta) a->rope = arena_take(arena, rope_bytes(model));
+    a->window_rope = c->window_rope.theta ? arena_take(arena, rope_bytes(model)) : a->rope;
+    a->lnf = take_normed(model, arena, NULL);
+    for (int l = 0; l < c->L; l++) lay_out_block(model, arena, &a->blocks[l]);
+    a->blocks[c->L].input = take_rows(model, arena, c->C, true);
+
+    arena->kind = LOGITS;
+    a->logits = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)c->Vp));
+    a->results = arena_take(arena, ((size_t)model->B * (size_t)model->T + 1) * sizeof(float));
+
+    arena->kind = SCRATCH;
+    if (model->trains) lay_out_gradients(model, arena);
+    model->workspace = arena_take(arena, workspace_bytes(model));
+}
+
+static void upload_rope(const Model *model, const Rope *rope, float *device) {
+    if (!rope->theta) return;
+    float *table = rope_table(rope, model->T, model->config.D);
+    model->ops->upload(device, table, rope_bytes(model));
+    free(table);
+}
+
+void model_ready(Model *model) {
+    model->ops->use_workspace(model->workspace, workspace_bytes(model));
+    if (model->trains) // positions past T get none
+        model->ops->zero(model->grads, model->tensors.parameters * sizeof(float));
+    upload_rope(model, &model->config.rope, model->a.rope);
+    upload_rope(model, &model->config.window_rope, model->a.window_rope);
+    size_t N = (size_t)model->B * (size_t)model->T;
+    model->host_order = host_allocate(N, sizeof(int32_t));
+    model->host_counts = host_allocate((size_t)max(model->config.V, model->T) + 1, sizeof(int32_t));
+    model->host_results = host_allocate(N + 1, sizeof(float));
+}
+
+void model_free(Model *model) {
+    tensors_free(&model->tensors);
+    free(model->a.blocks);
+    free(model->host_order);
+    free(model->host_counts);
+    free(model->host_results);
+}
+
+// ---- Batches
+
+// A counting sort lets an embedding's backward pass sum each id's rows in a fixed order, with no atomics.
+static void upload_order(const Model *model, int32_t *device, const int32_t *ids, int limit) {
+    int N = model->B * model->T;
+    int32_t *before = model->host_counts; // how many rows sort before each id
+    memset(before, 0, ((size_t)limit + 1) * sizeof *before);
+    for (int i = 0; i < N; i++) before[ids[i] + 1]++;
+    for (int id = 1; id < limit; id++) before[id] += before[id - 1];
+    for (int i = 0; i < N; i++) model->host_order[before[ids[i]]++] = i;
+    model->ops->upload(device, model->host_order, (size_t)N * sizeof *ids);
+}
+
+void model_upload_batch(const Model *model, Batch batch) {
+    size_t bytes = (size_t)model->B * (size_t)model->T * sizeof(int32_t);
+    model->ops->upload(model->a.tokens, batch.inputs, bytes);
+    model->ops->upload(model->a.targets, batch.targets, bytes);
+    model->ops->upload(model->a.positions, batch.positions, bytes);
+    if (!model->trains) return;
+    upload_order(model, model->a.by_token, batch.inputs, model->config.V);
+    if (model->a.by_position) upload_order(model, model->a.by_position, batch.positions, model->T);
+}

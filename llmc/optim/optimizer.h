@@ -1,0 +1,50 @@
+// The optimizer's state, and where it lives. Values come and go in pieces, so that the host never holds a
+// second copy of a model that barely fits.
+#pragma once
+
+#include "../model/model.h"
+#include "muon.h"
+
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerKind;
+typedef enum { FIRST_MOMENT, SECOND_MOMENT, MASTER_WEIGHTS } StateArray;
+
+// In fp32. If the weights are fp32 too, `master` is the weights.
+typedef struct {
+    float *master, *m, *v;
+} State;
+
+typedef struct {
+    const Model *model;
+    OptimizerKind kind;
+    bool offloaded;
+    int sharers; // the ranks that each keep one share of the state, under ZeRO-1; or 0
+    Range share; // the parameters that this rank updates
+
+    State state; // of the share
+    State piece; // where offloaded state visits the device
+    size_t piece_size;
+    MuonScratch muon;
+    float *share_norms; // one for each rank
+} Optimizer;
+
+static inline bool is_muons(OptimizerKind kind, const Tensor *tensor) {
+    return kind == OPTIMIZER_MUON && tensor->is_matrix && is_in_block(tensor->role);
+}
+
+// The parameters whose state a rank keeps under ZeRO-1, and saves in any case.
+Range share_of_rank(const Tensors *tensors, OptimizerKind kind, int rank, int ranks);
+
+// With no memory behind the arenas, it measures them.
+void optimizer_lay_out(Optimizer *optimizer, Arena *device, Arena *pinned);
+void optimizer_zero_moments(const Optimizer *optimizer);
+
+// Fills `values`, or is handed them and may overwrite them.
+typedef void StateTransfer(void *context, StateArray array, size_t offset, float *values, size_t count);
+
+// The context of these three is the optimizer. They store only what this rank keeps.
+WeightSink state_store_weights;
+StateTransfer state_store, state_fetch;
+
+// The state of up to piece_size parameters, on the device until it is returned.
+State state_borrow(const Optimizer *optimizer, size_t offset, size_t count);
+void state_return(const Optimizer *optimizer, size_t offset, size_t count);

@@ -1,0 +1,75 @@
+#include "parallel.h"
+
+#include "ranks.h"
+
+static Range share(const Optimizer *optimizer, int rank) {
+    return share_of_rank(&optimizer->model->tensors, optimizer->kind, rank, ranks.count);
+}
+
+// The lowest rank whose share ends after `offset`.
+static int owner_of(const Optimizer *optimizer, size_t offset) {
+    int low = 0, high = ranks.count - 1;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (share(optimizer, middle).end > offset)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
+static void sum_range(const Optimizer *optimizer, Range range) {
+    while (range.first < range.end) {
+        int root = optimizer->sharers ? owner_of(optimizer, range.first) : EVERY_RANK;
+        Range part = optimizer->sharers ? overlap(range, share(optimizer, root)) : range;
+        collectives->sum(optimizer->model->grads + part.first, part.end - part.first, root);
+        range.first = part.end;
+    }
+}
+
+void sum_gradients(const Optimizer *optimizer, Role first, Role last, int layer) {
+    if (ranks.count == 1) return;
+    collectives->begin();
+    for (Role role = first; role <= last; role++) {
+        const Tensor *each = tensor(optimizer->model, role, layer);
+        int rows =
+            role == WPE ? min(optimizer->model->T, each->rows) : each->rows; // later ones have no gradient
+        sum_range(optimizer, (Range){each->offset, each->offset + (size_t)rows * (size_t)each->columns});
+    }
+    collectives->end();
+}
+
+void measure_gradients(const Optimizer *optimizer, float *norm) {
+    const Backend *ops = optimizer->model->ops;
+    if (ranks.count > 1) collectives->join();
+    GlobalNorm own = {norm, optimizer->model->grads + optimizer->share.first,
+                      optimizer->share.end - optimizer->share.first};
+    if (!optimizer->sharers) {
+        ops->global_norm(&own);
+        return;
+    }
+    // The norm of the whole is the norm of the shares' norms.
+    ops->zero(optimizer->share_norms, (size_t)ranks.count * sizeof(float));
+    own.norm = optimizer->share_norms + ranks.rank;
+    if (own.count) ops->global_norm(&own);
+    collectives->begin();
+    collectives->sum(optimizer->share_norms, (size_t)ranks.count, EVERY_RANK);
+    collectives->end();
+    collectives->join();
+    ops->global_norm(&(GlobalNorm){norm, optimizer->share_norms, (size_t)ranks.count});
+}
+
+void gather_weights(const Optimizer *optimizer) {
+    const Model *model = optimizer->model;
+    if (!optimizer->sharers) return;
+    collectives->begin();
+    for (int rank = 0; rank < ranks.count; rank++) {
+        Range range = share(optimizer, rank);
+        if (range.first < range.end)
+            collectives->broadcast((char *)model->weights + bytes_of(model, range.first),
+                                   bytes_of(model, range.end - range.first), rank);
+    }
+    collectives->end();
+    collectives->join();
+}

@@ -1,0 +1,15 @@
+// Data parallelism: every rank has all the weights, and its own batches. Under ZeRO-1 a rank has the
+// optimizer state of one range of the parameters, its share: only it gets their summed gradients, and updates
+// them for all. With one rank, nothing is sent.
+#pragma once
+
+#include "../optim/optimizer.h"
+
+// Starts summing the gradients of these roles in one layer, which the backward pass has finished with.
+void sum_gradients(const Optimizer *optimizer, Role first, Role last, int layer);
+
+// Waits for those sums, and leaves the norm of them all in device memory.
+void measure_gradients(const Optimizer *optimizer, float *norm);
+
+// After an update, brings every rank the others' shares of the weights.
+void gather_weights(const Optimizer *optimizer);

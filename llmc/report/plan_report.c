@@ -1,0 +1,114 @@
+#include "plan_report.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "../base/fail.h"
+#include "../machine/gpu_info.h"
+#include "report.h"
+
+static double mib(size_t bytes) { return (double)bytes / (1 << 20); }
+
+static const struct {
+    const char *key, *label;
+} kinds[MEMORY_KINDS] = {
+    {"weight_bytes", "weights"},
+    {"gradient_bytes", "gradients"},
+    {"optimizer_bytes", "optimizer state"},
+    {"kept_bytes", "kept for backward"},
+    {"logit_bytes", "logits"},
+    {"scratch_bytes", "scratch"},
+};
+
+// For free().
+static char *describe_fit(const Plan *plan) {
+    bool is_silu = plan->activation == ACTIVATION_SILU;
+    const char *const recomputed[] = {"nothing", is_silu ? "SiLU" : "GELU",
+                                      is_silu ? "SiLU and layer norms" : "GELU and layer norms",
+                                      "whole blocks"};
+    Fit fit = plan->fit;
+    return format_text(
+        "%d of %d sequences at a time, logits for %d tokens at a time, recomputing %s, optimizer "
+        "state %s (--slice %d --head-chunk %d -r %d --offload %d)",
+        fit.slice, plan->B, fit.head_rows, recomputed[fit.recompute],
+        fit.offload ? "in host memory" : "on the device", fit.slice, fit.head_rows, fit.recompute,
+        fit.offload);
+}
+
+static void print_json(const Plan *plan) {
+    const size_t *used = plan->needs.device.used_for;
+    printf("{\"fits\":%s,\"device\":\"", plan->fits ? "true" : "false");
+    report_text(plan->device->name);
+    printf("\",\"precision\":\"%s\",\"total_bytes\":%zu,\"activation_bytes\":%zu,\"host_bytes\":%zu,",
+           precision_name(plan->device->precision), plan->needs.device.used,
+           used[ACTIVATIONS] + used[LOGITS] + used[SCRATCH], plan->needs.host_bytes);
+    for (MemoryKind kind = WEIGHTS; kind < MEMORY_KINDS; kind++)
+        printf("\"%s\":%zu,", kinds[kind].key, used[kind]);
+    printf("\"tokens_per_pass\":%d,", plan->fit.slice * plan->T);
+    printf("\"free_bytes\":%zu,\"headroom_bytes\":%zu,\"slice\":%d,\"head_chunk\":%d,\"recompute\":%d,"
+           "\"offload\":%s}\n",
+           plan->free_bytes, plan->headroom, plan->fit.slice, plan->fit.head_rows, plan->fit.recompute,
+           plan->fit.offload ? "true" : "false");
+}
+
+static void print_row(const char *label, size_t bytes) { printf("  %-26s %10.1f MiB\n", label, mib(bytes)); }
+
+void report_plan(const Plan *plan, bool as_json) {
+    if (as_json) {
+        print_json(plan);
+        return;
+    }
+    report_note("Memory on %s, in %s:", plan->device->name, precision_name(plan->device->precision));
+    for (MemoryKind kind = WEIGHTS; kind < MEMORY_KINDS; kind++)
+        print_row(kinds[kind].label, plan->needs.device.used_for[kind]);
+    print_row("total", plan->needs.device.used);
+    print_row("headroom for the runtime", plan->headroom);
+    if (plan->free_bytes != SIZE_MAX) print_row("free", plan->free_bytes);
+    if (plan->needs.host_bytes) print_row("pinned in host memory", plan->needs.host_bytes);
+    char *fit = describe_fit(plan);
+    printf("%s: %s.\n", plan->fits ? "It fits" : "It does not fit, even at its leanest", fit);
+    free(fit);
+}
+
+void report_fit(const Plan *plan) {
+    char *fit = describe_fit(plan);
+    report_note("To fit in memory: %s. What is learned stays the same.", fit);
+    free(fit);
+}
+
+void report_nothing_fits(const Plan *plan) {
+    char *ways = NULL;
+    size_t length;
+    FILE *text = open_memstream(&ways, &length);
+    if (!text) fail(EXIT_DEVICE, "system memory ran out.");
+    if (plan->host_bytes_refused)
+        fprintf(
+            text,
+            "\n  Keeping optimizer state in host memory takes %.0f MiB there, but only %.0f can be spared.",
+            ceil(mib(plan->host_bytes_refused)), floor(mib(plan->host_free_bytes)));
+    if (plan->fits_unpinned)
+        fputs("\n  It fits without --slice, --head-chunk, -r and --offload, which pin the plan's choices.",
+              text);
+    if (plan->longest_T) fprintf(text, "\n  The longest context that fits is -t %d.", plan->longest_T);
+    if (plan->most_layers)
+        fprintf(text, "\n  The deepest model of this width that fits has layers=%d.", plan->most_layers);
+    if (plan->largest_gpt2) fprintf(text, "\n  The largest GPT-2 that fits is -e %s.", plan->largest_gpt2);
+    if (!plan->longest_T && !plan->most_layers && !plan->largest_gpt2)
+        fputs("\n  Free some memory, or choose a narrower model, such as -e layers=2,channels=128,heads=2.",
+              text);
+    fclose(text);
+    fail(EXIT_DEVICE,
+         "nothing fits: this run needs at least %.0f MiB on %s, which has %.0f MiB free. The runtime is left "
+         "%.0f of those.%s",
+         ceil(mib(plan->needs.device.used)), printable(plan->device->name).text, floor(mib(plan->free_bytes)),
+         ceil(mib(plan->headroom)), ways);
+}
+
+void report_allocation_refused(const Plan *plan) {
+    fail(EXIT_DEVICE,
+         "%s has no room for the %.0f MiB that this run needs at its leanest, though it reported %.0f MiB "
+         "free. Stop other programs that use it, or choose a smaller model.",
+         printable(plan->device->name).text, ceil(mib(plan->needs.device.used)),
+         floor(mib(plan->free_bytes)));
+}

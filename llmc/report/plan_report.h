@@ -1,0 +1,30 @@
+// Says what the memory plan chose, or why it could not.
+#pragma once
+
+#include "../model/model.h"
+
+typedef struct {
+    Arena device;
+    size_t host_bytes;
+} Footprint;
+
+typedef struct {
+    const Backend *device;
+    int B, T;
+    Activation activation;
+    bool fits;
+    Fit fit; // the leanest, if none fits
+    Footprint needs;
+    size_t free_bytes, headroom, host_free_bytes;
+
+    // If none fits, what would. Each is 0 or NULL if it is no way out.
+    size_t host_bytes_refused; // for offloading
+    int longest_T, most_layers;
+    const char *largest_gpt2;
+    bool fits_unpinned;
+} Plan;
+
+void report_plan(const Plan *plan, bool as_json);
+void report_fit(const Plan *plan); // in one line
+__attribute__((noreturn)) void report_nothing_fits(const Plan *plan);
+__attribute__((noreturn)) void report_allocation_refused(const Plan *plan);

@@ -1,0 +1,52 @@
+// Everything a run prints: llm.c's lines or JSON events on standard output, and llm.c's main.log.
+#pragma once
+
+#include <stdbool.h>
+
+#include "../machine/machine.h"
+#include "../model/config.h"
+#include "../ops.h"
+
+typedef struct {
+    const Backend *backend;
+    Config config;
+    int B, T, ranks, first_step, steps;
+    int64_t tokens_per_step;
+    size_t parameters, memory_bytes, host_bytes;
+} RunSummary;
+
+typedef struct {
+    int step;        // counts from 0
+    int64_t targets; // that were scored
+    double loss, norm, loss_z, norm_z, learning_rate, seconds;
+} StepSummary;
+
+// One operation, or one shape of a product, summed over the profiled steps.
+typedef struct {
+    const char *operation;
+    char shape[40];
+    int calls;
+    double seconds, flops, bytes;
+} ProfileRow;
+
+// A JSON plan is a single object, so nothing else may be printed beside it.
+void report_configure(bool json, bool plan);
+void report_briefly(void);          // ten plain lines of progress, in place of llm.c's line for every step
+void report_as_rank(int rank);      // only the first is heard
+void report_text(const char *text); // with no control codes; in JSON, escaped for a string
+void report_log_to(int descriptor);
+
+__attribute__((format(printf, 1, 2))) void report_note(const char *format, ...);
+void report_start(const RunSummary *summary);
+void report_step(const StepSummary *summary);
+void report_skipped(int step, const char *cause, double z); // z is NaN if the cause is not finite
+void report_gpu_status(const GpuStatus *status);
+void report_validation(int step, double loss);
+void report_hellaswag(int step, int correct, int total);
+void report_token(int token);
+void report_sample(const char *text, const int32_t *tokens, int count, double seconds);
+void report_profile(const ProfileRow *rows, int count, int steps);
+void report_saved(const char *path);
+void report_best(const char *path, int step, double loss);
+void report_stopped(int step);
+void report_end(void);

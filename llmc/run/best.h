@@ -1,0 +1,15 @@
+// best.bin, or best.safetensors: the model with the lowest validation loss, under the settings that the run
+// has now.
+#pragma once
+
+#include "job.h"
+#include "trainer.h"
+
+typedef double ValidationLoss(const Model *model, Job *job);
+
+// For a run that resumes, before its own weights are loaded. Scores best.bin again, since the data, the batch
+// or the device may have changed, or sets it aside if it is damaged or would no longer be kept up.
+// Returns whether the model that the run resumes from could now be the best.
+bool best_review(Trainer *trainer, Job *job, const Options *options, ValidationLoss *validation_loss);
+
+void best_save_if_better(const Model *model, Job *job, const Options *options, int step, double loss);

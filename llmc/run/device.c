@@ -1,0 +1,99 @@
+#include "device.h"
+
+#include <unistd.h>
+
+#include "../base/fail.h"
+#include "../gpu/workspace.h"
+#include "../machine/gpu_failure.h"
+#include "../machine/gpu_info.h"
+#include "../machine/host_limits.h"
+#include "../machine/preflight.h"
+#include "../ranks/ranks.h"
+#include "../report/report.h"
+#include "self_test.h"
+#include "settings.h"
+
+static Device within_cap(const Backend *ops, size_t free_bytes, const Options *options) {
+    if (options->memory && options->plan) return (Device){ops, options->memory, .is_imaginary = true};
+    bool capped = options->memory && options->memory < free_bytes;
+    return (Device){ops, capped ? options->memory : free_bytes,
+                    .is_integrated = ops->allocate_pinned && gpu_is_integrated(&active_gpu.info)};
+}
+
+static void *no_pinned_memory(size_t bytes) {
+    fail(EXIT_DEVICE, "a GPU that is not there cannot pin %zu bytes.", bytes);
+}
+
+static const Backend *imaginary_gpu(Precision precision) {
+    static Backend gpu = {.name = "a GPU of that size",
+                          .workspace_bytes = gpu_workspace_bytes,
+                          .allocate_pinned = no_pinned_memory};
+    gpu.precision = precision;
+    return &gpu;
+}
+
+// Ranks on one machine share its cores, unless the launcher has already bound each to its own.
+static const Backend *open_cpu(const Options *options) {
+    int share = (int)sysconf(_SC_NPROCESSORS_ONLN) / ranks.local_count;
+    bool must_share = !options->threads && share < usable_cores();
+    return cpu_open(!must_share ? options->threads : share > 1 ? share : 1);
+}
+
+static void check_arithmetic(const Backend *gpu, const Options *options) {
+    if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
+        report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
+    else
+        self_test_briefly(gpu, open_cpu(options));
+}
+
+Device device_open(const Options *options) {
+    if (options->device.kind != DEVICE_CPU) {
+        Precision precision = options->precision == PRECISION_FP32 ? PRECISION_FP32 : PRECISION_BF16;
+        const Backend *gpu = options->plan && options->memory ? imaginary_gpu(precision)
+                                                              : gpu_open(options->device.index, precision);
+        if (gpu && !options->plan) check_arithmetic(gpu, options);
+        if (gpu) return within_cap(gpu, active_gpu.free_bytes, options);
+        if (options->device.kind == DEVICE_GPU)
+            fail(EXIT_DEVICE, "--device gpu: %s. To train on the CPU, use --device cpu.",
+                 active_gpu.why_none);
+        report_note("%s, so this run uses the CPU.", active_gpu.why_none);
+    }
+    if (options->precision == PRECISION_BF16)
+        fail(EXIT_USAGE,
+             "--precision bf16: the CPU computes in fp32 only. Leave the flag out; bf16 files still load.");
+    return within_cap(open_cpu(options), usable_host_bytes() / (size_t)ranks.local_count, options);
+}
+
+void device_connect(Device *device, const Job *job, const Options *options) {
+    ranks_connect(device->ops, &options->meeting, settings_job_checksum(job, options, device->ops->precision),
+                  job->first_step > 0);
+    if (ranks.count == 1 || !device->ops->free_bytes) return;
+    size_t left = device->ops->free_bytes(); // by RCCL's buffers
+    if (left < device->free_bytes) device->free_bytes = left;
+}
+
+void device_blame_others(const Device *device, size_t wanted) {
+    if (!device->is_imaginary && device->free_bytes == active_gpu.free_bytes)
+        preflight_check_memory(&active_gpu.info, device->free_bytes, wanted);
+}
+
+void device_report_status(void) {
+    static bool noted;
+    if (machine_find(&active_gpu.info)) {
+        GpuStatus status = machine_gpu_status(&active_gpu.info);
+        report_gpu_status(&status);
+    } else if (!noted) {
+        report_note(
+            "-lg: only an AMD GPU's sensors can be read. For NVIDIA, run nvidia-smi dmon beside this.");
+        noted = true;
+    }
+}
+
+int device_self_test(const Options *options) {
+    if (options->device.kind == DEVICE_CPU)
+        fail(EXIT_USAGE, "--self-test compares a GPU with the CPU. Leave out --device cpu.");
+    if (!gpu_open(options->device.index, PRECISION_BF16))
+        fail(EXIT_DEVICE, "--self-test: %s, so there is nothing to compare with the CPU.",
+             active_gpu.why_none);
+    return self_test(options->device.index, open_cpu(options)) ? 0 : EXIT_BAD_INPUT;
+}

@@ -1,0 +1,213 @@
+#include "job.h"
+
+#include <float.h>
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../base/fail.h"
+#include "../formats/debug_state.h"
+#include "../formats/model_file.h"
+#include "../ranks/ranks.h"
+#include "../report/report.h"
+#include "demo.h"
+
+enum { DEFAULT_T = 1024, DEFAULT_VAL_BATCHES = 20, MAX_BATCH_TOKENS = 1 << 24 };
+
+static void choose_batch(Job *job, const Options *options) {
+    int max_T = job->config.max_T;
+    job->B = options->B;
+    job->T = options->T != UNSET ? options->T : max_T < DEFAULT_T ? max_T : DEFAULT_T;
+    if (job->T > max_T && learns_positions(&job->config))
+        fail(EXIT_BAD_INPUT, "-t %d: is above the context length of %s, %d. Lower -t.", job->T,
+             options->model, max_T);
+    if ((int64_t)job->B * job->T > MAX_BATCH_TOKENS)
+        fail(EXIT_USAGE, "-b %d -t %d: a batch can hold at most %d tokens. Lower -b, and accumulate with -d.",
+             job->B, job->T, MAX_BATCH_TOKENS);
+    int64_t batch_tokens = (int64_t)job->B * job->T * ranks.count;
+    job->tokens_per_step = options->tokens_per_step == UNSET ? batch_tokens : options->tokens_per_step;
+    if (job->tokens_per_step == 0 || job->tokens_per_step % batch_tokens)
+        fail(EXIT_USAGE,
+             "-d %d: counts tokens, and must be a multiple of the %lld in a batch%s (-b %d -t %d).",
+             options->tokens_per_step, (long long)batch_tokens, ranks.count > 1 ? " for each rank" : "",
+             job->B, job->T);
+    job->batches_per_step = (int)(job->tokens_per_step / batch_tokens);
+}
+
+// `of_val_data` is unshuffled.
+static Loader open_loader(const Job *job, const Options *options, bool of_val_data, int batches_per_step) {
+    Shards shards = options->demo ? demo_text(of_val_data)
+                    : of_val_data ? shards_open("-j", options->val_data, options->headerless)
+                                  : shards_open("-i", options->train_data, options->headerless);
+    return loader_open(shards, (LoaderSettings){.B = job->B,
+                                                .T = job->T,
+                                                .V = job->config.V,
+                                                .rank = ranks.rank,
+                                                .ranks = ranks.count,
+                                                .batches_per_step = batches_per_step,
+                                                .shuffled = !of_val_data,
+                                                .seed = (uint32_t)options->seed});
+}
+
+static int steps_in(const Loader *loader, double passes) {
+    double steps = passes * (double)loader_steps_per_pass(loader);
+    if (passes != floor(passes)) steps *= 1 - FLT_EPSILON; // 0.1 as a float is a little more
+    return (int)fmin(ceil(steps), INT_MAX);
+}
+
+static void follow_earlier_steps(Job *job, const char *changes) {
+    char *copy = format_text("%s", changes);
+    for (char *rest = copy; rest;) {
+        char *steps = strsep(&rest, ","), *until = strsep(&steps, ":");
+        int step = parse_integer("--earlier-steps", until, 0, INT_MAX);
+        schedule_change_length(&job->schedule, step < job->first_step ? step : job->first_step,
+                               parse_integer("--earlier-steps", steps ? steps : "", 0, INT_MAX));
+    }
+    free(copy);
+}
+
+static void open_data(Job *job, const Options *options) {
+    if (job->trains) job->train = open_loader(job, options, options->overfit, job->batches_per_step);
+    job->steps = options->epochs           ? steps_in(&job->train, options->epochs)
+                 : options->steps == UNSET ? steps_in(&job->train, 1)
+                                           : options->steps;
+    if (job->steps == 0 && options->steps != 0)
+        fail(EXIT_BAD_INPUT,
+             "-d %d: is more than the %lld training tokens. Lower -d, or set the steps with -x.",
+             options->tokens_per_step, (long long)job->train.shards.tokens);
+    if (job->steps < job->first_step) {
+        report_note("The checkpoint is of step %d, past -x %d, so there is nothing to train.",
+                    job->first_step, job->steps);
+        job->steps = job->first_step;
+    }
+}
+
+static void open_validation(Job *job, const Options *options) {
+    if (options->eval_hellaswag && access(options->hellaswag, F_OK) != 0)
+        report_note("%s is not there, so HellaSwag is left out. Make it with: python dev/data/hellaswag.py",
+                    options->hellaswag);
+    else if (options->eval_hellaswag)
+        job->hellaswag = eval_file_read(options->hellaswag, job->config.V, job->T);
+
+    job->val_limit = options->val_batches == NOT_GIVEN ? DEFAULT_VAL_BATCHES : options->val_batches;
+    bool has_data = options->val_data || options->demo;
+    if (options->keep_best && (options->val_batches == 0 || !has_data))
+        fail(EXIT_USAGE, "--keep-best: needs a validation loss. Name shards with -j, and leave out -m 0.");
+    if (options->val_batches == 0) return;
+    if (!has_data) {
+        report_note("No validation shards were given with -j, so there will be no validation loss.");
+        return;
+    }
+    if (options->val_is_foreign) report_note("With no -j, validation is on %s.", options->val_data);
+    job->val = open_loader(job, options, true, 1);
+    bool is_one_text = job->val.shards.is_one_text; // which is scored whole, and never twice
+    if (is_one_text && options->val_batches == NOT_GIVEN) job->val_limit = UNSET;
+    int all = steps_in(&job->val, 1);
+    job->val_batches =
+        job->val_limit == UNSET || (is_one_text && job->val_limit > all) ? all : job->val_limit;
+}
+
+static void open_tokenizer(Job *job, const Options *options, const ModelFile *model) {
+    bool is_inside = model->tokenizer_bytes && !options->tokenizer;
+    const char *path = is_inside ? options->model : options_tokenizer(options);
+    if (is_inside)
+        job->tokenizer = tokenizer_read_within(path, model->tokenizer_start, model->tokenizer_bytes);
+    else if (path)
+        job->tokenizer = tokenizer_read(path);
+    else if (options->demo)
+        job->tokenizer = tokenizer_of_bytes();
+    // A marker that the model has no row for, such as one for pictures, does no harm until it is used.
+    if (job->tokenizer.count - job->tokenizer.added_count > job->config.V ||
+        job->tokenizer.end_of_text >= job->config.V) {
+        report_note("%s has %d tokens, more than the model's %d, so it is not used.",
+                    path ? path : "The byte tokenizer", job->tokenizer.count, job->config.V);
+        tokenizer_free(&job->tokenizer);
+        job->tokenizer = (Tokenizer){0};
+    }
+    if (!job->tokenizer.count && options->sample_every)
+        report_note("With no tokenizer, samples show token ids. Name one with --tokenizer.");
+    job->prompt = prompt_open(options, &job->tokenizer, job->config.V);
+}
+
+static void note_what_has_no_effect(const Job *job, const Options *options) {
+    if (options->zero_stage != 0 && options->zero_stage != 1)
+        report_note("-z %d: only ZeRO stages 0 and 1 exist here, so this run uses 0.", options->zero_stage);
+    if (!options->master_weights)
+        report_note("-w 0: master weights are kept all the same, since bf16 alone would lose small updates. "
+                    "To save GPU memory, use --offload 1.");
+    if (options->checkpoint_every && !options->output) report_note("-n: with no -o, no checkpoint is saved.");
+    if (job->T > job->config.max_T)
+        report_note("-t %d is past the context of %d that the model was made for.", job->T,
+                    job->config.max_T);
+    if (job->T < job->config.max_T && learns_positions(&job->config) && options->steps != 0 && !options->plan)
+        report_note("-t %d is below the context of %d, so later positions are not trained.", job->T,
+                    job->config.max_T);
+}
+
+void job_take_rank(const Options *options) {
+    const Meeting *meeting = &options->meeting;
+    ranks_identify(meeting, options->plan);
+    if (meeting->count > 1 && ranks.count == 1)
+        report_note("-pn %d is ignored: under -pi mpi, ranks are started by mpirun -n %d.", meeting->count,
+                    meeting->count);
+    if (ranks.count > 1 && !options->plan) report_as_rank(ranks.rank);
+}
+
+// Only its header.
+static ModelFile describe_model(const char *name) {
+    if (!is_model_path(name)) return (ModelFile){.config = config_from_descriptor(name, name)};
+    ModelFile model = model_file_open(name);
+    char *origin = model.origin;
+    model.origin = NULL;
+    model_file_close(&model);
+    model.origin = origin;
+    return model;
+}
+
+Job job_open(const Options *options, int first_step) {
+    ModelFile model = describe_model(options->model);
+    Job job = {.config = model.config,
+               .origin = model.origin,
+               .first_step = first_step,
+               .schedule = options->schedule,
+               .best_loss = INFINITY,
+               .trains = options->steps != 0 || options->dump_state};
+    job.shards_state = job.trains && options->zero_stage == 1 && ranks.count > 1;
+    if (options->demo)
+        report_note(
+            "GPT-2 124M and Tiny Shakespeare are not both here, so this trains a small byte-level model on "
+            "llmhip's own docs and sources.");
+    if (options->dump_state && (ranks.count > 1 || options->resume))
+        fail(EXIT_USAGE,
+             "--dump-state: is for the first step of one process. Leave out -y 1, and start one rank.");
+    if (options->dump_state) debug_state_check_path(options->dump_state);
+    if (options->earlier_steps) follow_earlier_steps(&job, options->earlier_steps);
+    choose_batch(&job, options);
+    note_what_has_no_effect(&job, options);
+    if (options->plan) return job; // which needs only shapes
+    open_data(&job, options);
+    open_validation(&job, options);
+    open_tokenizer(&job, options, &model);
+    if (options->output || ranks.count > 1) {
+        job.data_checksum = shards_checksum(&job.train.shards);
+        job.val_checksum = shards_checksum(&job.val.shards);
+    }
+    return job;
+}
+
+void job_close(Job *job) {
+    loader_close(&job->train);
+    loader_close(&job->val);
+    tokenizer_free(&job->tokenizer);
+    eval_set_free(&job->hellaswag);
+    free(job->prompt.tokens);
+    free(job->origin);
+}
+
+void job_slice(Job *job, int slice) {
+    job->train.slice = job->val.slice = slice;
+    job->batches_per_step *= job->B / slice;
+    job->val_batches *= job->B / slice;
+}

@@ -1,0 +1,41 @@
+// What the options ask for, opened and checked against each other before any device is touched.
+#pragma once
+
+#include "../data/loader.h"
+#include "../formats/eval_file.h"
+#include "../formats/state_file.h"
+#include "../formats/tokenizer.h"
+#include "options.h"
+#include "prompt.h"
+
+typedef struct {
+    Config config;
+    char *origin; // from the model file, for those that the run writes; or NULL
+    int B, T;
+    int first_step, steps;
+    int batches_per_step;    // of this rank
+    int64_t tokens_per_step; // of all ranks
+    Schedule schedule;
+    int val_limit; // what -m stands for
+    int64_t val_batches;
+    bool trains, shards_state;
+    Loader train, val;                    // either is empty if the run has no use for it
+    uint32_t data_checksum, val_checksum; // if there are checkpoints or other ranks
+    EvalSet hellaswag;
+    Tokenizer tokenizer;
+    Prompt prompt;
+    History history;
+    Health health;
+    float best_loss;       // that best.bin has, on rank 0
+    int targets_on_device; // of a step's last slice
+    int steps_not_finite;  // in a row
+} Job;
+
+// Says which of several processes this is, before anything else is printed.
+void job_take_rank(const Options *options);
+
+Job job_open(const Options *options, int first_step);
+void job_close(Job *job);
+
+// From now on the loaders serve each batch in slices of this many sequences, and the counts are of slices.
+void job_slice(Job *job, int slice);

@@ -1,0 +1,53 @@
+// The command line: llm.c's flags, each with a long name too, and our own.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "../base/parse.h"
+#include "../optim/schedule.h"
+#include "../ranks/ranks.h"
+#include "sampler.h"
+
+enum { NOT_GIVEN = -2 }; // in place of UNSET, for a flag that takes -1
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU } DeviceKind;
+
+typedef struct {
+    int kind;  // a DeviceKind
+    int index; // of the GPU, or UNSET
+} DeviceChoice;
+
+typedef struct {
+    const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
+    int B, T, tokens_per_step, steps, stop_at;
+    float epochs; // or 0
+    Schedule schedule;
+    const char *earlier_steps; // or NULL
+    int optimizer;             // an OptimizerKind
+    float weight_decay, skip_loss, skip_norm;
+    int checkpoint_every, keep_checkpoints, keep_every, keep_best, resume;
+    int val_every, val_batches, eval_hellaswag, gpu_status_every;
+    const char *hellaswag;
+    int sample_every, sample_length, stream;
+    const char *prompt, *prompt_tokens; // or NULL
+    int markers_as_text;
+    Sampling sampling;
+    int overfit, headerless, master_weights, zero_stage;
+    Meeting meeting;
+    int slice, head_rows, recompute, offload; // each pins a choice of the memory plan, unless it is UNSET
+    size_t memory;                            // 0 for no cap
+    DeviceChoice device;
+    int precision; // a Precision, or UNSET
+    int seed, threads;
+    int json, self_test, profile, plan;
+    bool has_llm_c_flag;
+    bool val_is_foreign; // -i was given but -j was not, and llm.c's default is there
+    bool demo;           // no files were named and llm.c's are absent, so the built-in text is the data
+} Options;
+
+// Exits on a mistake, and after --help.
+Options options_parse(int argc, char **argv);
+
+// The file that --tokenizer names, or one from a likely place, or NULL.
+const char *options_tokenizer(const Options *options);

@@ -1,0 +1,13 @@
+// The tokens that a sample starts from.
+#pragma once
+
+#include "../formats/tokenizer.h"
+#include "options.h"
+
+typedef struct {
+    int32_t *tokens; // for free()
+    int count;
+} Prompt;
+
+// From --prompt or --prompt-tokens; with neither, or an empty one, the end-of-text token alone.
+Prompt prompt_open(const Options *options, const Tokenizer *tokenizer, int V);

@@ -1,0 +1,329 @@
+#include "run_folder.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../base/fail.h"
+#include "../base/paths.h"
+#include "../formats/file.h"
+#include "../formats/model_file.h"
+#include "../formats/state_file.h"
+#include "../report/report.h"
+
+#define ANOTHER "Choose another folder with -o"
+
+// ---- Names
+
+__attribute__((format(printf, 1, 2))) static RunPath path_of(const char *format, ...) {
+    RunPath path;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    if (length >= (int)sizeof path.text) fail(EXIT_BAD_INPUT, "-o: the path is too long. " ANOTHER ".");
+    return path;
+}
+
+// One of a checkpoint's files.
+typedef struct {
+    enum { MODEL, STATE, MARKER } kind;
+    int step, rank;
+    bool unfinished, is_safetensors;
+} Entry;
+
+static const char *const model_suffixes[] = {".bin", ".safetensors"};
+static int writes_safetensors = UNSET; // until the run has started
+
+static bool exists(RunPath path) { return path_exists(path.text); }
+
+// This run's kind of model file, or before it has started, the kind that is there.
+static RunPath with_model_suffix(RunPath stem) {
+    RunPath safetensors = path_of("%s%s", stem.text, model_suffixes[true]);
+    bool is_safetensors = writes_safetensors == UNSET ? exists(safetensors) : writes_safetensors;
+    return path_of("%s%s", stem.text, model_suffixes[is_safetensors]);
+}
+
+static RunPath path_in(const char *folder, Entry entry) {
+    const char *suffix = entry.unfinished ? UNFINISHED : "";
+    switch (entry.kind) {
+    case MODEL:
+        return path_of("%s/model_%08d%s%s", folder, entry.step, model_suffixes[entry.is_safetensors], suffix);
+    case STATE: return path_of("%s/state_%08d_%05d.bin%s", folder, entry.step, entry.rank, suffix);
+    default: return path_of("%s/DONE_%08d%s", folder, entry.step, suffix);
+    }
+}
+
+RunPath run_folder_model(const char *folder, int step) {
+    return with_model_suffix(path_of("%s/model_%08d", folder, step));
+}
+RunPath run_folder_state(const char *folder, int step, int rank) {
+    return path_in(folder, (Entry){STATE, step, .rank = rank});
+}
+RunPath run_folder_best(const char *folder) { return with_model_suffix(path_of("%s/best", folder)); }
+static RunPath marker(const char *folder, int step, bool unfinished) {
+    return path_in(folder, (Entry){MARKER, step, .unfinished = unfinished});
+}
+
+// Whether `name` is spelled exactly as we would spell it.
+static bool parse_name(const char *name, Entry *entry) {
+    char *rest = NULL;
+    long step = strtol(name + strcspn(name, "0123456789"), &rest, 10);
+    long rank = *rest == '_' ? strtol(rest + 1, NULL, 10) : 0;
+    if (step > INT_MAX || rank < 0 || rank > MOST_RANKS) return false;
+    *entry = (Entry){*name == 'm'   ? MODEL
+                     : *name == 's' ? STATE
+                                    : MARKER,
+                     (int)step, (int)rank, strstr(name, UNFINISHED) != NULL,
+                     strstr(name, model_suffixes[true]) != NULL};
+    return strcmp(path_in("", *entry).text + 1, name) == 0;
+}
+
+typedef struct {
+    Entry *items;
+    int count;
+} Entries;
+
+static void append(Entries *entries, Entry entry) {
+    int count = entries->count++;
+    if ((count & (count - 1)) == 0) { // it is full
+        Entry *larger = host_allocate(2 * (size_t)count, sizeof entry);
+        if (count) memcpy(larger, entries->items, (size_t)count * sizeof entry);
+        free(entries->items);
+        entries->items = larger;
+    }
+    entries->items[count] = entry;
+}
+
+static int by_step_then_kind(const void *left, const void *right) {
+    const Entry *a = left, *b = right;
+    return a->step != b->step ? (a->step > b->step) - (a->step < b->step) : (int)a->kind - (int)b->kind;
+}
+
+// In the order of steps, and each marker after its files. For free().
+static Entries list(const char *folder) {
+    Entries entries = {0};
+    DIR *listing = opendir(folder);
+    if (!listing && errno == ENOENT) return entries;
+    if (!listing) fail(EXIT_BAD_INPUT, "-o %s: %s. " ANOTHER ".", folder, strerror(errno));
+    Entry entry;
+    for (const struct dirent *found; (found = readdir(listing));)
+        if (parse_name(found->d_name, &entry)) append(&entries, entry);
+    closedir(listing);
+    if (entries.count) qsort(entries.items, (size_t)entries.count, sizeof entry, by_step_then_kind);
+    return entries;
+}
+
+static int highest_step(const char *folder, unsigned kind, int limit) {
+    Entries entries = list(folder);
+    int highest = -1;
+    for (int i = 0; i < entries.count; i++) {
+        Entry entry = entries.items[i];
+        if (entry.kind == kind && !entry.unfinished && entry.step < limit) highest = entry.step;
+    }
+    free(entries.items);
+    return highest;
+}
+
+int run_folder_latest(const char *folder, int limit) { return highest_step(folder, MARKER, limit); }
+
+// ---- Making room
+
+void run_folder_set_aside(RunPath path, const char *why) {
+    if (!exists(path)) return;
+    RunPath aside;
+    for (int number = 1; exists(aside = path_of("%s.%d", path.text, number));) number++;
+    if (rename(path.text, aside.text) != 0) fail_to_write(aside.text, errno);
+    report_note("%s %s. It is now %s.", why, path.text, aside.text);
+}
+
+static void remove_entry(const char *folder, Entry entry) {
+    // A marker is empty, and so is of any kind.
+    remove_if_of_kind(path_in(folder, entry).text, entry.kind == MODEL ? MAGIC_MODEL : MAGIC_OPTIMIZER_STATE);
+}
+
+// ---- Checkpoints
+
+// The markers of the whole ones, oldest first. Those before `oldest` are gone, or are kept for good.
+static Entries checkpoints;
+static int oldest;
+
+void run_folder_begin_checkpoint(const char *folder, int step, int ranks) {
+    const char *why = "The next checkpoint needs the name of";
+    run_folder_set_aside(run_folder_model(folder, step), why);
+    for (int rank = 0; rank < ranks; rank++) run_folder_set_aside(run_folder_state(folder, step, rank), why);
+    RunPath unfinished = marker(folder, step, true);
+    int file = open(unfinished.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (file < 0) fail_to_write(unfinished.text, errno);
+    close(file);
+    sync_folder_of(unfinished.text);
+}
+
+static void rename_marker(const char *folder, int step, bool to_unfinished) {
+    RunPath to = marker(folder, step, to_unfinished);
+    if (rename(marker(folder, step, !to_unfinished).text, to.text) != 0) fail_to_write(to.text, errno);
+    sync_folder_of(to.text);
+}
+
+void run_folder_end_checkpoint(const char *folder, int step) {
+    rename_marker(folder, step, false);
+    append(&checkpoints, (Entry){MARKER, .step = step});
+}
+
+static void remove_checkpoint(const char *folder, int step) {
+    if (!exists(marker(folder, step, false))) return; // its user has been here first
+    rename_marker(folder, step, true);
+    remove_entry(folder, (Entry){MODEL, step, .is_safetensors = writes_safetensors});
+    for (int rank = 0; exists(run_folder_state(folder, step, rank)); rank++)
+        remove_entry(folder, (Entry){STATE, step, .rank = rank});
+    remove_entry(folder, (Entry){MARKER, step, .unfinished = true});
+}
+
+void run_folder_prune(const Options *options, int step, int spared) {
+    int64_t span = (int64_t)options->keep_checkpoints * options->checkpoint_every;
+    bool has_spared = false;
+    for (; span && checkpoints.count - oldest > options->keep_checkpoints; oldest++) {
+        int old = checkpoints.items[oldest].step;
+        if (old > step - span) break;
+        bool is_milestone = old == 0 || (options->keep_every && old % options->keep_every == 0);
+        has_spared |= old == spared;
+        if (!is_milestone && old != spared) remove_checkpoint(options->output, old);
+    }
+    if (has_spared) checkpoints.items[--oldest].step = spared; // until a later one is sound
+}
+
+// ---- Starting
+
+void run_folder_choose_format(const Config *config) { writes_safetensors = !config_is_gpt2(config); }
+
+// The kernel lets go of a lock however the run ends.
+static void lock(int descriptor, const char *folder) {
+    if (descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        fail(EXIT_BAD_INPUT,
+             "%s: another run is using it. Wait for that to end, or choose another folder with -o.", folder);
+}
+
+// A log can be moved away, and NFS locks only files, so both the folder and its log are locked.
+static int lock_log(const char *folder, int flags) {
+    static int locked_folder = -1;
+    if (locked_folder < 0) lock(locked_folder = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC), folder);
+    RunPath path = path_of("%s/main.log", folder);
+    int log = open(path.text, O_WRONLY | O_APPEND | O_CLOEXEC | flags, 0666);
+    if (log < 0 && (flags & O_CREAT)) fail_to_write(path.text, errno);
+    lock(log, folder);
+    return log;
+}
+
+static int log_descriptor = -1;
+
+typedef struct {
+    RunPath path;
+    int step;
+} Best;
+
+static void read_step(void *context) {
+    Best *best = context;
+    ModelFile file = model_file_open(best->path.text);
+    best->step = file.score.step;
+    model_file_close(&file);
+}
+
+// A checkpoint is saved before its step is validated. So a later best model tells of removed checkpoints, and
+// not of a run that was cut short before its first.
+static bool best_is_past_a_checkpoint(const Options *options) {
+    Best best = {.path = run_folder_best(options->output)};
+    if (exists(best.path)) free(attempt(read_step, &best));
+    bool is_past_end = options->steps > 0 && best.step >= options->steps;
+    return is_past_end || (options->checkpoint_every && best.step >= options->checkpoint_every);
+}
+
+static void refuse_earlier_run(const Options *options) {
+    const char *folder = options->output;
+    bool has_checkpoint = run_folder_latest(folder, INT_MAX) >= 0;
+    if (options->resume && has_checkpoint) return;
+    int step = highest_step(folder, MODEL, INT_MAX);
+    bool was_cut_short = step < 0 || exists(marker(folder, step, true));
+    if (options->resume && was_cut_short && !best_is_past_a_checkpoint(options)) return;
+    if (step < 0 && !has_checkpoint && !exists(run_folder_best(folder))) return;
+    RunPath model = step >= 0 ? run_folder_model(folder, step) : run_folder_best(folder);
+    if (has_checkpoint)
+        fail(EXIT_BAD_INPUT,
+             "%s: holds checkpoints from an earlier run. Resume it with -y 1, or choose another folder with "
+             "-o.",
+             folder);
+    fail(EXIT_BAD_INPUT,
+         "%s: holds %s from an earlier run, and no checkpoint to resume. " ANOTHER ", or move it away. "
+         "To train on from that model, name it with -e.",
+         folder, strrchr(model.text, '/') + 1);
+}
+
+void run_folder_claim(const Options *options) {
+    log_descriptor = lock_log(options->output, 0);
+    refuse_earlier_run(options);
+}
+
+// A run that resumes goes on with its own, as long as the ids mean the same.
+static void refuse_other_tokenizer(const Tokenizer *tokenizer, RunPath path, bool resumed) {
+    Tokenizer present = tokenizer_read(path.text);
+    size_t compared = tokenizer->table_bytes + (resumed ? 0 : tokenizer->extra_bytes);
+    if (present.table_bytes + (resumed ? 0 : present.extra_bytes) != compared ||
+        memcmp(present.table, tokenizer->table, compared) != 0)
+        fail(EXIT_BAD_INPUT, "%s: is not this run's tokenizer. " ANOTHER ", or move it away.", path.text);
+    tokenizer_free(&present);
+}
+
+static const char left_by_earlier_run[] = "An earlier run that reached no checkpoint left";
+
+// Files that look unfinished are ours only if a run has been here. What lies after the step that this run
+// goes on from would be taken for its latest work.
+static void tidy(const char *folder, Entry entry, int resumed_step, bool trains, bool had_run) {
+    bool is_resumed = resumed_step >= 0, is_later = entry.step > resumed_step && (trains || !is_resumed);
+    bool is_abandoned =
+        exists(marker(folder, entry.step, true)) && !exists(marker(folder, entry.step, false));
+    bool is_waste = entry.unfinished || (is_abandoned && (is_resumed || entry.kind != MODEL));
+    if ((is_waste && had_run) || (is_later && entry.kind == MARKER))
+        remove_entry(folder, entry);
+    else if (entry.kind == MARKER && !is_later)
+        append(&checkpoints, entry);
+    if (is_later)
+        run_folder_set_aside(path_in(folder, entry),
+                             is_resumed ? "This run goes on from before" : left_by_earlier_run);
+}
+
+void run_folder_start(const Options *options, const Tokenizer *tokenizer, int resumed_step, bool trains) {
+    const char *folder = options->output;
+    RunPath tokenizer_path = path_of("%s/tokenizer.bin", folder);
+    bool has_tokenizer = exists(tokenizer_path);
+    if (tokenizer->count && has_tokenizer)
+        refuse_other_tokenizer(tokenizer, tokenizer_path, resumed_step >= 0);
+    if (!make_folders(folder))
+        fail(EXIT_BAD_INPUT, "%s: cannot be created: %s. " ANOTHER ".", folder, strerror(errno));
+    if (log_descriptor < 0) {
+        log_descriptor = lock_log(folder, O_CREAT);
+        refuse_earlier_run(options); // which may have come and gone since the claim
+    }
+    if (tokenizer->count && !has_tokenizer) tokenizer_write(tokenizer, tokenizer_path.text);
+
+    struct stat log;
+    bool had_run = resumed_step >= 0 || (fstat(log_descriptor, &log) == 0 && log.st_size > 0);
+    Entries entries = list(folder);
+    for (int i = 0; i < entries.count; i++) tidy(folder, entries.items[i], resumed_step, trains, had_run);
+    free(entries.items);
+    RunPath unfinished_best = path_of("%s" UNFINISHED, run_folder_best(folder).text);
+    if (had_run) remove_if_of_kind(unfinished_best.text, MAGIC_MODEL);
+    run_folder_set_aside(unfinished_best, "This run needs the name of");
+    if (resumed_step < 0) run_folder_set_aside(run_folder_best(folder), left_by_earlier_run);
+    if (resumed_step < 0 && had_run) {
+        run_folder_set_aside(path_of("%s/main.log", folder), left_by_earlier_run);
+        int earlier = log_descriptor;
+        log_descriptor = lock_log(folder, O_CREAT);
+        close(earlier);
+    }
+    report_log_to(log_descriptor);
+}

@@ -1,0 +1,236 @@
+#include "self_test.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/fail.h"
+#include "../base/random.h"
+#include "../machine/gpu_failure.h"
+#include "../machine/gpu_info.h"
+#include "../model/precision.h"
+#include "self_test_cases.h"
+
+// ---- A case on one back end
+
+typedef struct {
+    const char *name; // NULL if it is not compared
+    void *memory;
+    size_t count;
+    Precision precision;
+} Tensor;
+
+enum { MOST_TENSORS = 16 };
+
+struct Trial {
+    const Backend *ops;
+    Precision tested; // the GPU's
+    uint64_t generator;
+    Tensor tensors[MOST_TENSORS];
+    int count;
+};
+
+static void *add_tensor(Trial *trial, const char *name, size_t count, Precision precision,
+                        const void *values) {
+    size_t bytes = count * precision_bytes(precision);
+    void *memory = trial->ops->allocate(bytes);
+    if (!memory)
+        gpu_unusable("%s has no room even for the %zu KiB of a self-test. Stop other programs that use it.",
+                     printable(trial->ops->name).text, (bytes + 1023) >> 10);
+    if (values) trial->ops->upload(memory, values, bytes);
+    trial->tensors[trial->count++] = (Tensor){name, memory, count, precision};
+    return memory;
+}
+
+// Rounded to the tested precision, so that both back ends start from exactly the same numbers.
+static void *add_noise(Trial *trial, const char *name, size_t count, Precision precision, float least,
+                       float most) {
+    float *values = host_allocate(count, sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = least + (most - least) * xorshift_uniform(&trial->generator);
+    narrow_from_fp32(trial->tested, values, count);
+    widen_to_fp32(trial->tested, values, count);
+    narrow_from_fp32(precision, values, count);
+    void *memory = add_tensor(trial, name, count, precision, values);
+    free(values);
+    return memory;
+}
+
+void *trial_reals(Trial *trial, const char *name, int count, float least, float most) {
+    return add_noise(trial, name, (size_t)count, trial->ops->precision, least, most);
+}
+
+float *trial_floats(Trial *trial, const char *name, int count, float least, float most) {
+    return add_noise(trial, name, (size_t)count, PRECISION_FP32, least, most);
+}
+
+float *trial_scratch(Trial *trial, int count) {
+    return add_tensor(trial, NULL, (size_t)count, PRECISION_FP32, NULL);
+}
+
+int32_t *trial_integers(Trial *trial, const int32_t *values, int count) {
+    return add_tensor(trial, NULL, (size_t)count, PRECISION_FP32, values); // which is as wide
+}
+
+static Trial run_trial(const Backend *ops, Precision tested, const Operation *operation, Shape shape) {
+    Trial trial = {.ops = ops, .tested = tested, .generator = 1337};
+    size_t bytes = ops->workspace_bytes(shape.width > 128 ? shape.width : 128); // room to slice a product
+    ops->use_workspace(trial_scratch(&trial, (int)(bytes / sizeof(float))), bytes);
+    operation->run(&trial, ops, shape);
+    return trial;
+}
+
+static float *download(const Trial *trial, int index) {
+    Tensor tensor = trial->tensors[index];
+    float *values = host_allocate(tensor.count, sizeof *values);
+    trial->ops->download(values, tensor.memory, tensor.count * precision_bytes(tensor.precision));
+    widen_to_fp32(tensor.precision, values, tensor.count);
+    return values;
+}
+
+static void release(const Trial *trial) {
+    for (int i = 0; i < trial->count; i++) trial->ops->release(trial->tensors[i].memory);
+}
+
+// ---- Comparing
+
+// The worst element's error, relative to its size plus the tensor's typical size: a sum that happens to
+// cancel is no more exact than its neighbours.
+static double worst_error(const float *got, const float *expected, size_t count) {
+    double squares = 0, worst = 0;
+    for (size_t i = 0; i < count; i++) squares += (double)expected[i] * expected[i];
+    double typical = sqrt(squares / (double)count);
+    for (size_t i = 0; i < count; i++) {
+        double error = fabs((double)got[i] - expected[i]) / (fabsf(expected[i]) + typical);
+        worst = isnan(error) ? INFINITY : fmax(worst, error);
+    }
+    return worst;
+}
+
+// A rounding to bf16 costs up to 2^-8, and each is allowed twice that. In fp32, only the order of sums and
+// the fast exp2 differ. A misplaced element costs about 1.
+static double error_limit(Precision stored, const Operation *operation) {
+    return stored == PRECISION_BF16 ? operation->roundings * 0x1p-7 : 1e-4;
+}
+
+// Of the tensor that is nearest its limit, or furthest past it.
+typedef struct {
+    const char *tensor;
+    double error, limit;
+} Verdict;
+
+static bool is_worse(Verdict a, Verdict b) { return a.error / a.limit > b.error / b.limit; }
+static bool is_off(Verdict verdict) { return verdict.error > verdict.limit; }
+
+static char launched[256]; // the kernels of the latest case
+
+static void note_launch(const char *kernel) {
+    size_t length = strlen(launched);
+    if (!strstr(launched, kernel))
+        snprintf(launched + length, sizeof launched - length, "%s%s", length ? ", " : "", kernel);
+}
+
+static Verdict run_case(const Backend *gpu, const Backend *cpu, const Operation *operation, Shape shape) {
+    launched[0] = 0;
+    active_gpu.on_launch = note_launch;
+    GemmTile usual_tile = active_gpu.gemm_tile;
+    active_gpu.gemm_tile = shape.rows > 384 ? TILE_256X256 : shape.rows > 256 ? TILE_256X128 : TILE_128X128;
+    if (shape.compute_units) *active_gpu.compute_units = shape.compute_units;
+    Trial tested = run_trial(gpu, gpu->precision, operation, shape);
+    *active_gpu.compute_units = active_gpu.info.compute_units;
+    active_gpu.gemm_tile = usual_tile;
+    active_gpu.on_launch = NULL;
+    Trial reference = run_trial(cpu, gpu->precision, operation, shape);
+
+    Verdict worst = {.limit = error_limit(gpu->precision, operation)};
+    for (int i = 0; i < tested.count; i++) {
+        Tensor tensor = tested.tensors[i];
+        if (!tensor.name) continue;
+        float *got = download(&tested, i), *expected = download(&reference, i);
+        Verdict verdict = {tensor.name, worst_error(got, expected, tensor.count),
+                           error_limit(tensor.precision, operation)};
+        if (is_worse(verdict, worst)) worst = verdict;
+        free(got);
+        free(expected);
+    }
+    release(&tested);
+    release(&reference);
+    return worst;
+}
+
+static void describe_fault(FILE *out, const Operation *operation, Shape shape, Precision precision,
+                           Verdict verdict) {
+    fprintf(out, "%s in %s with %s = %d", operation->name, precision_name(precision), operation->sizes,
+            shape.rows);
+    if (shape.width) fprintf(out, ", %d", shape.width);
+    if (shape.other) fprintf(out, ", %d", shape.other);
+    if (shape.modern) fputs(" and the features that GPT-2 lacks", out);
+    fprintf(out, ": %s is off by %.1e, over the limit of %.1e. Kernels: %s.\n", verdict.tensor, verdict.error,
+            verdict.limit, launched);
+}
+
+// ---- The two forms
+
+void self_test_briefly(const Backend *gpu, const Backend *cpu) {
+    for (const Operation *operation = self_test_operations; operation->name; operation++) {
+        for (const Shape *shape = operation->brief; shape->rows; shape++) {
+            Verdict verdict = run_case(gpu, cpu, operation, *shape);
+            if (!is_off(verdict)) continue;
+            describe_fault(stderr, operation, *shape, gpu->precision, verdict);
+            gpu_unusable(
+                "%s disagrees with the CPU, so training on it would go wrong. Report this with the output "
+                "of --self-test.%s",
+                printable(gpu->name).text,
+                gpu->precision == PRECISION_BF16 ? " --precision fp32 avoids the matrix instruction." : "");
+        }
+    }
+}
+
+static void print_heading(const Backend *cpu) {
+    const GpuInfo *info = &active_gpu.info;
+    printf("device:    %s, %d multiprocessors, %zu MiB\n", printable(info->name).text, info->compute_units,
+           info->memory_bytes >> 20);
+    printf("target:    %s (built for %s)\n", printable(info->target).text, active_gpu.runtime.targets);
+    printf("runtime:   %s\n", active_gpu.runtime.version);
+    printf("compiler:  %s\n", active_gpu.runtime.compiler);
+    printf("reference: %s\n\n", cpu->name);
+    printf("%-24s %-9s %5s %8s %8s\n", "operation", "precision", "cases", "error", "limit");
+}
+
+// Prints a row of the table, and returns how many of its cases are off.
+static int test_operation(const Backend *gpu, const Backend *cpu, const Operation *operation, FILE *faults) {
+    Verdict worst = {.limit = error_limit(gpu->precision, operation)};
+    int cases = 0, off = 0;
+    for (; cases < MOST_SHAPES && operation->shapes[cases].rows; cases++) {
+        Verdict verdict = run_case(gpu, cpu, operation, operation->shapes[cases]);
+        if (is_worse(verdict, worst)) worst = verdict;
+        if (is_off(verdict))
+            describe_fault(faults, operation, operation->shapes[cases], gpu->precision, verdict);
+        off += is_off(verdict);
+    }
+    printf("%-24s %-9s %5d %8.1e %8.1e  %s\n", operation->name, precision_name(gpu->precision), cases,
+           worst.error, worst.limit, off ? "OFF" : "ok");
+    fflush(stdout); // the next kernel may be the one that brings the process down
+    return off;
+}
+
+bool self_test(int gpu_index, const Backend *cpu) {
+    char *details;
+    size_t length;
+    FILE *faults = open_memstream(&details, &length);
+    if (!faults) fail(EXIT_DEVICE, "system memory ran out.");
+    print_heading(cpu);
+    int off = 0;
+    for (const Operation *operation = self_test_operations; operation->name; operation++) {
+        off += test_operation(gpu_open(gpu_index, PRECISION_BF16), cpu, operation, faults);
+        off += test_operation(gpu_open(gpu_index, PRECISION_FP32), cpu, operation, faults);
+    }
+    fclose(faults);
+    if (off)
+        printf("\n%s\nFAILED: %d cases are off. Please report all of the above.\n", details, off);
+    else
+        puts("\nPassed: every kernel agrees with the CPU.");
+    free(details);
+    return !off;
+}

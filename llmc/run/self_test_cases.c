@@ -1,0 +1,302 @@
+#include "self_test_cases.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "../base/fail.h"
+
+// Set the field `name` of an operation to a new tensor of that name.
+#define REALS(name, count) .name = trial_reals(trial, #name, count, -1, 1)
+#define FLOATS(name, count) .name = trial_floats(trial, #name, count, -1, 1)
+
+// Or to NULL, unless `wanted`.
+#define REALS_IF(wanted, name, count) .name = (wanted) ? trial_reals(trial, #name, count, -1, 1) : NULL
+#define FLOATS_IF(wanted, name, count) .name = (wanted) ? trial_floats(trial, #name, count, -1, 1) : NULL
+
+// Each of V ids in turn, from the last.
+static int32_t *token_ids(Trial *trial, int count, int V, bool as_targets) {
+    int32_t *ids = host_allocate((size_t)count, sizeof *ids);
+    for (int i = 0; i < count; i++) ids[i] = as_targets && i % 3 == 1 ? NO_TARGET : V - 1 - i % V;
+    int32_t *on_device = trial_integers(trial, ids, count);
+    free(ids);
+    return on_device;
+}
+
+// The rows of token_ids, sorted by id.
+static int32_t *token_order(Trial *trial, int count, int V) {
+    int32_t *order = host_allocate((size_t)count, sizeof *order), *next = order;
+    for (int first = V - 1; first >= 0; first--)
+        for (int row = first; row < count; row += V) *next++ = row;
+    int32_t *on_device = trial_integers(trial, order, count);
+    free(order);
+    return on_device;
+}
+
+// Of rows that are cut into documents of `length`.
+static int32_t *positions(Trial *trial, int count, int length) {
+    int32_t *values = host_allocate((size_t)count, sizeof *values);
+    for (int i = 0; i < count; i++) values[i] = i % length;
+    int32_t *on_device = trial_integers(trial, values, count);
+    free(values);
+    return on_device;
+}
+
+enum { SHORT_DOCUMENT = 11 };
+
+static void embedding_forward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, C = shape.width, V = shape.other;
+    ops->embedding_forward(&(EmbeddingForward){
+        REALS(out, N * C), .tokens = token_ids(trial, N, V, false),
+        .positions = positions(trial, N, SHORT_DOCUMENT), REALS(wte, V * C),
+        REALS_IF(!shape.modern, wpe, SHORT_DOCUMENT * C), .N = N, .C = C, .scale = shape.modern ? 3 : 1});
+}
+
+static void embedding_backward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, C = shape.width, V = shape.other;
+    ops->embedding_backward(
+        &(EmbeddingBackward){FLOATS(dtable, V * C), REALS(dout, N * C), .ids = token_ids(trial, N, V, false),
+                             .order = token_order(trial, N, V), .N = N, .C = C,
+                             .frozen_id = shape.modern ? 2 : -1, .scale = shape.modern ? 3 : 1});
+}
+
+static void layernorm_forward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, C = shape.width;
+    ops->layernorm_forward(&(LayerNormForward){
+        REALS(out, N * C), FLOATS_IF(!shape.modern, mean, N), FLOATS(rstd, N),
+        .inp = trial_reals(trial, "inp", N * C, -1, 2), REALS(weight, C), REALS_IF(!shape.modern, bias, C),
+        REALS_IF(shape.modern, residual, N * C), .N = N, .C = C, .epsilon = 0.1f, .offset = shape.modern});
+}
+
+static void layernorm_backward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, C = shape.width;
+    ops->layernorm_backward(&(LayerNormBackward){
+        REALS(dinp, N * C), FLOATS(dweight, C), FLOATS_IF(!shape.modern, dbias, C), REALS(dresidual, N * C),
+        REALS(dout, N * C), REALS(inp, N * C), REALS(weight, C), FLOATS_IF(!shape.modern, mean, N),
+        FLOATS(rstd, N), .N = N, .C = C, .offset = shape.modern, .accumulate = true});
+}
+
+// The three products share their shapes: the rows and columns of the result, and the depth.
+
+static int activation(Shape shape) { return shape.modern ? ACTIVATION_SILU : ACTIVATION_GELU; }
+
+static void linear_forward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, OC = shape.width, C = shape.other;
+    ops->linear_forward(&(LinearForward){REALS(out, N * OC), REALS(activated, N * OC), REALS(inp, N * C),
+                                         REALS(weight, OC * C), REALS(bias, OC), REALS(residual, N * OC),
+                                         REALS_IF(shape.modern, gate, N * OC), .N = N, .C = C, .OC = OC,
+                                         .activation = activation(shape)});
+}
+
+static void linear_backward_input(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, C = shape.width, OC = shape.other;
+    LinearBackwardInput op = {REALS(dinp, N * C),
+                              REALS_IF(shape.modern, dgate, N * C),
+                              REALS(activated, N * C),
+                              REALS(dout, N * OC),
+                              REALS(weight, OC * C),
+                              REALS(pre, N * C),
+                              REALS_IF(shape.modern, gate, N * C),
+                              .N = N,
+                              .C = C,
+                              .OC = OC,
+                              .activation = activation(shape)};
+    ops->linear_backward_input(&op);
+    if (!shape.modern) return;
+    ops->linear_backward_input(&(LinearBackwardInput){REALS(dinp, N * C), .dout = op.dout,
+                                                      .weight = op.weight, REALS(addend, N * C), .N = N,
+                                                      .C = C, .OC = OC});
+}
+
+static void linear_backward_weight(Trial *trial, const Backend *ops, Shape shape) {
+    int OC = shape.rows, C = shape.width, N = shape.other;
+    ops->linear_backward_weight(&(LinearBackwardWeight){FLOATS(dweight, OC * C), FLOATS(dbias, OC),
+                                                        REALS(dout, N * OC), REALS(inp, N * C), .N = N,
+                                                        .C = C, .OC = OC, .accumulate = true});
+}
+
+// Two query heads share each head of keys, and the table need not hold true cosines. The norms are modern.
+
+static void rotary_forward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, D = shape.width, NKV = shape.other, NH = 2 * NKV;
+    ops->rotary_forward(
+        &(RotaryForward){REALS(qkv, N * (NH + 2 * NKV) * D), REALS_IF(shape.modern, raw, N * (NH + NKV) * D),
+                         REALS_IF(shape.modern, q_weight, D), REALS_IF(shape.modern, k_weight, D),
+                         FLOATS(table, SHORT_DOCUMENT * D), .positions = positions(trial, N, SHORT_DOCUMENT),
+                         .N = N, .NH = NH, .NKV = NKV, .D = D, .epsilon = 0.1f, .offset = 1});
+}
+
+static void rotary_backward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, D = shape.width, NKV = shape.other, NH = 2 * NKV;
+    ops->rotary_backward(&(RotaryBackward){
+        REALS(dqkv, N * (NH + 2 * NKV) * D), FLOATS_IF(shape.modern, dq_weight, D),
+        FLOATS_IF(shape.modern, dk_weight, D), REALS_IF(shape.modern, raw, N * (NH + NKV) * D),
+        REALS_IF(shape.modern, q_weight, D), REALS_IF(shape.modern, k_weight, D),
+        FLOATS(table, SHORT_DOCUMENT * D), .positions = positions(trial, N, SHORT_DOCUMENT), .N = N, .NH = NH,
+        .NKV = NKV, .D = D, .epsilon = 0.1f, .offset = 1, .accumulate = true});
+}
+
+static float *query_statistics(Trial *trial, int T, int NH) {
+    return trial_scratch(trial, NH * ((T + ATTENTION_PADDING - 1) / ATTENTION_PADDING * ATTENTION_PADDING));
+}
+
+// Scores of this size make the softmax uneven enough that a misplaced one shows.
+static AttentionForward attend(Trial *trial, const Backend *ops, Shape shape) {
+    int T = shape.rows, D = shape.width, NH = shape.other, NKV = shape.modern ? 1 : NH;
+    AttentionForward op = {
+        REALS(out, T * NH * D),
+        .lse = query_statistics(trial, T, NH),
+        .qkv = trial_reals(trial, "qkv", T * (NH + 2 * NKV) * D, -1.5f, 1.5f),
+        .positions = positions(trial, T, shape.modern ? 2 * T / 3 : T),
+        .B = 1,
+        .T = T,
+        .NH = NH,
+        .NKV = NKV,
+        .D = D,
+        .window = shape.modern ? T / 2 : 0,
+        .scale = 1 / sqrtf((float)D),
+        .soft_cap = shape.modern ? 2 : 0,
+    };
+    ops->attention_forward(&op);
+    return op;
+}
+
+static void attention_forward(Trial *trial, const Backend *ops, Shape shape) { attend(trial, ops, shape); }
+
+static void attention_backward(Trial *trial, const Backend *ops, Shape shape) {
+    AttentionForward forward = attend(trial, ops, shape);
+    int T = forward.T, NH = forward.NH, NKV = forward.NKV, D = forward.D;
+    ops->attention_backward(&(AttentionBackward){
+        REALS(dqkv, T * (NH + 2 * NKV) * D),
+        .delta = query_statistics(trial, T, NH),
+        REALS(dout, T * NH * D),
+        .out = forward.out,
+        .qkv = forward.qkv,
+        .lse = forward.lse,
+        .positions = forward.positions,
+        .B = 1,
+        .T = T,
+        .NH = NH,
+        .NKV = NKV,
+        .D = D,
+        .window = forward.window,
+        .scale = forward.scale,
+        .soft_cap = forward.soft_cap,
+    });
+}
+
+static void cross_entropy(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, V = shape.other, Vp = V + shape.width;
+    ops->cross_entropy(&(CrossEntropy){.logits = trial_reals(trial, "logits", N * Vp, -8, 8),
+                                       FLOATS(losses, N),
+                                       .targets = token_ids(trial, N, V, true),
+                                       .N = N,
+                                       .V = V,
+                                       .Vp = Vp,
+                                       .dloss = 0.5f,
+                                       .soft_cap = shape.modern ? 6 : 0,
+                                       .accumulate = true});
+}
+
+static void global_norm(Trial *trial, const Backend *ops, Shape shape) {
+    ops->global_norm(&(GlobalNorm){FLOATS(norm, 1), FLOATS(values, shape.rows), (size_t)shape.rows});
+}
+
+// In fp32 the two are one tensor, so the result is copied to where a bf16 run leaves it.
+static void mirror_master(const Backend *ops, void *params, const float *master, int count) {
+    if (ops->precision != PRECISION_FP32) return;
+    size_t bytes = (size_t)count * sizeof(float);
+    float *values = host_allocate(bytes, 1);
+    ops->download(values, master, bytes);
+    ops->upload(params, values, bytes);
+    free(values);
+}
+
+static void adamw(Trial *trial, const Backend *ops, Shape shape) {
+    int count = shape.rows;
+    AdamW op = {REALS(params, count),   FLOATS(master, count),
+                FLOATS(m, count),       .v = trial_floats(trial, "v", count, 0.1f, 1),
+                FLOATS(grads, count),   .norm = trial_floats(trial, "norm", 1, 2, 3),
+                .count = (size_t)count, .learning_rate = 0.5f,
+                .beta1 = 0.9f,          .beta2 = 0.95f,
+                .correction1 = 0.3f,    .correction2 = 0.2f,
+                .epsilon = 1e-8f,       .weight_decay = 0.1f,
+                .max_norm = 1};
+    void *params = op.params;
+    if (ops->precision == PRECISION_FP32) op.params = op.master;
+    ops->adamw(&op);
+    mirror_master(ops, params, op.master, count);
+}
+
+static void momentum(Trial *trial, const Backend *ops, Shape shape) {
+    int count = shape.rows;
+    ops->momentum(&(Momentum){FLOATS(m, count), FLOATS(grads, count),
+                              .norm = trial_floats(trial, "norm", 1, 2, 3), (size_t)count, 0.9f, 1});
+}
+
+static void rescale(Trial *trial, const Backend *ops, Shape shape) {
+    int n = shape.rows;
+    ops->rescale(&(Rescale){REALS(out, n * n), REALS(inp, n * n), .rows = n, n, 1.5f, 2});
+    ops->rescale(&(Rescale){REALS(out, n * n), FLOATS(inp_fp32, n * n),
+                            .divisor = trial_floats(trial, "divisor", 1, 2, 3), n, n, 1, 0});
+}
+
+static void descend(Trial *trial, const Backend *ops, Shape shape) {
+    int count = shape.rows;
+    Descend op = {REALS(params, count),
+                  FLOATS(master, count),
+                  REALS(direction, count),
+                  FLOATS(norm, 1),
+                  (size_t)count,
+                  0.5f,
+                  0.1f};
+    void *params = op.params;
+    if (ops->precision == PRECISION_FP32) op.params = op.master;
+    ops->descend(&op);
+    mirror_master(ops, params, op.master, count);
+}
+
+// Odd widths reach the kernels that take any alignment. No size is a whole number of tiles.
+// clang-format off
+#define PLAIN(...)  {__VA_ARGS__, .modern = false}
+#define MODERN(...) {__VA_ARGS__, .modern = true}
+#define EMBEDDINGS {PLAIN(38, 1032, 7), PLAIN(38, 37, 7), MODERN(38, 72, 7)}
+#define LAYERNORMS {PLAIN(67, 776), PLAIN(67, 37), PLAIN(3, 4104), PLAIN(3, 4101),                 \
+                    MODERN(67, 72), MODERN(5, 37), MODERN(3, 4104)}
+#define PRODUCTS   {PLAIN(392, 264, 104),     /* rows choose the tile: 256x256 above 384, */       \
+                    PLAIN(264, 136, 104),     /* 256x128 above 256, */                             \
+                    PLAIN(136, 136, 104),     /* and otherwise 128x128 */                          \
+                    PLAIN(40, 24, 1096, 304), /* cut along the depth */                            \
+                    PLAIN(67, 69, 37), PLAIN(19, 21, 1091, 304),                                   \
+                    MODERN(72, 72, 40), MODERN(19, 21, 37)}
+#define EACH_TILE  {PLAIN(72, 72, 40), PLAIN(264, 24, 40), PLAIN(392, 24, 40)}
+#define ROTATIONS  {PLAIN(37, 64, 2), PLAIN(37, 38, 1),                                            \
+                    MODERN(37, 96, 2), MODERN(19, 256, 1), MODERN(37, 38, 1)}
+#define ATTENTIONS {PLAIN(150, 64, 2), PLAIN(150, 80, 1), PLAIN(150, 128, 1), PLAIN(150, 37, 2),   \
+                    MODERN(150, 64, 2), MODERN(40, 96, 2), MODERN(40, 128, 2), MODERN(40, 256, 2), \
+                    MODERN(40, 131, 2)}
+#define LOGITS     {PLAIN(3, 47, 50257), PLAIN(2, 31, 60001), PLAIN(5, 2, 67),                     \
+                    MODERN(2, 31, 60001), MODERN(5, 2, 67)}
+#define COUNTS     {PLAIN(20008), PLAIN(4099)}
+#define SQUARES    {PLAIN(72), PLAIN(5)}
+
+const Operation self_test_operations[] = {
+    {"embedding_forward",      "N, C, V",             embedding_forward,      1, EMBEDDINGS, {{0}}},
+    {"embedding_backward",     "N, C, V",             embedding_backward,     1, EMBEDDINGS, {{0}}},
+    {"layernorm_forward",      "N, C",                layernorm_forward,      1, LAYERNORMS, {{0}}},
+    {"layernorm_backward",     "N, C",                layernorm_backward,     1, LAYERNORMS, {{0}}},
+    {"linear_forward",         "N, OC, C",            linear_forward,         2, PRODUCTS,   EACH_TILE},
+    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, PRODUCTS,   EACH_TILE},
+    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, PRODUCTS,   EACH_TILE},
+    {"rotary_forward",         "N, head size, NKV",   rotary_forward,         1, ROTATIONS,  {{0}}},
+    {"rotary_backward",        "N, head size, NKV",   rotary_backward,        1, ROTATIONS,  {{0}}},
+    {"attention_forward",      "T, head size, heads", attention_forward,      2, ATTENTIONS, {{0}}},
+    {"attention_backward",     "T, head size, heads", attention_backward,     4, ATTENTIONS, {PLAIN(32, 64, 1)}},
+    {"cross_entropy",          "N, padding, V",       cross_entropy,          1, LOGITS,     {{0}}},
+    {"global_norm",            "count",               global_norm,            1, COUNTS,     {{0}}},
+    {"adamw",                  "count",               adamw,                  1, COUNTS,     {{0}}},
+    {"momentum",               "count",               momentum,               1, COUNTS,     {{0}}},
+    {"rescale",                "side",                rescale,                1, SQUARES,    {{0}}},
+    {"descend",                "count",               descend,                1, COUNTS,     {{0}}},
+    {0},
+};
+// clang-format on

@@ -1,0 +1,65 @@
+#include "trainer.h"
+
+#include "../formats/model_file.h"
+#include "../ranks/ranks.h"
+
+static void lay_out(Trainer *trainer, void *device_memory, void *pinned_memory) {
+    Model *model = &trainer->model;
+    trainer->pinned = (Arena){.memory = pinned_memory};
+    trainer->arena = (Arena){.memory = device_memory, .guard = model->ops->guard};
+    model_lay_out_tensors(model, &trainer->arena);
+    if (model->trains) optimizer_lay_out(&trainer->optimizer, &trainer->arena, &trainer->pinned);
+    model_lay_out_activations(model, &trainer->arena);
+}
+
+static void measure(Trainer *trainer, const Blueprint *plan, Fit fit) {
+    Model *model = &trainer->model;
+    *model = model_describe(plan->ops, &plan->config, plan->T, fit, plan->trains);
+    Range all = {0, plan->trains ? model->tensors.parameters : 0};
+    trainer->optimizer = (Optimizer){
+        .model = model,
+        .kind = plan->optimizer,
+        .offloaded = fit.offload && plan->trains,
+        .sharers = plan->shards_state ? ranks.count : 0,
+        .share = plan->shards_state ? share_of_rank(&model->tensors, plan->optimizer, ranks.rank, ranks.count)
+                                    : all,
+    };
+    lay_out(trainer, NULL, NULL);
+}
+
+Footprint trainer_measure(const Blueprint *blueprint, Fit fit) {
+    Trainer trainer;
+    measure(&trainer, blueprint, fit);
+    model_free(&trainer.model);
+    return (Footprint){trainer.arena, trainer.pinned.used};
+}
+
+bool trainer_allocate(Trainer *trainer, const Blueprint *blueprint, Fit fit) {
+    const Backend *ops = blueprint->ops;
+    measure(trainer, blueprint, fit);
+    void *memory = ops->allocate(trainer->arena.used);
+    if (!memory) {
+        model_free(&trainer->model);
+        return false;
+    }
+    lay_out(trainer, memory,
+            trainer->optimizer.offloaded ? ops->allocate_pinned(trainer->pinned.used) : NULL);
+    model_ready(&trainer->model);
+    return true;
+}
+
+void trainer_free(Trainer *trainer) {
+    trainer->model.ops->release(trainer->arena.memory);
+    if (trainer->optimizer.offloaded) trainer->model.ops->release_pinned(trainer->pinned.memory);
+    model_free(&trainer->model);
+}
+
+void trainer_start(Trainer *trainer, const char *model, uint32_t seed) {
+    Optimizer *optimizer = &trainer->optimizer;
+    if (is_model_path(model))
+        model_file_read(model, state_store_weights, optimizer);
+    else
+        initial_weights(&trainer->model.config, &trainer->model.tensors, seed, state_store_weights,
+                        optimizer);
+    optimizer_zero_moments(optimizer);
+}

@@ -1,0 +1,29 @@
+// A model and its optimizer in one arena. The memory plan is this code, run dry.
+#pragma once
+
+#include "../optim/optimizer.h"
+#include "../report/plan_report.h"
+
+// What the memory is for.
+typedef struct {
+    const Backend *ops;
+    Config config;
+    int T;
+    OptimizerKind optimizer;
+    bool trains, shards_state;
+} Blueprint;
+
+// It points into itself, and so must stay where it is.
+typedef struct {
+    Model model;
+    Optimizer optimizer;
+    Arena arena, pinned;
+} Trainer;
+
+Footprint trainer_measure(const Blueprint *blueprint, Fit fit);
+// Returns false if the device has no room.
+bool trainer_allocate(Trainer *trainer, const Blueprint *blueprint, Fit fit);
+void trainer_free(Trainer *trainer);
+
+// From a model file or a descriptor, with moments of zero.
+void trainer_start(Trainer *trainer, const char *model, uint32_t seed);

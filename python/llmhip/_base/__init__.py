@@ -1,0 +1,1 @@
+"""What every other part uses: errors, files, text and the hub."""

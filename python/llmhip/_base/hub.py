@@ -1,0 +1,76 @@
+"""Hugging Face folders, on this machine or on the hub."""
+
+import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from llmhip._base.errors import UserError
+
+GPT2 = "openai-community/gpt2"
+
+
+class NotSupplied(UserError):
+    """The hub is out of reach, or lacks the name."""
+
+
+def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Path:
+    """`source` if it is a folder, else the hub's cache of that model, with the files that match."""
+    if Path(source).is_dir():
+        return Path(source)
+
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with nullcontext() if show_progress and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(source, allow_patterns=list(patterns)))
+    except errors.GatedRepoError as error:
+        raise NotSupplied(
+            f"{source}: is gated. Accept its terms at https://huggingface.co/{source}, and then log in with "
+            "`hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise NotSupplied(
+            f"{source}: is not a folder here, and the hub has no such model. Check the name, which is like "
+            "HuggingFaceTB/SmolLM2-135M. If it is private, log in with `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.HFValidationError as error:
+        raise UserError(f"{source}: is neither a folder nor a hub name. Check the path.") from error
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise NotSupplied(
+            f"{source}: is not a folder here, and the hub did not supply it ({reason(error)}). "
+            "Check the name and the connection, or give a model folder."
+        ) from error
+
+
+def fetch_dataset_file(dataset: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(dataset, name, repo_type="dataset"))
+    except Exception as error:
+        raise UserError(
+            f"{dataset}: the hub did not supply {name} ({reason(error)}). "
+            "Check the connection, or give a copy of the file."
+        ) from error
+
+
+def reason(error: Exception) -> str:
+    """The hub's own words, on one line."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: is not valid JSON ({error}). Copy or save it again.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: does not hold a JSON object. Copy or save it again.")
+    return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")

@@ -1,0 +1,1 @@
+"""`llmhip doctor` and `llmhip explain`."""

@@ -1,0 +1,43 @@
+"""What `doctor` and `explain` conclude, and how it is shown."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Literal, get_args
+
+import click
+
+from llmhip._base.terminal import printable
+
+Severity = Literal["error", "warning", "note"]
+_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+_LABEL_WIDTH = len("  evidence: ")
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    cause: str
+    evidence: str
+    fix: str
+
+
+def print_findings(findings: Iterable[Finding], as_json: bool, **extra: object) -> None:
+    """Errors first, and otherwise in the order given. `extra` holds further keys for the JSON object."""
+    ranked = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+    if as_json:
+        click.echo(json.dumps({"findings": [asdict(finding) for finding in ranked], **extra}, indent=2))
+    elif ranked:
+        click.echo("\n\n".join(map(_paragraph, ranked)))
+
+
+def _paragraph(finding: Finding) -> str:
+    severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
+    cause = printable(finding.cause).replace("\n", "\n" + " " * len(f"{finding.severity}: "))
+    lines = [f"{severity}: {cause} [{printable(finding.id)}]"]
+    for label, text in (("evidence", finding.evidence), ("fix", finding.fix)):
+        if text:  # never wrapped, so that a command can be pasted
+            indented = printable(text).replace("\n", "\n" + " " * _LABEL_WIDTH)
+            lines.append(f"  {label}:".ljust(_LABEL_WIDTH) + indented)
+    return "\n".join(lines)

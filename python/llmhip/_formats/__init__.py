@@ -1,0 +1,1 @@
+"""The bytes of our files, and of llm.c's."""

@@ -1,0 +1,169 @@
+"""Model files: llm.c's .bin for GPT-2, and .safetensors for any model."""
+
+import json
+import math
+import struct
+import zlib
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmhip._base.errors import UserError
+from llmhip._base.files import blocks_of
+from llmhip._formats.header import HEADER_BYTES, Format, format_of, pack_header, read_header, require_payload
+from llmhip._formats.model import (
+    Array,
+    Config,
+    LazyWeights,
+    Model,
+    Precision,
+    Tensor,
+    as_bytes,
+    pad_rows,
+    storage_type,
+)
+from llmhip._formats.safetensors_file import Stored, read_safetensors, write_safetensors
+from llmhip._formats.tokenizer import Tokenizer, tokenizer_bytes, tokenizer_from
+
+LLM_C, SAFETENSORS = SUFFIXES = ".bin", ".safetensors"
+_VERSIONS: dict[Precision, int] = {"fp32": 3, "bf16": 5}
+_TOKENIZER = "tokenizer"  # as a tensor of bytes
+
+
+def suffix_for(config: Config) -> str:
+    """Of the files that a run writes."""
+    return LLM_C if config.is_gpt2 else SAFETENSORS
+
+
+def is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == SAFETENSORS
+
+
+def read_model(path: Path) -> Model:
+    return _read_safetensors(path) if is_safetensors(path) else _read_llm_c(path)
+
+
+def write_model(path: Path, model: Model, precision: Precision, tokenizer: Tokenizer | None = None) -> None:
+    """Only a .safetensors file takes a tokenizer."""
+    if not is_safetensors(path):
+        _write_llm_c(path, model, precision)
+        return
+    type_ = storage_type(precision).name
+    tensors = {
+        tensor.name: Stored(tensor.shape, type_, partial(model.weights.__getitem__, tensor.name))
+        for tensor in model.config.tensors()
+    }
+    if tokenizer:
+        stored = np.frombuffer(tokenizer_bytes(tokenizer), np.uint8)
+        tensors[_TOKENIZER] = Stored(stored.shape, "uint8", lambda: stored)
+    origin = {"origin": json.dumps(model.origin)} if model.origin else {}
+    write_safetensors(path, tensors, {"llmhip": model.config.descriptor, **origin})
+
+
+def read_tokenizer_inside(path: Path) -> Tokenizer | None:
+    stored = read_safetensors(path).tensors.get(_TOKENIZER) if is_safetensors(path) else None
+    return tokenizer_from(stored.read().tobytes(), path) if stored and stored.type == "uint8" else None
+
+
+def read_best_score(path: Path) -> tuple[int, float]:
+    """The step and validation loss that --keep-best puts in a header. Other model files have zeros."""
+    if not is_safetensors(path):
+        step, loss_bits = read_header(path, Format.MODEL_FILE, *_VERSIONS.values())[7:9]
+        return step, struct.unpack("<f", struct.pack("<i", loss_bits))[0]
+    try:
+        step_text, loss = read_safetensors(path).metadata.get("score", "0 0").split()
+        return int(step_text), float(np.float32(loss))
+    except ValueError as error:
+        raise _damaged(path, "its score is no score") from error
+
+
+def _state_header(model: Path) -> tuple[int, ...] | None:
+    """Of the checkpoint that it is part of."""
+    state = model.with_name(f"state_{model.stem.removeprefix('model_')}_00000.bin")
+    is_there = state.is_file() and format_of(state) == Format.OPTIMIZER_STATE
+    return read_header(state, Format.OPTIMIZER_STATE, 1, 2) if is_there else None
+
+
+def has_blown_up(path: Path) -> bool:
+    """Whether the trainer found that the loss had, when it saved this checkpoint."""
+    return bool((state := _state_header(path)) and state[39] and state[48])
+
+
+def require_undamaged(path: Path) -> None:
+    """The trainer's files have a checksum of their shape and weights, or else their checkpoint has one."""
+    if is_safetensors(path):
+        _, metadata, start = read_safetensors(path)
+        stored, shape = metadata.get("checksum"), metadata["llmhip"].encode()
+    elif (header := read_header(path, Format.MODEL_FILE, *_VERSIONS.values()))[9]:
+        stored, shape, start = f"{header[10] % 2**32:08x}", next(blocks_of(path))[:32], HEADER_BYTES
+    elif state := _state_header(path):
+        stored, shape, start = f"{state[46] % 2**32:08x}" if state[39] else None, b"", 0
+    else:
+        return
+    checksum = zlib.crc32(shape)
+    for block in blocks_of(path, start) if stored else ():
+        checksum = zlib.crc32(block, checksum)
+    if stored and stored != f"{checksum:08x}":
+        raise _damaged(path, "its checksum is wrong")
+
+
+def _damaged(path: Path, cause: object) -> UserError:
+    return UserError(f"{path}: is damaged: {cause}. Restore it from a copy, or use another model of its run.")
+
+
+def _read_safetensors(path: Path) -> Model:
+    stored, metadata, _ = read_safetensors(path)
+    if "llmhip" not in metadata:
+        raise UserError(f"{path}: is one part of a Hugging Face model. Give its folder, {path.parent}.")
+    try:
+        config, origin = Config.from_descriptor(metadata["llmhip"]), json.loads(metadata.get("origin", "{}"))
+        if not config.is_valid or not isinstance(origin, dict):
+            raise ValueError("it describes no possible model")
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from error
+    stored.pop(_TOKENIZER, None)
+    expected = {tensor.name: tensor.shape for tensor in config.tensors()}
+    found = {name: tensor.shape for name, tensor in stored.items() if tensor.type in ("float32", "bfloat16")}
+    if wrong := [name for name in (*expected, *stored) if expected.get(name, ()) != found.get(name)]:
+        raise _damaged(path, f"its tensor {wrong[0][:40]} does not fit {config.descriptor}")
+    return Model(config, LazyWeights({name: stored[name].read for name in expected}), origin or None)
+
+
+# ---- llm.c's
+
+
+def map_tensors(path: Path, tensors: list[Tensor], dtype: np.dtype[Any], skip: int = 0) -> dict[str, Array]:
+    """Maps `tensors`, which lie end to end from `skip` bytes after the header."""
+    *ends, count = accumulate(math.prod(tensor.shape) for tensor in tensors)
+    require_payload(path, skip + count * dtype.itemsize)
+    pieces = np.split(np.memmap(path, dtype, "r", HEADER_BYTES + skip, count), ends)
+    return {tensor.name: piece.reshape(tensor.shape) for tensor, piece in zip(tensors, pieces, strict=True)}
+
+
+def _read_llm_c(path: Path) -> Model:
+    header = read_header(path, Format.MODEL_FILE, *_VERSIONS.values())
+    version, context, vocab, layers, heads, channels, wte_rows = header[:7]
+    config = Config(layers, channels, heads, vocab, context)
+    if not config.is_valid or wte_rows < vocab:
+        raise UserError(
+            f"{path}: its header describes no possible model: {config.descriptor}. Copy or make it again."
+        )
+    dtype = storage_type("fp32" if version == _VERSIONS["fp32"] else "bf16")
+    weights = map_tensors(path, config.tensors(wte_rows), dtype)
+    return Model(config, weights | {"wte": weights["wte"][:vocab]})
+
+
+def _write_llm_c(path: Path, model: Model, precision: Precision) -> None:
+    config = model.config
+    if not config.is_gpt2:
+        raise UserError(f"{path.name}: llm.c's format holds only GPT-2. End the name in {SAFETENSORS}.")
+    fields = config.context, config.vocab, config.layers, config.heads, config.channels, config.padded_vocab
+    with path.open("wb") as file:
+        file.write(pack_header(Format.MODEL_FILE, _VERSIONS[precision], *fields))
+        for tensor in config.tensors():
+            values = model.weights[tensor.name]
+            values = pad_rows(values, config.padded_vocab) if tensor.kind == "wte" else values
+            file.writelines(as_bytes(values, storage_type(precision)))

@@ -1,0 +1,1 @@
+"""Models and tokenizers, in other programs' forms and in ours."""

@@ -1,0 +1,62 @@
+"""`llmhip convert`: reads a model with its tokenizer in one form and writes them in another."""
+
+from pathlib import Path
+
+from llmhip._base.errors import UserError
+from llmhip._base.files import publish, staging
+from llmhip._formats.model import Model, Precision
+from llmhip._formats.model_file import SUFFIXES, is_safetensors, write_model
+from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
+from llmhip._models.hf_model import caveat_for_export, write_hf_model
+from llmhip._models.hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
+from llmhip._models.sources import load, to_lie_beside
+from llmhip._models.tokenizer_files import PATTERNS, TokenizerFiles
+
+_OTHER_FORMATS = (".pt", ".pth", ".gguf", ".onnx", ".zip")
+
+
+def convert(source: str, destination: Path, precision: Precision) -> str:
+    """Returns a summary for the user."""
+    to_model_file = destination.suffix.lower() in SUFFIXES
+    if not to_model_file and destination.is_dir() and any(destination.iterdir()):
+        raise UserError(
+            f"{destination}: is not empty. Give a new folder, or a name that ends in .safetensors or .bin."
+        )
+
+    model, tokenizer, origin, caveat = load(source)
+    (_save_model_file if to_model_file else _save_folder)(destination, model, tokenizer, precision)
+
+    lines = [f"{destination}: {model.parameters:,} parameters in {precision}, from {origin}"]
+    if destination.suffix.lower() in _OTHER_FORMATS:
+        lines.append(f"It is a Hugging Face folder, not a {destination.suffix} file.")
+    if tokenizer is None:
+        lines.append("No tokenizer came with the model, so none was written.")
+    elif to_model_file and not is_safetensors(destination):
+        lines.append(f"{destination.with_name(MODEL_TOKENIZER)}: {len(tokenizer.pieces):,} tokens")
+    elif not to_model_file and (export_caveat := caveat_for_export(model)):
+        lines.append(export_caveat)
+    return "\n".join([*lines, caveat] if caveat else lines)
+
+
+def _save_model_file(path: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision) -> None:
+    with staging(path.parent) as scratch:
+        write_model(scratch / path.name, model, precision, tokenizer)
+        if tokenizer and not is_safetensors(path):
+            if path.name == MODEL_TOKENIZER:
+                raise UserError(f"{path}: is where the tokenizer goes. Give the model another name.")
+            write_tokenizer(
+                scratch / MODEL_TOKENIZER, to_lie_beside(without_idle_files(tokenizer), model.config.vocab)
+            )
+        publish(scratch)
+
+
+def _save_folder(folder: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision) -> None:
+    with staging(folder) as scratch:
+        write_hf_model(scratch, model, precision, token_ids_for_config(tokenizer) if tokenizer else {})
+        if tokenizer:
+            write_hf_tokenizer(scratch, tokenizer, model.config.context)
+        if tokenizer and not model.config.is_gpt2 and not (scratch / "tokenizer.json").exists():
+            # Transformers takes vocab.json alone only for some families.
+            files = {path.name: path.read_bytes() for name in PATTERNS for path in scratch.glob(name)}
+            TokenizerFiles(files).backend.save(str(scratch / "tokenizer.json"))
+        publish(scratch)

@@ -1,0 +1,141 @@
+"""Finds the model and the tokenizer that a user's name for a model stands for."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import printable
+from llmhip._formats.model import Model, require_finite
+from llmhip._formats.model_file import (
+    SUFFIXES,
+    has_blown_up,
+    read_model,
+    read_tokenizer_inside,
+    require_undamaged,
+)
+from llmhip._formats.run_log import LOG_NAME
+from llmhip._formats.tokenizer import DATA_TOKENIZER, GPT2_VOCAB, MODEL_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip._models.families import FAMILIES, features_of
+from llmhip._models.hf_model import read_hf_config, read_hf_model
+from llmhip._models.hf_tokenizer import named_tokenizer, read_hf_tokenizer
+from llmhip._models.nanogpt import read_nanogpt
+
+_NANOGPT_SUFFIXES = (".pt", ".pth")
+_GPT2_VOCABS = (GPT2_VOCAB, 50304)  # nanoGPT rounds it up
+_EXACT_GELU = "nanoGPT computes GELU exactly and the trainer through tanh, so the logits differ slightly."
+
+
+class Loaded(NamedTuple):
+    model: Model
+    tokenizer: Tokenizer | None
+    origin: str  # the file, folder or hub name that held the weights
+    caveat: str = ""
+
+
+def load(source: str) -> Loaded:
+    """`source` is a model file, a run folder, a nanoGPT checkpoint, a Hugging Face folder or a hub name."""
+    path = _single_file(Path(source))
+    if path is None:
+        model = read_hf_model(source)
+        require_finite(model, source)
+        return Loaded(model, read_hf_tokenizer(source), source)
+    from_nanogpt = path.suffix.lower() in _NANOGPT_SUFFIXES
+    model = read_nanogpt(path) if from_nanogpt else read_model(path)
+    require_finite(model, str(path))
+    if not from_nanogpt:
+        require_undamaged(path)
+    tokenizer = read_tokenizer_inside(path) or _tokenizer_for(path, model.config.vocab)
+    return Loaded(model, tokenizer, str(path), _EXACT_GELU if from_nanogpt else "")
+
+
+def is_descriptor(name: str) -> bool:
+    """Of a new model. It may start with a family, as in qwen3:layers=4,channels=256,heads=4."""
+    return (
+        bool(re.match(rf"d\d+(,|$)|(gpt[23]|{'|'.join(FAMILIES)}):|\w+=", name)) and not Path(name).exists()
+    )
+
+
+def descriptor_of(source: str) -> str:
+    """As the trainer's -e takes it, without reading or fetching any weights."""
+    if is_descriptor(source):
+        family, _, rest = source.partition(":")
+        features = (
+            [f"{key}={value}" for key, value in features_of(family).items()] if family in FAMILIES else []
+        )
+        return ",".join([*features, *filter(None, [rest])]) if features else source
+    path = _single_file(Path(source).parent if Path(source).name == "config.json" else Path(source))
+    if path is None:
+        return read_hf_config(source.removesuffix("config.json") or ".")[0].descriptor
+    return (read_nanogpt if path.suffix.lower() in _NANOGPT_SUFFIXES else read_model)(path).config.descriptor
+
+
+def numbered_models(run: Path) -> list[Path]:
+    """From the earliest step to the latest."""
+    return sorted(path for suffix in SUFFIXES for path in run.glob(f"model_{'[0-9]' * 8}{suffix}"))
+
+
+def model_named(stem: Path) -> Path:
+    """In whichever format it is there."""
+    paths = [stem.with_name(stem.name + suffix) for suffix in SUFFIXES]
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+def checkpoint_steps(run: Path) -> list[int]:
+    """Of those that are marked as whole."""
+    return sorted(int(path.name[-8:]) for path in run.glob(f"DONE_{'[0-9]' * 8}"))
+
+
+def model_of_run(run: Path) -> Path | None:
+    """The best. Without validation, the latest that is whole and had not diverged."""
+    best, latest_first = model_named(run / "best"), numbered_models(run)[::-1]
+    if best.exists():
+        return best
+    chosen = next(filter(_is_sound, latest_first), None) if latest_first[1:] else None
+    if chosen and chosen != latest_first[0]:
+        warning = f"warning: {latest_first[0]}: is damaged or had diverged. Going back to {chosen.name}."
+        print(printable(warning), file=sys.stderr)
+    return chosen or next(iter(latest_first), None)
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        read_model(path)
+        require_undamaged(path)
+        return not has_blown_up(path)
+    except UserError:
+        return False
+
+
+def _single_file(path: Path) -> Path | None:
+    if path.is_dir():
+        return model_of_run(path) or next(path.glob("ckpt.pt"), None)
+    if path.match("pytorch_model*.bin") or path.name == "config.json":
+        raise UserError(f"{path}: is one part of a Hugging Face model. Give its folder, {path.parent}.")
+    if path.exists() or path.suffix.lower() in (*SUFFIXES, *_NANOGPT_SUFFIXES):
+        path.stat()  # a missing file is named before PyTorch is asked for
+        return path
+    return None
+
+
+def to_lie_beside(tokenizer: Tokenizer, vocab: int) -> Tokenizer:
+    """Marked as that model's, if its size would not tell."""
+    return replace(tokenizer, model_vocab=0 if _is_rounded_up(tokenizer, vocab) else vocab)
+
+
+def _is_rounded_up(tokenizer: Tokenizer, vocab: int) -> bool:
+    return 0 <= vocab - len(tokenizer.pieces) < 128
+
+
+def _tokenizer_for(model_file: Path, vocab: int) -> Tokenizer | None:
+    """A tokenizer of another size belongs to something else, unless the trainer or `convert` put it there."""
+    in_run = model_file.with_name(LOG_NAME).exists()
+    for name in (DATA_TOKENIZER, MODEL_TOKENIZER)[:: 1 if in_run else -1]:
+        if model_file.with_name(name).exists():
+            tokenizer = read_tokenizer(model_file.with_name(name))
+            is_the_runs = in_run and name == DATA_TOKENIZER and tokenizer.fits(vocab)
+            if is_the_runs or tokenizer.model_vocab == vocab or _is_rounded_up(tokenizer, vocab):
+                return replace(tokenizer, model_vocab=0)
+    return named_tokenizer("gpt2") if vocab in _GPT2_VOCABS else None

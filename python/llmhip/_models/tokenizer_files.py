@@ -1,0 +1,144 @@
+"""What Transformers makes of a tokenizer's files."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
+
+from llmhip._formats.tokenizer import END_OF_TEXT
+
+SETTINGS, GENERATION = "tokenizer_config.json", "generation_config.json"
+MODEL_IDS = "config.json"  # cut down to ID_KEYS, and a model_type of PLAIN_MODELS
+ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+PLAIN_MODELS = ("mistral", "phi3")  # whose tokenizer_class Transformers ignores
+# The files that are carried through runs and exports.
+PATTERNS = (
+    "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
+    "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    "additional_chat_templates/*.jinja", SETTINGS, GENERATION,
+)  # fmt: skip
+
+_USUAL_ENDS = (END_OF_TEXT, "</s>", "<eos>", "<|end_of_text|>", "[EOS]")
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class TokenizerFiles:
+    """Raises ValueError, or whatever the tokenizers library does, for files that make no tokenizer."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self._files = files
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._files.get(name, b"{}")))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{name} does not hold a JSON object ({error})") from error
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        settings, older = self.json(SETTINGS), self.json("special_tokens_map.json")
+        return older | settings if "added_tokens_decoder" in settings else settings | older
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        if "tokenizer.json" in self._files:
+            backend = tokenizers.Tokenizer.from_buffer(self._files["tokenizer.json"])
+        else:
+            backend = self._gpt2_pipeline()
+        backend.no_truncation()  # these three are left over from how it was last used
+        backend.no_padding()
+        if isinstance(backend.model, models.BPE):
+            backend.model.dropout = None
+        self._follow_class(backend)
+        self._add_tokens(backend)
+        return backend
+
+    @property
+    def spells_markers(self) -> bool:
+        return bool(self.settings.get("split_special_tokens"))
+
+    def named_id(self, name: str) -> int | None:
+        """Of a token such as pad_token."""
+        token = self.settings.get(name)
+        return self.backend.token_to_id(_content(token)) if token else None
+
+    def listed_ids(self, file: str, key: str) -> list[int]:
+        """But for those past the vocabulary, which a small model inherits from GPT-2's defaults."""
+        value = self.json(file).get(key)
+        ids = value if isinstance(value, list) else [value]
+        return [id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < self.backend.get_vocab_size()]
+
+    @cached_property
+    def end_of_text(self) -> int:
+        candidates = [
+            self.named_id("eos_token"),
+            self.backend.token_to_id(END_OF_TEXT),
+            *self.listed_ids(MODEL_IDS, "eos_token_id"),
+            *map(self.backend.token_to_id, _USUAL_ENDS),
+        ]
+        found = next((id_ for id_ in candidates if id_ is not None), None)
+        if found is None:
+            raise ValueError(f"it has no end-of-text token: name one as eos_token in {SETTINGS}")
+        return found
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        listed = self.listed_ids(GENERATION, "eos_token_id") or self.listed_ids(MODEL_IDS, "eos_token_id")
+        return listed if self.end_of_text in listed else [*listed, self.end_of_text]
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What it puts before any text."""
+        if "tokenizer.json" not in self._files:
+            start = self.named_id("bos_token")
+            return [self.end_of_text if start is None else start] * bool(self.settings.get("add_bos_token"))
+        encoding = self.backend.encode("a")
+        return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
+    def _follow_class(self, backend: tokenizers.Tokenizer) -> None:
+        """A model's own class splits text by its settings, whatever tokenizer.json says."""
+        kind, prefix = self.settings.get("tokenizer_class"), self.settings.get("add_prefix_space")
+        if kind in _PLAIN_CLASSES or self.json(MODEL_IDS).get("model_type") in PLAIN_MODELS:
+            return
+        if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and prefix is not None:
+            backend.pre_tokenizer.add_prefix_space = bool(prefix)
+        elif kind in _LLAMA_CLASSES and getattr(backend.model, "byte_fallback", False):
+            scheme = "never" if prefix is False else "always" if self.settings.get("legacy") else "first"
+            backend.normalizer = None
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+    def _gpt2_pipeline(self) -> tokenizers.Tokenizer:
+        lines = self._files["merges.txt"].decode("utf-8-sig").splitlines()
+        pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+        backend = tokenizers.Tokenizer(models.BPE(self.json("vocab.json"), [(a, b) for a, b in pairs]))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        return backend
+
+    def _add_tokens(self, backend: tokenizers.Tokenizer) -> None:
+        """The other files may list tokens that tokenizer.json lacks."""
+        special = [value for key, value in self.settings.items() if key.endswith("_token")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            more = self.settings.get(key) or []
+            special += more.values() if isinstance(more, dict) else more
+        if not self.settings.get("eos_token"):
+            special += [end for end in _USUAL_ENDS if backend.token_to_id(end) is not None][:1]
+        named = {_content(token): token for token in special if token and isinstance(token, str | dict)}
+
+        listed = {id_: {"content": text} for text, id_ in self.json("added_tokens.json").items()}
+        listed |= {int(id_): token for id_, token in self.settings.get("added_tokens_decoder", {}).items()}
+        present = {token.content for token in backend.get_added_tokens_decoder().values()}
+        for token in [*(listed[id_] for id_ in sorted(listed)), *named.values()]:
+            if (text := _content(token)) not in present:
+                flags = {flag: token[flag] for flag in _FLAGS if isinstance(token, dict) and flag in token}
+                flags["special"] = text in named or flags.get("special", False)
+                backend.add_tokens([AddedToken(text, **{"normalized": not flags["special"]} | flags)])
+                present.add(text)
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token["content"])

@@ -1,0 +1,33 @@
+"""Random models and tokens, made so that no mistake in a trainer can hide behind a 0 or a 1."""
+
+import numpy as np
+
+from llmhip._formats.model import Config, Model
+from llmhip._formats.shards import Tokens, token_type
+
+SMALL = Config(layers=2, channels=128, heads=2, vocab=257, context=1024)
+EVERY_FEATURE = Config.from_descriptor(
+    "layers=3,channels=64,heads=4,vocab=300,context=80,kv_heads=2,head_size=64,mlp=128,norm=rms,"
+    "norm_eps=1e-6,norm_offset=1,post_norms=1,qk_norm=1,activation=silu,gated=1,rope=500,rope_factor=4,"
+    "rope_context=32,rope_low=1,rope_high=4,rotated=110,window=37,windowed=101,window_rope=50,"
+    "window_rope_factor=2,score_divisor=48,attention_cap=2,logit_cap=3,tied=0,scale_embedding=1,pad_token=5"
+)
+
+
+def random_model(config: Config, seed: int = 0) -> Model:
+    """Unlike a fresh GPT-2 it has biases, uneven layer norms, and attention that is far from uniform."""
+    generator = np.random.default_rng(seed)
+    weights = {}
+    for tensor in config.tensors():
+        is_norm = len(tensor.shape) == 1 and tensor.kind.endswith("w")
+        mean = 1.0 - config.norm_offset if is_norm else 0.0
+        deviation = tensor.shape[1] ** -0.5 if len(tensor.shape) == 2 else 0.1
+        weights[tensor.name] = mean + deviation * generator.standard_normal(tensor.shape, np.float32)
+    return Model(config, weights)
+
+
+def random_tokens(vocab: int, count: int, seed: int = 0) -> Tokens:
+    """Zipf's law, as in text: ids repeat within a batch, and there is something to learn."""
+    generator = np.random.default_rng(seed)
+    frequency = 1 / generator.permutation(np.arange(1, vocab + 1))
+    return generator.choice(vocab, count, p=frequency / frequency.sum()).astype(token_type(vocab))

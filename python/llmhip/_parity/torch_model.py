@@ -1,0 +1,119 @@
+"""The model and its training step in plain PyTorch: what the trainer is measured against."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from llmhip._formats.model import Config
+
+Weights = Mapping[str, Tensor]  # by the names of Config.tensors
+
+
+def forward(config: Config, weights: Weights, tokens: Tensor) -> Tensor:
+    """Tokens (B, T) to logits (B, T, V), in the weights' type."""
+    B, T = tokens.shape
+    heads = [config.heads, config.kv_heads, config.kv_heads]
+
+    def norm(x: Tensor, kind: str, layer: str = "") -> Tensor:
+        weight, bias = weights.get(f"{kind}w{layer}"), weights.get(f"{kind}b{layer}")
+        if weight is None:
+            return x
+        if config.norm == "layer" and kind not in ("qnorm", "knorm"):
+            return F.layer_norm(
+                x, x.shape[-1:], weight + 1 if config.norm_offset else weight, bias, config.norm_eps
+            )
+        return (
+            F.rms_norm(_wide(x), x.shape[-1:], eps=config.norm_eps) * (_wide(weight) + config.norm_offset)
+        ).to(x)
+
+    def linear(x: Tensor, kind: str, layer: str) -> Tensor:
+        return F.linear(x, weights[f"{kind}w{layer}"], weights.get(f"{kind}b{layer}"))
+
+    def attention(x: Tensor, index: int, layer: str) -> Tensor:
+        q, k, v = torch.split(
+            linear(x, "qkv", layer).view(B, T, -1, config.head_size).transpose(1, 2), heads, 1
+        )
+        q, k = (_rotate(config, index, each) for each in (norm(q, "qnorm", layer), norm(k, "knorm", layer)))
+        return linear(_attend(config, index, q, k, v).transpose(1, 2).flatten(2), "attproj", layer)
+
+    def mlp(x: Tensor, layer: str) -> Tensor:
+        hidden = linear(x, "gate" if config.gated else "fc", layer)
+        hidden = F.silu(hidden) if config.activation == "silu" else F.gelu(hidden, approximate="tanh")
+        return linear(hidden * linear(x, "fc", layer) if config.gated else hidden, "fcproj", layer)
+
+    x = F.embedding(tokens, weights["wte"], config.pad_token if config.pad_token >= 0 else None)
+    if config.scale_embedding:
+        x = x * torch.tensor(config.channels**0.5).to(x)
+    if not config.rope:
+        x = x + weights["wpe"][:T]
+    for index in range(config.layers):
+        layer = f"[{index}]"
+        x = x + norm(attention(norm(x, "ln1", layer), index, layer), "ln1post", layer)
+        x = x + norm(mlp(norm(x, "ln2", layer), layer), "ln2post", layer)
+    return _capped(F.linear(norm(x, "lnf"), weights["wte" if config.tied else "headw"]), config.logit_cap)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
+
+
+def _rotate(config: Config, layer: int, x: Tensor) -> Tensor:
+    """The angles are fp32 in any precision, as in Transformers."""
+    if not config.is_rotated(layer):
+        return x
+    is_local = config.window_rope and config.window_of(layer)
+    theta, factor = (
+        (config.window_rope, config.window_rope_factor) if is_local else (config.rope, config.rope_factor)
+    )
+    plain = 1 / theta ** (torch.arange(0, config.head_size, 2) / config.head_size)
+    frequencies = plain / factor
+    if config.rope_context and not is_local:
+        turns = config.rope_context * plain / (2 * math.pi)
+        frequencies = frequencies.lerp(
+            plain, ((turns - config.rope_low) / (config.rope_high - config.rope_low)).clamp(0, 1)
+        )
+    angles = torch.arange(x.shape[-2]).outer(frequencies)
+    (first, second), cos, sin = x.chunk(2, -1), angles.cos().to(x), angles.sin().to(x)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _attend(config: Config, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scale, window, T = config.score_divisor**-0.5, config.window_of(layer), q.shape[-2]
+    if config.kv_heads < config.heads:
+        k, v = (each.repeat_interleave(config.heads // config.kv_heads, 1) for each in (k, v))
+    if not window and not config.attention_cap:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    seen = torch.ones(T, T, dtype=torch.bool, device=q.device).tril().triu(1 - (window or T))
+    scores = _capped(q @ k.mT * scale, config.attention_cap).masked_fill(~seen, -math.inf)
+    return _wide(scores).softmax(-1).to(v) @ v
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(_wide(logits).flatten(0, 1), targets.flatten(), reduction="none")
+
+
+class Optimizer:
+    """llm.c's recipe: clip the global norm to 1, then AdamW that decays only the matrices."""
+
+    def __init__(self, weights: Weights, learning_rate: float, weight_decay: float) -> None:
+        self.weights = list(weights.values())
+        groups = [
+            {"params": [w for w in self.weights if w.ndim == 2], "weight_decay": weight_decay},
+            {"params": [w for w in self.weights if w.ndim == 1], "weight_decay": 0.0},
+        ]
+        self.adamw = torch.optim.AdamW(groups, learning_rate, betas=(0.9, 0.95), eps=1e-8, fused=True)
+
+    def step(self) -> Tensor:
+        """Uses up the gradients, and returns their norm before clipping."""
+        # PyTorch divides by norm + 1e-6: a uniform scale, which AdamW all but cancels.
+        norm = torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        self.adamw.step()
+        self.adamw.zero_grad()
+        return norm

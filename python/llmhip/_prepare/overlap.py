@@ -1,0 +1,90 @@
+"""Finds the training text that a given validation set has too, which would make its score false."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmhip._models.encoder import Encoder
+from llmhip._prepare.echoes import TOLERATED_SHARE
+from llmhip._prepare.holding_out import content_key, is_record
+from llmhip._prepare.lines import LONG_LINE_BYTES, LineFinder
+from llmhip._prepare.passages import RUN_TOKENS, run_hashes
+from llmhip._prepare.spool import BLOCK_TOKENS, Span, Spool
+
+_TEMPLATE_USES = 3  # what so many validation documents share is a template, and is there to be learned
+_SIEVE = 2**22
+
+
+class Overlap:
+    def __init__(self, text: Spool, given: Spool, encoder: Encoder) -> None:
+        self._text, self._given = text, given
+        self._finder, self._start_tokens = LineFinder(encoder), len(encoder.document_start)
+        self._documents = {content_key(given, span.start, span.end): span for span in given.documents()}
+
+    def find(self) -> tuple[list[Span], list[Span]]:
+        """Whole documents, and stretches of the others. A table's record is never cut."""
+        twins, others = [], []
+        for span in self._text.documents():
+            if content_key(self._text, span.start, span.end) in self._documents:
+                twins.append(span)
+            elif not is_record(self._text, span):
+                others.append(span)
+        if not others:
+            return twins, []
+        stretches, found = self._search(self._text, others, self._telling_hashes())
+        shared, _ = self._search(self._given, list(self._documents.values()), found)
+        size = sum(span.size for span in self._documents.values())
+        return twins, stretches if sum(span.size for span in shared) > TOLERATED_SHARE * size else []
+
+    def _telling_hashes(self) -> NDArray[np.uint64]:
+        each = [
+            np.unique(np.concatenate([hashes for _, _, hashes in self._pieces(self._given, span)]))
+            for span in self._documents.values()
+        ]
+        hashes, uses = np.unique(np.concatenate(each), return_counts=True)
+        return hashes[uses < _TEMPLATE_USES]
+
+    def _search(
+        self, spool: Spool, documents: list[Span], sought: NDArray[np.uint64]
+    ) -> tuple[list[Span], NDArray[np.uint64]]:
+        """The stretches that have any of these sorted hashes, and the hashes that they have."""
+        sieve, found = np.zeros(_SIEVE, bool), np.zeros(len(sought), bool)
+        sieve[sought % _SIEVE] = True  # spares most tokens a search
+        stretches: list[Span] = []
+        for document in documents:
+            hits: list[tuple[int, int]] = []
+            for starts, ends, hashes in self._pieces(spool, document):
+                likely = np.flatnonzero(sieve[hashes % _SIEVE])
+                places = np.searchsorted(sought, hashes[likely], "right") - 1
+                is_hit = sought[places] == hashes[likely]
+                found[places[is_hit]] = True
+                hits += _joined(list(zip(starts[likely[is_hit]], ends[likely[is_hit]], strict=True)))
+            for start, end in _joined(sorted(hits)):
+                is_all = end - start == document.size - self._start_tokens
+                stretches.append(document if is_all else Span(start, end))
+        return stretches, sought[found]
+
+    def _pieces(
+        self, spool: Spool, document: Span
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.uint64]]]:
+        """The starts, ends and hashes of its long lines and of its runs of tokens."""
+        for lines in self._finder.lines(spool, document):
+            long = lines.lengths >= LONG_LINE_BYTES
+            yield lines.starts[long], lines.ends[long], lines.hashes[long]
+        for first in range(document.start + self._start_tokens, document.end - RUN_TOKENS + 1, BLOCK_TOKENS):
+            tokens = spool.read(first, min(first + BLOCK_TOKENS + RUN_TOKENS - 1, document.end))
+            hashes = run_hashes(~tokens).astype(np.uint64) << 32 | run_hashes(tokens)
+            starts = first + np.arange(len(hashes), dtype=np.int64)
+            yield starts, starts + RUN_TOKENS, np.asarray(hashes, np.uint64)
+
+
+def _joined(stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """They come in order."""
+    joined: list[tuple[int, int]] = []
+    for start, end in stretches:
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], int(end))
+        else:
+            joined.append((int(start), int(end)))
+    return joined

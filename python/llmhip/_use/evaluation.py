@@ -1,0 +1,157 @@
+"""`llmhip eval`: a model's perplexity on a text, and its accuracy on HellaSwag.
+
+The work is cut into several runs of the trainer, so that there is progress to show and little padding.
+"""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from llmhip._base.decoding import read_passages
+from llmhip._base.errors import UserError
+from llmhip._formats.eval_file import ENDINGS, Example, read_eval_file, write_eval_file
+from llmhip._formats.header import format_of
+from llmhip._formats.model import Precision
+from llmhip._formats.shards import Tokens, read_shard, write_shard
+from llmhip._models.encoder import Encoder, Markers, as_passages
+from llmhip._prepare.hellaswag import read_hellaswag
+from llmhip._prepare.inputs import File
+from llmhip._trainer import Event, select
+from llmhip._use.inference import Runner, open_runner
+
+_RUN_TOKENS = 2**16
+_RUN_EXAMPLES = 256
+_USUAL_LENGTH = 4096  # under RoPE, where a context of 131,072 is common and would take hours
+
+_Part = TypeVar("_Part")
+
+
+def evaluate(
+    model: str,
+    text: Path | None,
+    hellaswag: Path | None,
+    *,
+    seq_len: int | None = None,
+    encoding: str = "utf-8",
+    markers: Markers = "token",
+    device: str = "auto",
+    precision: Precision | None = None,
+) -> dict[str, Any]:
+    with open_runner(model, device, precision) as runner:
+        context = runner.config.context
+        if seq_len and seq_len > context and not runner.config.rope:
+            raise UserError(
+                f"--seq-len {seq_len}: {runner.origin} reads at most {context:,} tokens. Lower it."
+            )
+        T = seq_len or (min(context, _USUAL_LENGTH) if runner.config.rope else context)
+        # Both inputs are read first, so that a fault in the second does not waste the first's work.
+        tokens = _read_tokens(runner, text, encoding, markers) if text else None
+        examples = _read_examples(runner, hellaswag, T) if hellaswag else None
+        scores: dict[str, Any] = {"model": runner.origin, "seq_len": T}
+        if tokens is not None:
+            scores |= _score_text(runner, tokens, T)
+        if examples:
+            scores["hellaswag"] = _score_examples(runner, examples, T)
+    return scores
+
+
+def as_text(scores: dict[str, Any]) -> str:
+    lines = []
+    if "loss" in scores:
+        perplexity = scores["perplexity"] or math.inf
+        lines.append(
+            f"perplexity {perplexity:.3f} (loss {scores['loss']:.4f} over {scores['tokens']:,} tokens)"
+        )
+    if choices := scores.get("hellaswag"):
+        lines.append("HellaSwag {accuracy:.2%} ({correct:,} of {total:,})".format(**choices))
+        if choices["shortened"]:
+            lines.append(
+                f"{choices['shortened']:,} examples lost their start, to fit {scores['seq_len']:,} tokens."
+            )
+    return "\n".join(lines)
+
+
+def _with_progress(parts: Sequence[_Part], title: str) -> Iterable[_Part]:
+    console = Console(stderr=True)
+    return track(parts, title, console=console, transient=True, disable=not console.is_terminal)
+
+
+def _result(runner: Runner, kind: str, flags: dict[str, object]) -> Event:
+    return select(list(runner.events(flags)), kind)[0]
+
+
+# ---- Perplexity
+
+
+def _read_tokens(runner: Runner, path: Path, encoding: str, markers: Markers) -> Tokens:
+    """The first token is never predicted, so a text gets its start token, or else end-of-text."""
+    if format_of(path):
+        tokens = read_shard(path)
+    elif (kind := File(path).format) not in (None, "text"):
+        raise UserError(
+            f"{path}: is {kind}, whose syntax would be scored with its text. "
+            "Make a shard of it with `llmhip prepare`, or name it .txt."
+        )
+    else:
+        encoder, passages = Encoder(runner.tokenizer, markers), as_passages(read_passages(path, encoding))
+        pieces = [encoder.encode_passages([passage]).tokens for passage in passages]
+        unwanted = len(encoder.document_start) - len(encoder.encode_prompt(""))
+        tokens = np.concatenate([np.zeros(0, np.uint16), *pieces])[unwanted:]
+    if len(tokens) < 2:
+        raise UserError(f"{path}: holds no text to predict. Give another file.")
+    runner.require_in_vocabulary(int(tokens.max()), path)
+    return tokens
+
+
+def _score_text(runner: Runner, tokens: Tokens, T: int) -> dict[str, Any]:
+    """The trainer reads only whole sequences, so the rest of the text is a shorter run of its own."""
+    count = len(tokens) - 1
+    whole = count - count % T
+    cuts = sorted({*range(0, whole, max(_RUN_TOKENS // T, 1) * T), whole, count})
+    total = 0.0
+    for first, end in _with_progress(list(pairwise(cuts)), "Perplexity"):
+        write_shard(runner.scratch / "text.bin", tokens[first : end + 1])
+        length = min(T, end - first)
+        flags = {"-j": "text.bin", "-b": 1, "-t": length, "-m": (end - first) // length}
+        total += (end - first) * _result(runner, "val", flags)["loss"]
+    loss = total / count
+    perplexity = math.exp(loss) if loss < math.log(sys.float_info.max) else None
+    return {"tokens": count, "loss": loss, "perplexity": perplexity}
+
+
+# ---- HellaSwag
+
+
+def _read_examples(runner: Runner, path: Path, T: int) -> list[Example]:
+    examples = read_eval_file(path) if format_of(path) else read_hellaswag(path, runner.tokenizer)
+    runner.require_in_vocabulary(max(max(ids) for e in examples for ids in (e.context, *e.endings)), path)
+    for number, example in enumerate(examples, 1):
+        if (longest := max(map(len, example.endings))) >= T:
+            raise UserError(
+                f"{path}: example {number:,} has an ending of {longest:,} tokens, which fills a sequence of "
+                f"{T:,}. Raise --seq-len, or choose a model with a longer context."
+            )
+    return examples
+
+
+def _score_examples(runner: Runner, examples: list[Example], T: int) -> dict[str, Any]:
+    ordered = sorted(examples, key=lambda example: example.length)
+    parts = [ordered[first : first + _RUN_EXAMPLES] for first in range(0, len(ordered), _RUN_EXAMPLES)]
+    correct = 0
+    for part in _with_progress(parts, "HellaSwag"):
+        write_eval_file(runner.scratch / "examples.bin", part)
+        flags = {"-h": 1, "--hellaswag": "examples.bin", "-b": ENDINGS, "-t": min(part[-1].length, T)}
+        correct += _result(runner, "hellaswag", flags)["correct"]
+    return {
+        "correct": correct,
+        "total": len(examples),
+        "accuracy": correct / len(examples),
+        "shortened": sum(example.length > T for example in examples),
+    }

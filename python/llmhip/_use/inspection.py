@@ -1,0 +1,177 @@
+"""`llmhip inspect`: describes one of the project's files or folders."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import printable
+from llmhip._formats.eval_file import read_eval_file
+from llmhip._formats.header import Format, format_of, read_header
+from llmhip._formats.model_file import is_safetensors, read_best_score, read_model, require_undamaged
+from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
+from llmhip._formats.shards import read_shard
+from llmhip._formats.tokenizer import DATA_TOKENIZER, read_tokenizer
+from llmhip._models.hf_model import read_hf_config
+from llmhip._models.sources import checkpoint_steps, model_named, model_of_run, numbered_models
+
+Facts = dict[str, Any]
+
+_PREVIEW_TOKENS = 16
+_SHARDS = (Format.TOKEN_SHARD, Format.WIDE_TOKEN_SHARD)
+
+
+def describe(path: Path) -> Facts:
+    """Has `path` and `kind`, then the facts of that kind. A number that is not finite becomes None."""
+    if path.is_dir():
+        return {"path": str(path), **_folder(path)}
+    if kind := Format.MODEL_FILE if is_safetensors(path) else format_of(path):
+        return {"path": str(path), "kind": kind.label, "bytes": path.stat().st_size, **_READERS[kind](path)}
+    if path.name == EVENTS_NAME:
+        kinds = re.findall(r'^\{"event": "(\w+)"', path.read_text("utf-8", "replace"), re.MULTILINE)
+        return {"path": str(path), "kind": "event log", "events": dict(Counter(kinds))}
+    if path.suffix.lower() == ".log":
+        return {"path": str(path), "kind": "log", **_log(path)}
+    known = ", ".join(kind.label for kind in Format if kind != Format.WIDE_TOKEN_SHARD)
+    raise UserError(f"{path}: is none of the files of llmhip or llm.c ({known}, {LOG_NAME}). Check the path.")
+
+
+def as_text(facts: Facts) -> str:
+    def lines(facts: Facts, indent: str) -> Iterator[str]:
+        for key, value in facts.items():
+            label = indent + key.replace("_", " ")
+            if isinstance(value, dict):
+                yield label
+                yield from lines(value, indent + "  ")
+            else:
+                yield f"{label:24}{_show(value)}"
+
+    rest = {key: value for key, value in facts.items() if key not in ("path", "kind")}
+    return printable("\n".join([f"{facts['path']}: {facts['kind']}", *lines(rest, "  ")]))
+
+
+def _show(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "not finite" if value is None else str(value).replace("\n", "\\n")
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+# ---- Files
+
+
+def _model(path: Path) -> Facts:
+    model = read_model(path)
+    require_undamaged(path)
+    padded_vocab = (
+        model.config.padded_vocab if is_safetensors(path) else read_header(path, Format.MODEL_FILE, 3, 5)[6]
+    )
+    step, loss = read_best_score(path)
+    facts = {
+        "precision": model.precision,
+        "parameters": model.parameters,
+        **model.config.described,
+        "padded_vocab": padded_vocab,
+    }
+    if step or loss:  # kept by --keep-best
+        facts |= {"step": step, "val_loss": _finite(loss)}
+    return facts
+
+
+def _shard(path: Path) -> Facts:
+    tokens = read_shard(path)
+    first = tokens[:_PREVIEW_TOKENS].tolist()
+    facts: Facts = {"tokens": len(tokens), "highest_id": int(tokens.max()), "first_ids": first}
+    if path.with_name(DATA_TOKENIZER).exists():
+        pieces = read_tokenizer(path.with_name(DATA_TOKENIZER)).pieces
+        if facts["highest_id"] < len(pieces):
+            facts["first_text"] = b"".join(pieces[id_] for id_ in first).decode(errors="ignore")
+    return facts
+
+
+def _tokenizer(path: Path) -> Facts:
+    tokenizer = read_tokenizer(path)
+    return {"vocab": len(tokenizer.pieces), "end_of_text": tokenizer.end_of_text}
+
+
+def _debug_state(path: Path) -> Facts:
+    _, B, T = read_header(path, Format.DEBUG_STATE, 2)[:3]
+    return {"batch_size": B, "seq_len": T}
+
+
+def _eval_file(path: Path) -> Facts:
+    examples = read_eval_file(path)
+    return {"examples": len(examples), "longest_tokens": max(example.length for example in examples)}
+
+
+def _optimizer_state(path: Path) -> Facts:
+    header = read_header(path, Format.OPTIMIZER_STATE, 1, 2)
+    return {"step": header[9], "rank": header[2], "ranks": header[1], "master_weights": bool(header[3])}
+
+
+_READERS: dict[Format, Callable[[Path], Facts]] = {
+    Format.MODEL_FILE: _model,
+    Format.TOKEN_SHARD: _shard,
+    Format.WIDE_TOKEN_SHARD: _shard,
+    Format.TOKENIZER_FILE: _tokenizer,
+    Format.DEBUG_STATE: _debug_state,
+    Format.EVAL_FILE: _eval_file,
+    Format.OPTIMIZER_STATE: _optimizer_state,
+}
+
+
+def _log(path: Path) -> Facts:
+    series = read_log(path).series
+    facts: Facts = {"steps": max(series.get("trl", {}), default=-1) + 1}
+    for key, name in (("loss", "trl"), ("val_loss", "tel"), ("hellaswag", "eval")):
+        if points := series.get(name):
+            facts[key] = _finite(points[max(points)])
+    if losses := [(loss, step) for step, loss in series.get("tel", {}).items() if math.isfinite(loss)]:
+        facts["best_val_loss"], facts["best_step"] = min(losses)
+    return facts
+
+
+# ---- Folders
+
+
+def _folder(folder: Path) -> Facts:
+    if (folder / LOG_NAME).exists() or numbered_models(folder) or model_named(folder / "best").exists():
+        facts = {"kind": "run folder", **_run(folder)}
+    elif (folder / "config.json").exists():
+        return {"kind": "Hugging Face folder", **read_hf_config(str(folder))[0].described}
+    elif shards := [path for path in sorted(folder.glob("*.bin")) if format_of(path) in _SHARDS]:
+        facts = {"kind": "data folder", **_data(shards)}
+    else:
+        raise UserError(f"{folder}: holds no run, model or token shards. Check the path, or name one file.")
+    if (folder / DATA_TOKENIZER).exists():
+        facts["tokenizer"] = describe(folder / DATA_TOKENIZER)
+    return facts
+
+
+def _run(folder: Path) -> Facts:
+    facts = _log(folder / LOG_NAME) if (folder / LOG_NAME).exists() else {}
+    facts["saved_steps"] = [int(path.stem[-8:]) for path in numbered_models(folder)]
+    facts["checkpoint_steps"] = checkpoint_steps(folder)
+    if model := model_of_run(folder):
+        facts["model"] = describe(model)
+    return facts
+
+
+def _data(shards: list[Path]) -> Facts:
+    counts = {path.stem: len(read_shard(path)) for path in shards}
+    facts = {"shards": len(counts), "tokens": sum(counts.values())}
+    for split in ("train", "val"):
+        facts[f"{split}_tokens"] = sum(count for name, count in counts.items() if split in name.split("_"))
+    return facts

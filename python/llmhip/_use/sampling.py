@@ -1,0 +1,59 @@
+"""`llmhip sample`: continues a prompt."""
+
+import codecs
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import without_control_codes
+from llmhip._models.encoder import Encoder, Markers
+from llmhip._use.inference import open_runner
+
+
+def sample(
+    model: str | Path,
+    prompt: str = "",
+    *,
+    tokens: int = 100,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    past_end: bool = False,
+    markers: Markers = "token",
+) -> Iterator[str]:
+    """Yields the text that follows `prompt` as it is drawn, in whole characters.
+
+    It stops after `tokens`, or at any of the model's stop tokens unless `past_end`. Temperature 0 is greedy.
+    """
+    with open_runner(model, device) as runner:
+        encoder, context = Encoder(runner.tokenizer, markers), runner.config.context
+        ids, pieces = encoder.encode_prompt(prompt), encoder.whole_pieces()
+        runner.require_in_vocabulary(max(ids), "the prompt")
+        if len(ids) > context:
+            raise UserError(
+                f"the prompt: has {len(ids):,} tokens, but {runner.origin} reads at most {context:,}. "
+                "Shorten it."
+            )
+        flags = {
+            "-s": 1,
+            "-g": tokens + 1,
+            "-b": 1,
+            "-t": min(len(ids) + tokens, context),
+            "--prompt-tokens": ",".join(map(str, ids)),
+            "--temperature": temperature,
+            "--top-k": top_k or None,
+            "--top-p": top_p,
+            "--seed": random.SystemRandom().randrange(2**31) if seed is None else seed,
+        }
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")  # a token may end inside a character
+        with closing(runner.events(flags, "--stream")) as events:
+            for id_ in (event["token"] for event in events if event["event"] == "token"):
+                if id_ in encoder.stop_ids and not past_end:
+                    return
+                piece = pieces[id_] if id_ < len(pieces) else b""  # padding has no text
+                if text := without_control_codes(decoder.decode(piece)):
+                    yield text

@@ -1,0 +1,220 @@
+"""A config.json is honoured as Transformers reads it, or refused by its key. Also `llmhip plan`."""
+
+import json
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from llmhip._models.families import config_from
+from tests.support.families import SETTINGS, family_config, family_model
+from tests.support.helpers import llmhip
+
+GIB = 2**30
+SMOLLM_360M = {
+    "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 960, "num_attention_heads": 15,
+    "num_key_value_heads": 5, "intermediate_size": 2560, "vocab_size": 49152, "tie_word_embeddings": True,
+}  # fmt: skip
+LLAMA3_SCALING = {
+    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_fresh_folder(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMHIP_TRAINER", str(make("build/train_gpt2")))
+    monkeypatch.chdir(tmp_path)
+
+
+def write_config(settings):
+    Path("model").mkdir(exist_ok=True)
+    Path("model/config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        *((family, {}) for family in SETTINGS),
+        ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3_SCALING, "max_position_embeddings": 131072}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 3}),
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 3}),
+        (
+            "gemma3_text",
+            {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 3},
+        ),
+    ],
+)
+def test_missing_keys_and_older_spellings_mean_what_transformers_takes_them_to(family, older):
+    spelled_out = json.loads(
+        transformers.AutoConfig.for_model(family, **json.loads(json.dumps(older))).to_json_string(
+            use_diff=False
+        )
+    )
+    assert config_from("", {"model_type": family} | older) == config_from("", spelled_out)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("llama", "rope_scaling", {"rope_type": "yarn", "factor": 4.0}),
+        ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
+        ("qwen3", "rope_parameters", {"rope_type": "longrope", "rope_theta": 1e4}),
+        ("llama", "rope_scaling", "linear"),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "hidden_act", "gelu"),
+        ("gemma2", "hidden_activation", "relu"),
+        ("qwen3", "head_dim", 512),
+        ("qwen3", "head_dim", 7),
+        ("qwen2", "num_key_value_heads", 5),
+        ("qwen2", "layer_types", ["chunked_attention"] * 32),
+        ("mistral", "quantization_config", {"quant_method": "awq"}),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("llama", "num_hidden_layers", 10**12),
+        ("llama", "vocab_size", -1),
+        ("llama", "hidden_size", "4096"),
+        ("llama", "rms_norm_eps", float("nan")),
+        ("smollm3", "no_rope_layers", [[1]] * 36),
+        ("llama", "model_type", "mixtral"),
+        ("llama", "model_type", ["llama"]),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_its_key(family, key, value):
+    write_config({"model_type": family} | {key: value})
+    for command in (["convert", "model", "out.safetensors"], ["plan", "model"]):
+        said = llmhip(*command, status=1)
+        assert said.startswith("error: model: ")
+        assert key in said
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (
+            lambda state: state.pop("model.layers.1.mlp.up_proj.weight"),
+            "layers.1.mlp.up_proj.weight is missing",
+        ),
+        (lambda state: state.update({"score.weight": torch.ones(2)}), "has its own 'score.weight'"),
+        (lambda state: state["model.norm.weight"].fill_(torch.inf), "the weight lnfw holds inf"),
+        (lambda state: state.update({"model.norm.weight": torch.ones(18, dtype=torch.int8)}), "is quantized"),
+    ],
+)
+def test_weights_that_are_not_the_configs_are_refused(change, cause):
+    family_model("qwen3").save_pretrained("model")
+    change(state := safetensors.torch.load_file("model/model.safetensors"))
+    safetensors.torch.save_file({key: value.clone() for key, value in state.items()}, "changed")
+    Path("changed").replace("model/model.safetensors")
+    assert cause in llmhip("convert", "model", "out.safetensors", status=1)
+    assert not Path("out.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"layers=2", b"layers=3"),
+        (b"layers=2", b"layers=999999999999"),
+        (b"qk_norm=1", b"qk_worm=1"),
+        (b"kv_heads=2", b"kv_heads=4"),
+        (b"norm=rms", b"norm=\\u001b[2J"),
+        (b'"F32"', b'"I32"'),
+        (b'"data_offsets":[0,', b'"data_offsets":[99999999999999999999,'),
+        (b'"llmhip"', b'"other"'),
+        (b'"lnfw"', b'"lnfb"'),
+        (b"}}", b"}"),
+        (b"{", b"[" * 100_000),
+    ],
+    ids=lambda text: text[:20].decode(),
+)
+def test_a_hostile_model_file_is_refused_by_both_readers(make, old, new):
+    family_model("qwen3").save_pretrained("model")
+    llmhip("convert", "model", "bad.safetensors")
+    content = Path("bad.safetensors").read_bytes()
+    end = 8 + struct.unpack_from("<Q", content)[0]
+    assert old in content[8:end]
+    header = content[8:end].replace(old, new, 1)
+    Path("bad.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + content[end:])
+    command = [make("build/train_gpt2"), "-e", "bad.safetensors", "--plan"]
+    trainer = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    assert trainer.returncode == 1
+    for said in (trainer.stderr, llmhip("convert", "bad.safetensors", "export", status=1)):
+        assert said.startswith("error: bad.safetensors: ")
+        assert "\x1b" not in said
+
+
+def test_only_gpt2_goes_into_llm_cs_format():
+    family_model("llama").save_pretrained("model")
+    assert "End the name in .safetensors" in llmhip("convert", "model", "out.bin", status=1)
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [("GatedRepoError", "Accept its terms at"), ("RepositoryNotFoundError", "has no such model")],
+)
+def test_a_gated_or_missing_hub_model(monkeypatch, error, advice):
+    def refuse(*_, **__):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    for command in (["plan", "owner/name"], ["convert", "owner/name", "a.safetensors"]):
+        said = llmhip(*command, status=1)
+        assert advice in said
+        assert "hf auth login" in said
+
+
+def test_conversion_holds_one_tensor_and_not_the_model():
+    """From a sparse file of 0.5 GB, which is 1 GB in fp32."""
+    sizes = {"num_hidden_layers": 30, "hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 8192}
+    config = family_config("mistral", "aligned", **sizes, num_attention_heads=8)
+    config.save_pretrained("model")
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    entries, end = {}, 0
+    for name, tensor in state.items():
+        entries[name] = {
+            "dtype": "BF16",
+            "shape": tensor.shape,
+            "data_offsets": [end, end := end + 2 * tensor.numel()],
+        }
+    with Path("model/model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(header := json.dumps(entries).encode())) + header)
+        file.truncate(file.tell() + end)
+    script = "import llmhip, sys; llmhip.convert(*sys.argv[1:]); print(open('/proc/self/status').read())"
+    for pair in (("model", "a.safetensors"), ("a.safetensors", "export")):
+        status = subprocess.check_output([sys.executable, "-c", script, *pair], text=True)
+        assert int(status.split("VmHWM:")[1].split()[0]) * 1024 < end / 2
+    for name in ("a.safetensors", "export/model.safetensors"):
+        assert Path(name).stat().st_size > 2 * end
+        Path(name).unlink()
+
+
+def plan(*options):
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", "llmhip", "plan", "model", "--json", *options])
+    )
+
+
+def test_smollm_360m_fits_16_gib_at_64_by_8192():
+    write_config(SMOLLM_360M | {"max_position_embeddings": 8192})
+    answer = plan("-b64", "-t8192", "--memory", "16GiB")
+    assert answer["fits"]
+    assert answer["total_bytes"] + answer["headroom_bytes"] <= 16 * GIB
+    assert answer["tokens_per_pass"] == 8192 * answer["slice"]
+    assert answer["weight_bytes"] == pytest.approx(2 * 361_821_120, rel=1e-4)
+
+
+def test_all_of_gemma_2_2b_fits_20_gib_with_offload():
+    write_config({"model_type": "gemma2"})  # whose defaults are the 2B model
+    answer = plan("-b12", "-t128", "--memory", "20GiB")
+    assert (answer["fits"], answer["offload"]) == (True, True)
+    assert answer["gradient_bytes"] == pytest.approx(4 * 2_614_341_888, rel=1e-4)
+    assert "nothing fits" in llmhip("plan", "model/config.json", "--memory", "8GiB", status=3)

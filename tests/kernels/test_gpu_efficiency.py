@@ -1,0 +1,212 @@
+"""What can be counted of the GPU kernels' speed without a GPU, and the tuner that picks their tiles."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+
+from dev.opcheck import Server, check, problems, select
+from dev.opcheck.cases import case
+from dev.opcheck.checker import execute
+from llmhip._formats.shards import write_shard
+from llmhip._parity.synthetic import random_tokens
+from tests.support.helpers import train
+
+TILES = {"gfx1100": ["128x128", "256x128"], "gfx1201": ["128x128", "256x128"], "sm80": ["128x128", "256x128"]}
+TILES |= {"gfx942": ["128x128", "256x128", "256x256"], "gfx906": ["128x128"], "gfx1030": ["128x128"]}
+PRODUCTS = [problems.linear_forward, problems.linear_backward_input, problems.linear_backward_weight]
+
+
+@pytest.fixture
+def launches(make, tmp_path):
+    """The emulator's counts for each launch of a problem, in bf16."""
+
+    def run(family, problem, **environment):
+        counts = tmp_path / "counts.jsonl"
+        counts.unlink(missing_ok=True)
+        environment |= {"LLMHIP_EMU_ARCH": family, "LLMHIP_EMU_COUNTS": str(counts)}
+        with Server([make("build/op_server_emu")], "gpu", "bf16", env=environment) as server:
+            server.replace_workspace(problem.channels)
+            execute(server, problem, tensors_of(problem).values(), misaligned=False)
+        return [json.loads(line) for line in counts.read_text().splitlines()]
+
+    return run
+
+
+def tensors_of(problem):
+    *_, arguments = problem.calls.values()
+    return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.mark.parametrize("family", TILES)
+def test_every_tile_is_right_and_gives_the_same_bits(make, family):
+    cases = [case(product, N=264, C=136, OC=280) for product in PRODUCTS] + select(
+        "linear_backward_weight N=2\\d\\d\\d"
+    )
+    checksums = set()
+    for tile in TILES[family]:
+        environment = {"LLMHIP_EMU_ARCH": family, "LLMHIP_GEMM_TILE": tile}
+        with Server([make("build/op_server_emu")], "gpu", "bf16", env=environment) as server:
+            results = [result for each in cases for result in check(server, each)]
+        assert [str(result) for result in results if not result.passed] == []
+        checksums.add(tuple(result.checksum for result in results))
+    assert len(checksums) == 1
+
+
+@pytest.mark.parametrize(("family", "tile"), [(family, tile) for family in TILES for tile in TILES[family]])
+def test_no_bank_conflicts_in_the_gemm(launches, family, tile):
+    for product in PRODUCTS:
+        *_, gemm = launches(family, product(torch.bfloat16, N=136, C=136, OC=136), LLMHIP_GEMM_TILE=tile)
+        assert tile.replace("x", ", ") + ", true>" in gemm["kernel"]
+        assert gemm["lds_cycles"] > 0
+        assert gemm["lds_conflicts"] == 0, gemm
+
+
+@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
+@pytest.mark.parametrize("family", TILES)
+def test_no_bank_conflicts_in_attention(launches, family, head_size):
+    kernels = launches(family, problems.attention_backward(torch.bfloat16, B=1, T=64, NH=1, D=head_size))
+    assert [(kernel["lds_cycles"] > 0, kernel["lds_conflicts"]) for kernel in kernels] == [(True, 0)] * 3
+
+
+def test_the_counter_sees_conflicts_without_the_swizzle(plant, make, tmp_path):
+    binary = plant("op_server_emu", "gfx1201", "tile.h", "^ swizzle * 16", "^ swizzle * 0")
+    counts = tmp_path / "counts.jsonl"
+    environment = {"LLMHIP_EMU_ARCH": "gfx1201", "LLMHIP_EMU_COUNTS": str(counts)}
+    with Server([binary], "gpu", "bf16", env=environment) as server:
+        assert all(result.passed for result in check(server, case(problems.linear_forward, N=8, C=32, OC=8)))
+    # Eight lanes read the same 16 bytes of eight 64-byte rows: four cycles where one would do. There are 4
+    # waves, 2 steps, 4 + 4 fragments, and 4 such groups of lanes.
+    assert json.loads(counts.read_text().splitlines()[0])["lds_conflicts"] == 4 * 2 * 8 * 4 * 3
+
+
+# How often each tensor has to cross the bus: 2 for one that is read and written.
+@pytest.mark.parametrize(
+    ("operation", "shape", "crossings"),
+    [
+        ("embedding_forward", {"N": 256, "C": 768, "V": 256, "T": 256}, {"out": 1, "wte": 1, "wpe": 1}),
+        ("layernorm_forward", {"N": 320, "C": 768}, {"out": 1, "inp": 1}),
+        (
+            "layernorm_backward",
+            {"N": 320, "C": 768, "residual": True},
+            {"dinp": 1, "dresidual": 1, "dout": 1, "inp": 1},
+        ),
+        (
+            "layernorm_forward",
+            {"N": 320, "C": 768, "rms": True, "bias": False, "residual": True},
+            {"out": 1, "inp": 1, "residual": 1},
+        ),
+        ("cross_entropy", {"N": 4, "V": 50257, "Vp": 50304}, {"logits": 2}),
+        ("global_norm", {"count": 80_000}, {"values": 1}),
+        ("adamw", {"count": 80_000}, {"params": 1, "master": 2, "m": 2, "v": 2, "grads": 1}),
+        ("momentum", {"count": 80_000}, {"m": 2, "grads": 2}),
+        ("rescale", {"rows": 256, "cols": 256}, {"out": 1, "inp": 1}),
+        ("descend", {"count": 80_000}, {"params": 1, "master": 2, "direction": 1}),
+    ],
+)
+def test_memory_bound_kernels_move_little_more_than_they_must(launches, operation, shape, crossings):
+    problem = getattr(problems, operation)(torch.bfloat16, **shape)
+    needed = sum(tensors_of(problem)[name].nbytes * times for name, times in crossings.items())
+    assert needed <= sum(launch["global_bytes"] for launch in launches("gfx1100", problem)) <= 1.1 * needed
+
+
+def test_the_embeddings_and_biases_gradients_read_their_input_once(launches):
+    problem = problems.embedding_backward(torch.bfloat16, N=256, C=768, V=256)
+    tensors = tensors_of(problem)
+    (table,) = launches("gfx1100", problem)
+    assert table["global_bytes"] == tensors["dout"].nbytes + 2 * 4 * 768 * len(tensors["ids"].unique())
+    *_, bias, total = launches(
+        "gfx1100", problems.linear_backward_weight(torch.bfloat16, 512, 64, 256, bias=True)
+    )
+    assert 1 <= (bias["global_bytes"] + total["global_bytes"]) / (2 * 512 * 256) <= 1.1
+
+
+def test_a_weight_gradient_of_gpt2_fills_an_mi300x(launches):
+    problem = problems.linear_backward_weight(torch.bfloat16, N=4096, C=768, OC=768)
+    gemm, _ = launches("gfx942", problem, LLMHIP_GEMM_TILE="128x128")
+    assert gemm["blocks"] >= 304
+
+
+def test_rotary_touches_queries_and_keys_once_and_values_never(launches):
+    N, NH, NKV, D = 64, 6, 2, 128
+    for problem in problems.rotary_forward, problems.rotary_backward:
+        (launch,) = launches("gfx1100", problem(torch.bfloat16, N, NH, NKV, D))
+        # A bf16 read and written, and an fp32 of the table, which the counter does not find in a cache.
+        assert launch["global_bytes"] == N * (NH + NKV) * D * (2 + 2 + 4)
+
+
+@pytest.fixture
+def attention_work(launches):
+    """The LDS traffic of each of the three kernels, in units of one 128 x 128 tile of one head's scores."""
+
+    def cycles(tiles, document=None, NH=1, **options):
+        problem = problems.attention_backward(torch.bfloat16, B=1, T=128 * tiles, NH=NH, D=64, **options)
+        tensors_of(problem)["positions"].remainder_(128 * (document or tiles))
+        return [launch["lds_cycles"] for launch in launches("gfx1201", problem)]
+
+    units = cycles(1)
+    return lambda *args, **options: [
+        n / unit for n, unit in zip(cycles(*args, **options), units, strict=True)
+    ]
+
+
+def test_attention_skips_the_tiles_of_later_keys(attention_work):
+    assert attention_work(4) == [1 + 2 + 3 + 4] * 3
+
+
+def test_attention_skips_the_tiles_outside_a_window(attention_work):
+    assert attention_work(5, window=129) == [1 + 2 + 2 + 2 + 2] * 3
+    assert attention_work(5, window=1) == [5] * 3
+
+
+def test_attention_skips_the_tiles_of_other_documents(attention_work):
+    assert attention_work(5, document=2) == [(1 + 2) + (1 + 2) + 1] * 3
+
+
+def test_shared_keys_have_one_owner_and_are_not_copied(launches):
+    problem = problems.attention_backward(torch.bfloat16, B=1, T=128, NH=6, D=64, group=3)
+    assert [launch["blocks"] for launch in launches("gfx1201", problem)] == [6, 6, 2]
+
+
+def test_the_tuner_tries_every_tile_once_and_remembers(make, tmp_path, monkeypatch, tile_cache):
+    write_shard(tmp_path / "data.bin", random_tokens(100, 2000))
+    counts = tmp_path / "counts.jsonl"
+    monkeypatch.setenv("LLMHIP_EMU_COUNTS", str(counts))
+    monkeypatch.setenv("LLMHIP_SKIP_SELF_TEST", "1")
+
+    def run(family, steps):
+        monkeypatch.setenv("LLMHIP_EMU_ARCH", family)
+        counts.unlink(missing_ok=True)
+        flags = [
+            "-e",
+            "layers=1,channels=16,heads=1,vocab=100,context=136",
+            "-i",
+            "data.bin",
+            "-b",
+            1,
+            "-s",
+            0,
+        ]
+        events = train(make("train_gpt2emu"), *flags, "-x", steps, cwd=tmp_path)
+        kernels = [json.loads(line)["kernel"] for line in counts.read_text().splitlines()]
+        tiles = ["x".join(name.split(", ")[1:3]) for name in kernels if "gemm" in name and "Forward" in name]
+        return [event["loss"] for event in events if event["event"] == "step"], tiles[
+            ::5
+        ]  # each step's first
+
+    losses, tiles = run("gfx1100", 8)
+    winner = tiles[-1]
+    assert tiles == ["128x128", "256x128"] * 3 + [winner] * 2
+    assert f"linear_forward:136x48x16\t{winner}\n" in tile_cache.read_text()
+
+    tile_cache.write_text("damaged\n" + tile_cache.read_text().replace("\t128x128", "\t256x128"))
+    assert run("gfx1100", 2) == (losses[:2], ["256x128"] * 2)
+    assert run("gfx1201", 2)[1] == ["128x128", "256x128"]  # another device starts afresh
+
+
+def test_an_unknown_tile_is_refused(make, monkeypatch):
+    monkeypatch.setenv("LLMHIP_GEMM_TILE", "64x64")
+    result = subprocess.run([make("train_gpt2emu")], capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert "LLMHIP_GEMM_TILE=64x64: expected 128x128" in result.stderr

@@ -1,0 +1,176 @@
+"""Plants each fault in a tiny HIP program, and checks the audit's figures against the compiler's own."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from dev.amd.targets import find_target
+from llmhip._base.errors import UserError
+from llmhip._diagnose.code_objects import read_code_objects
+from tests.conftest import ROOT
+
+TARGETS = ["gfx906", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"]
+BARE = ("--cuda-device-only", "--no-gpu-bundle-output")
+PRELUDE = """
+#define KERNEL __attribute__((global, amdgpu_flat_work_group_size(1, 256))) void
+#define THREAD __builtin_amdgcn_workitem_id_x()
+extern "C" int hipLaunchKernel(...);
+struct bf16;
+template <class> struct ForwardProduct;
+template <class> struct InputGradientProduct;
+"""
+PLAIN = "KERNEL plain(float *x) { x[THREAD] = 1; }"
+
+
+@pytest.fixture
+def build(require_tool, tmp_path):
+    require_tool("llvm-objdump-19")
+    require_tool("ld.lld-19")
+
+    def build(source, *flags, targets=("gfx1100",), name="program"):
+        (tmp_path / "source.hip").write_text(PRELUDE + source)
+        command = [require_tool("clang++-19"), "-x", "hip", "-O3", "-nogpulib", "-nogpuinc", "-c", *flags]
+        command += ["-fno-hip-new-launch-api", "-Wno-everything", "source.hip", "-o", name]
+        command += [f"--offload-arch={target}" for target in targets]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        build.remarks = result.stderr
+        return tmp_path / name
+
+    return build
+
+
+def audit(*arguments, status):
+    command = [sys.executable, "-m", "dev.amd.audit", *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stderr if status else result.stdout
+
+
+def gemm(product="ForwardProduct", padding=0, load="Four", epilogue='asm volatile("" :: "v"(d));'):
+    """Eight matrix instructions a trip for gfx1201, then one more."""
+    return f"""
+    using Four = int __attribute__((vector_size(16)));
+    using Operand = short __attribute__((vector_size(16)));
+    using Sum = float __attribute__((vector_size(32)));
+    #define MULTIPLY(x) __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12((Operand)x, (Operand)x, d)
+    template <class Product, int ROWS, int COLS, bool ALIGNED>
+    KERNEL gemm_kernel(const {load} *in, Sum *out, int depth, int rows) {{
+        Sum d = {{}};
+        Four x = {{}};
+        _Pragma("unroll 1") for (int k = 0; k < depth; k++) {{
+            x = Four{{}} + in[k * 256 + THREAD];
+            _Pragma("unroll") for (int i = 0; i < 8; i++) d = MULTIPLY(x);
+            _Pragma("unroll") for (int i = 0; i < {padding}; i++) asm volatile("s_nop 0");
+        }}
+        d = MULTIPLY(x);
+        {epilogue}
+        if (THREAD < rows) out[THREAD] = d;
+    }}
+    template KERNEL gemm_kernel<{product}<bf16>, 256, 128, true>(const {load} *, Sum *, int, int);
+    """
+
+
+def test_a_clean_program_passes(build):
+    report = audit(build(PLAIN, targets=TARGETS), status=0)
+    assert "8 kernels" in report
+    assert all(re.search(rf"^{target} +VGPRs", report, re.MULTILINE) for target in TARGETS)
+
+
+def test_a_device_assert_fails(build):
+    # HIP's own __assert_fail prints through the device library, which reads this hidden argument.
+    source = """
+    #undef NDEBUG
+    #include <assert.h>
+    extern "C" __attribute__((device)) void __assert_fail(const char *text, const char *, unsigned,
+                                                          const char *) noexcept {
+        **(const char *volatile **)((char *)__builtin_amdgcn_implicitarg_ptr() + 80) = text;
+        __builtin_trap();
+    }
+    KERNEL checked(int *x) { ASSERT; x[1] = 1; }
+    """
+    assert "checked declares a hostcall buffer" in audit(build(source, "-DASSERT=assert(*x)"), status=1)
+    audit(build(source, "-DASSERT="), status=0)
+
+
+def test_scratch_fails(build):
+    source = "KERNEL spill(int *x) { volatile int own[100]; own[x[0]] = 1; x[1] = own[x[2]]; }"
+    assert re.search(r"spill uses 4\d\d bytes of scratch", audit(build(source), status=1))
+
+
+def test_too_much_lds_fails(build):
+    # The compiler refuses to go over the limit, so the number is changed in the metadata.
+    source = "KERNEL big(int *x) { __attribute__((shared)) volatile int s[16384]; s[x[0]] = 1; }"
+    path = build(source, *BARE)
+    audit(path, status=0)
+    key = b".group_segment_fixed_size\xce"
+    path.write_bytes(path.read_bytes().replace(key + b"\0\1\0\0", key + b"\0\1\0\4"))
+    assert "big uses 65,540 bytes of LDS" in audit(path, status=1)
+
+
+def test_the_wrong_wave_size_fails(build):
+    assert "plain has waves of 64, not 32" in audit(build(PLAIN, "-mwavefrontsize64"), status=1)
+
+
+def test_attention_without_its_matrix_instruction_fails(build):
+    source = """template <class> KERNEL attention_forward_kernel(int *x) { *x = 1; }
+    template KERNEL attention_forward_kernel<bf16>(int *);
+    template KERNEL attention_forward_kernel<float>(int *);"""
+    assert audit(build(source, targets=["gfx1030", "gfx942"]), status=1).splitlines() == [
+        "gfx942: attention_forward_kernel<bf16> lacks v_mfma_f32_16x16x16_bf16"
+    ]
+
+
+def test_main_loop_limits(build):
+    def run(status, **options):
+        return audit(build(gemm(**options), *BARE, targets=["gfx1201"]), status=status)
+
+    others = int(re.search(r"true> +8 +(\d+) +\d\.\d\d +16$", run(0), re.MULTILINE)[1])
+    assert "over the limit of 3" in run(1, padding=28 - others)
+    run(0, padding=28 - others, product="InputGradientProduct")
+    assert "over the limit of 4" in run(1, padding=40, product="InputGradientProduct")
+    assert "loads 4 bytes at a time" in run(1, load="int")
+
+
+def test_a_matrix_instruction_sunk_into_a_branch_fails(build):
+    path = build(gemm(epilogue=""), *BARE, targets=["gfx1201"])
+    assert "1 matrix instructions in divergent branches" in audit(path, status=1)
+
+
+def test_a_trainer_needs_its_targets_and_kernels(build):
+    faults = audit(build(PLAIN), "--trainer-for", "gfx1100", "gfx942", status=1)
+    assert "gfx942: there is no code" in faults
+    assert "gfx1100: there is no aligned bf16 gemm_kernel" in faults
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_figures_are_the_compilers(build, target):
+    source = "".join(f'KERNEL v{n}() {{ asm volatile("" ::: "v{n}"); }}' for n in (23, 70, 100, 200))
+    source += 'KERNEL s() { asm volatile("" ::: "s101"); }'
+    source += "KERNEL lds(int *x) { __attribute__((shared)) volatile int s[5000]; s[*x] = 1; }"
+    (code,) = read_code_objects(build(source, "-Rpass-analysis=kernel-resource-usage", targets=[target]))
+    pattern = r"Name: (\w+).*?Occupancy \[waves/SIMD\]: (\d+).*?LDS Size \[bytes/block\]: (\d+)"
+    expected = {
+        name: (int(waves), int(lds)) for name, waves, lds in re.findall(pattern, build.remarks, re.DOTALL)
+    }
+    assert {k.name: (find_target(target).occupancy(k), k.lds_bytes) for k in code.kernels} == expected
+
+
+@pytest.mark.parametrize("flags", [(), ("--offload-compress",)])
+def test_every_bundle_of_a_linked_file_is_read(build, require_tool, tmp_path, flags):
+    targets = ["gfx1100", "gfx90a:xnack-"]
+    parts = [build(PLAIN.replace("plain", name), *flags, targets=targets, name=name) for name in "ab"]
+    subprocess.run([require_tool("ld"), "-r", *parts, "-o", tmp_path / "both"], check=True)
+    assert (b"CCOB" in (tmp_path / "both").read_bytes()) == bool(flags)
+    found = {(code.target, code.kernels[0].name) for code in read_code_objects(tmp_path / "both")}
+    assert found == {(target, name) for target in targets for name in ("_Z1aPf", "_Z1bPf")}
+
+
+@pytest.mark.parametrize("flags", [(), ("--offload-compress",)])
+def test_a_cut_bundle_is_refused(build, flags):
+    path = build(PLAIN, "--cuda-device-only", *flags)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="cut short"):
+        read_code_objects(path)

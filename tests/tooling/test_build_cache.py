@@ -1,0 +1,100 @@
+"""Which trainer `llmhip` builds, and where. test_packaging.py does it with the real Makefile."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from llmhip import UserError, _build
+from tests.diagnose.machines import Machine
+
+MAKEFILE = """
+train_gpt2 train_gpt2amd train_gpt2cu: llmc/part.c
+\techo $@ $(CI) >> compiled && sleep 0.2 && sh llmc/part.c > $@
+"""
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMHIP_SYSROOT", str(tmp_path / "machine"))
+    for name in ("LLMHIP_TRAINER", "AMDGPU_TARGETS", "CUDA_ARCH"):
+        monkeypatch.delenv(name, raising=False)
+    return Machine(tmp_path / "machine")
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch, machine):
+    (tmp_path / "_native/llmc").mkdir(parents=True)
+    (tmp_path / "_native/Makefile").write_text(MAKEFILE)
+    (tmp_path / "_native/llmc/part.c").write_text("echo first")
+    monkeypatch.setattr(_build, "_PACKAGE", tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my $cache"))
+    monkeypatch.setenv("NVCC", "nvcc")
+    return tmp_path / "_native/llmc/part.c"
+
+
+@pytest.mark.parametrize(
+    ("amd", "nvidia", "device", "target"),
+    [
+        (None, False, "auto", "train_gpt2"),
+        ("gfx1100", False, "auto", "train_gpt2amd"),
+        ("gfx1100", False, "cpu", "train_gpt2"),
+        ("gfx1151", False, "auto", "train_gpt2amd"),
+        ("no driver", False, "auto", "train_gpt2amd"),
+        (None, True, "auto", "train_gpt2cu"),
+        ("gfx1036", True, "auto", "train_gpt2cu"),
+        ("gfx1100", True, "gpu", "train_gpt2amd"),
+    ],
+)
+def test_the_target_suits_the_machine(machine, amd, nvidia, device, target):
+    if amd == "no driver":
+        machine.add_pci_device("amd")
+    elif amd:
+        machine.add_gpu(amd)
+    if nvidia:
+        machine.write("dev/nvidiactl")
+    assert _build.trainer(device).name == target
+
+
+def test_commands_at_the_same_time_share_one_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "true")  # a user's CI must not turn on -Werror
+    with ThreadPoolExecutor() as pool:
+        (trainer,) = set(pool.map(_build.trainer, ["auto"] * 3))
+    assert trainer.is_relative_to(tmp_path / "my $cache/llmhip")
+    assert trainer.with_name("compiled").read_text() == "train_gpt2\n"
+
+
+def test_other_sources_or_another_card_get_their_own_build(source, machine):
+    machine.add_gpu("gfx1100")
+    first = _build.trainer()
+    source.write_text("echo second")
+    second = _build.trainer()
+    assert (first.read_text(), second.read_text()) == ("first\n", "second\n")
+    machine.add_gpu("gfx942")
+    assert _build.trainer() not in (first, second)
+
+
+def test_a_failed_build_shows_the_compilers_words(source):
+    source.write_text("echo 'part.c:1: no such header' >&2; exit 1")
+    with pytest.raises(UserError, match="no such header"):
+        _build.trainer()
+
+
+def test_missing_tools_are_named(machine, monkeypatch, tmp_path):
+    machine.write("dev/nvidiactl")
+    monkeypatch.delenv("NVCC")
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="needs make and a C compiler"):
+        _build.trainer()
+    (tmp_path / "make").touch(0o755)
+    with pytest.raises(UserError, match=r"no nvcc.*--device cpu") as caught:
+        _build.trainer()
+    assert caught.value.status == 3
+
+
+def test_a_named_trainer_is_used_as_it_is(monkeypatch, tmp_path):
+    monkeypatch.setenv("LLMHIP_TRAINER", str(tmp_path / "mine"))
+    with pytest.raises(UserError, match=r"LLMHIP_TRAINER=.*mine: is not a program"):
+        _build.trainer()
+    (tmp_path / "mine").touch(0o755)
+    assert _build.trainer() == tmp_path / "mine"

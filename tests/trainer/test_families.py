@@ -1,0 +1,69 @@
+"""Every family against Transformers in float64: logits, each gradient and three steps, on every back end."""
+
+import pytest
+import torch
+
+from llmhip._models.sources import load
+from llmhip._parity import torch_model
+from llmhip._parity.check import Recipe, check_parity
+from llmhip._parity.synthetic import random_tokens
+from tests.conftest import FAMILIES as GPUS
+from tests.support.families import SETTINGS, SIZES, as_reference, family_model
+
+TARGETS = ["cpu-fp32", *(f"{gpu}-{precision}" for gpu in GPUS for precision in ("fp32", "bf16"))]
+
+
+@pytest.fixture
+def assert_parity(make, monkeypatch, tmp_path):
+    def check(target, theirs, **settings):
+        gpu, precision = target.split("-")
+        device, trainer = ("cpu", "build/train_gpt2") if gpu == "cpu" else ("gpu", "build/train_gpt2emu")
+        monkeypatch.setenv("LLMHIP_EMU_ARCH", gpu)
+        theirs.save_pretrained(tmp_path)
+        ours = load(str(tmp_path)).model
+        recipe = Recipe(
+            **{"batch_size": 2, "seq_len": 19, "steps": 3} | settings, device=device, precision=precision
+        )
+        tokens = random_tokens(ours.config.vocab, recipe.tokens)
+        tokens[::7], tokens[3::7] = 0, 3  # the pad tokens, whose embeddings must learn nothing as inputs
+        report = check_parity(make(trainer), ours, tokens, recipe, as_reference(theirs))
+        assert gpu in report.title.lower()
+        assert not report.failures, str(report)
+
+    return check
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_three_steps(assert_parity, target, family, size):
+    assert_parity(target, family_model(family, size))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_widest_heads_and_a_window_across_tiles(assert_parity, target):
+    model = family_model("gemma2", "aligned", head_dim=256, sliding_window=70, query_pre_attn_scalar=256)
+    assert_parity(target, model, batch_size=1, seq_len=150, steps=1)
+
+
+@pytest.mark.parametrize("target", ["cpu-fp32", "gfx942-bf16"])
+def test_the_largest_vocabulary(assert_parity, target):
+    model = family_model("gemma3_text", vocab_size=262_144, hidden_size=6)
+    assert_parity(target, model, batch_size=1, seq_len=8, steps=1)
+
+
+@pytest.mark.parametrize("recompute", [0, 1, 2, 3])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("target", ["cpu-fp32", "gfx1100-bf16"])
+def test_accumulation_decay_and_recomputation(assert_parity, target, family, recompute):
+    assert_parity(target, family_model(family), accumulate=2, weight_decay=30.0, recompute=recompute)
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_the_reference_of_llmhip_parity_is_transformers(family, tmp_path):
+    """Straight from the saved folder, so this also shows that each tensor gets its own name."""
+    theirs = family_model(family)
+    theirs.save_pretrained(tmp_path)
+    ours, tokens = load(str(tmp_path)).model, torch.randint(67, (2, 40))
+    weights = {name: torch.tensor(values) for name, values in ours.weights.items()}
+    torch.testing.assert_close(torch_model.forward(ours.config, weights, tokens), theirs(tokens).logits)

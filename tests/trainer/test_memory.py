@@ -1,0 +1,295 @@
+"""The memory plan: it tells the truth, it makes a job fit, and fitting changes nothing that is learned."""
+
+import json
+import os
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+from llmhip._formats.model import Config
+from llmhip._formats.model_file import read_model, write_model
+from llmhip._formats.shards import write_shard
+from llmhip._parity.synthetic import random_model, random_tokens
+from llmhip._trainer import read_debug_state
+from tests.conftest import ROOT
+from tests.support.helpers import train
+
+MIB, GIB = 2**20, 2**30
+SMALL = Config(layers=3, channels=32, heads=2, vocab=300, context=40)
+LEANEST = ["--slice", 1, "--head-chunk", 128, "-r", 3]
+
+
+@pytest.fixture
+def run(make, tmp_path):
+    write_shard(tmp_path / "data.bin", random_tokens(SMALL.vocab, 2000))
+    write_model(tmp_path / "model.bin", random_model(SMALL), "bf16")
+
+    def start(*flags, trainer="train_gpt2", **variables):
+        command = [make(f"build/{trainer}"), *map(str, flags)]
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
+        )
+
+    return start
+
+
+@pytest.fixture
+def plan(run):
+    def ask(*flags, **settings):
+        result = run("--plan", "--json", *flags, **settings)
+        answer = json.loads(result.stdout)
+        assert result.returncode == (0 if answer["fits"] else 3)
+        return answer
+
+    return ask
+
+
+@pytest.fixture
+def stand_in(make):
+    runtime = make("build/stand_in/libamdhip64.so").parent
+    return {"trainer": "train_gpt2amd", "LD_LIBRARY_PATH": str(runtime), "LLMHIP_SKIP_SELF_TEST": "1"}
+
+
+def test_gpt2_124m_takes_little_for_activations(plan):
+    flags = ["-e", "d12", "-b", 4, "-t", 1024, "--memory", "24GiB"]
+    usual = plan(*flags)
+    assert (usual["precision"], usual["slice"], usual["host_bytes"]) == ("bf16", 4, 0)
+    assert usual["activation_bytes"] <= 1300 * MIB
+    assert usual["total_bytes"] - usual["activation_bytes"] == 124_475_904 * (2 + 4 * 4)
+    assert plan(*flags, "--head-chunk", 128, "-r", 3)["activation_bytes"] <= 400 * MIB
+
+
+@pytest.mark.parametrize(("model", "gib", "offload"), [("d12", 4, False), ("d48", 12, True)])
+def test_a_batch_of_64_fits_a_small_card(plan, model, gib, offload):
+    answer = plan("-e", model, "-b", 64, "-t", 1024, "--memory", f"{gib}GiB")
+    assert answer["fits"]
+    assert answer["total_bytes"] + answer["headroom_bytes"] <= gib * GIB
+    assert (answer["host_bytes"] > 0) == offload
+
+
+def test_memory_is_linear_in_the_context(plan):
+    flags = ["-e", "d12,context=8192", "-b", 1, "--head-chunk", 1024, "--memory", "1TiB"]
+    totals = [plan(*flags, "-t", T)["total_bytes"] for T in (2048, 4096, 6144, 8192)]
+    assert len(set(np.diff(totals))) == 1
+
+
+def test_choices_are_made_in_order(plan):
+    flags = ["-e", "d12", "-b", 4, "-t", 1024]
+    seen, size = [], 4000 * MIB
+    while (answer := plan(*flags, "--memory", f"{size}B"))["fits"] and not answer["offload"]:
+        seen.append((answer["slice"], answer["head_chunk"], answer["recompute"]))
+        size = (answer["total_bytes"] - 1) * 16 // 15  # just too little, after the headroom
+    assert seen[:6] == [(4, 2048, 1), (2, 2048, 1), *((1, rows, 1) for rows in (1024, 512, 256, 128))]
+    levels = [level for _, _, level in seen[6:]]
+    assert levels == sorted(levels)
+    assert (levels[0], seen[-1]) == (2, (1, 128, 3))
+    assert seen[6 + levels.index(3)][1] > 128  # recomputing gave room back to the head
+    assert answer["fits"]
+
+
+@pytest.mark.parametrize(
+    ("device", "flags"),
+    [
+        ("cpu", []),
+        ("cpu", LEANEST),
+        ("gpu", []),
+        ("gpu", ["--offload", 1, "--optimizer", "muon"]),
+        ("gpu", ["--memory", "2MiB"]),
+    ],
+)
+def test_the_plan_is_what_the_run_allocates(run, stand_in, tmp_path, device, flags):
+    spy = tmp_path / "spy.so"
+    subprocess.run(
+        ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", ROOT / "tests/trainer/allocation_spy.c", "-o", spy],
+        check=True,
+    )
+    settings = {"LD_PRELOAD": str(spy), **(stand_in if device == "gpu" else {})}
+    flags = [
+        "-e",
+        "model.bin",
+        "-i",
+        "data.bin",
+        "-b",
+        8,
+        "-x",
+        2,
+        "-s",
+        0,
+        "--device",
+        device,
+        "--json",
+        *flags,
+    ]
+    dry = run(*flags, "--plan", **settings)
+    assert (dry.returncode, dry.stderr) == (0, "")
+    answer, allocations = json.loads(dry.stdout), run(*flags, **settings).stderr.splitlines()
+    uploads = [f"pinned {16 * MIB}"] * (device == "gpu")  # the buffer that batches pass through
+    offloaded = [f"pinned {answer['host_bytes']}"] * (answer["host_bytes"] > 0)
+    assert allocations == [f"{device} {answer['total_bytes']}", *offloaded, *uploads]
+
+
+@pytest.fixture
+def learned(make, run, tmp_path, monkeypatch):
+    """The losses, samples, first gradients and final weights of a short run."""
+    monkeypatch.setenv("LLMHIP_EMU_ARCH", "gfx942")
+
+    def learn(target, *flags):
+        folder = f"run{len(list(tmp_path.glob('run*')))}"
+        flags = ["-e", "model.bin", "-i", "data.bin", "-j", "data.bin", "-b", 4, "-d", 320, "-x", 2, *flags]
+        flags += ["-m", 1, "-g", 5, "-l", 1e-3, "-c", 0.1, "-o", folder, "--dump-state", f"{folder}/state"]
+        trainer = make("train_gpt2" if target == "cpu" else "train_gpt2emu")
+        events = train(trainer, *flags, "--precision", "bf16" if target == "bf16" else "fp32", cwd=tmp_path)
+        state = read_debug_state(tmp_path / folder / "state", SMALL)
+        weights = read_model(tmp_path / folder / "model_00000002.bin").weights
+        return {
+            "losses": np.array([event["loss"] for event in events if "loss" in event]),
+            "sample": np.array(next(event["tokens"] for event in events if "tokens" in event)),
+            "logits": state.logits,
+            "weights": np.concatenate(
+                [weights[name].astype(float).ravel() for name in weights if name[:4] != "qkvb"]
+            ),
+            **state.gradients,
+        }
+
+    return learn
+
+
+def assert_same(lean, plain, tolerance):
+    for name, expected in plain.items():
+        assert np.linalg.norm(lean[name] - expected) <= tolerance * np.linalg.norm(expected), name
+
+
+@pytest.mark.parametrize("target", ["cpu", "fp32", "bf16"])
+def test_slices_and_chunks_change_only_the_order_of_sums(learned, target):
+    plain = learned(target)
+    for flags in (["--slice", 2], ["--head-chunk", 48], ["--slice", 1, "--head-chunk", 7, "-r", 3]):
+        assert_same(learned(target, *flags), plain, 2**-8 if target == "bf16" else 1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("target", ["cpu", "fp32", "bf16"])
+def test_recomputing_and_offloading_change_no_bit(learned, target, optimizer):
+    plain = learned(target, "--optimizer", optimizer, "-r", 0)
+    for flags in (["-r", 2], ["-r", 3], *[["--offload", 1]] * (target != "cpu")):
+        assert_same(learned(target, "--optimizer", optimizer, *flags), plain, 0)
+
+
+def test_a_run_says_in_one_line_how_it_was_fitted(run, plan):
+    flags = ["-e", "model.bin", "-i", "data.bin", "-b", 8, "-x", 1, "-s", 0, "--device", "cpu"]
+    assert "To fit" not in run(*flags).stdout
+    result = run(*flags, "--memory", f"{plan(*flags)['total_bytes']}B")
+    assert re.findall(r"^To fit in memory: (\d) of 8 sequences.*\(--slice (\d) ", result.stdout, re.M) == [
+        ("4", "4")
+    ]
+    assert "1 steps of 320 tokens, in batches of 8 x 40" in result.stdout
+
+
+def test_a_refused_allocation_is_planned_again(run, stand_in):
+    flags = ["-e", "model.bin", "-i", "data.bin", "-b", 8, "-x", 1, "-s", 0, "--json"]
+    sizes = []
+    for faults in ("", "hipMalloc:1:2"):
+        result = run(*flags, LLMHIP_STAND_IN_FAULTS=faults, **stand_in)
+        assert result.returncode == 0, result.stderr
+        sizes.append(int(re.search(r'"total_bytes":(\d+)', result.stdout)[1]))
+    assert sizes[1] <= 0.9 * sizes[0]
+    assert "To fit in memory" in result.stdout
+
+
+def test_when_nothing_fits_every_way_out_works_and_is_the_largest(run, plan):
+    flags = ["-e", "d12,context=8192", "-b", 1, "-t", 8192, "--memory", "1GiB"]
+    error = run("--plan", *flags).stderr
+    need = plan(*flags)["total_bytes"]
+    assert f"needs at least {-(-need // MIB)} MiB on a GPU of that size, which has 1024 MiB free" in error
+    T = int(re.search(r"longest context that fits is -t (\d+)", error)[1])
+    assert [plan(*flags, "-t", t)["fits"] for t in (T, T + 1)] == [True, False]
+    L = int(re.search(r"layers=(\d+)", error)[1])
+    assert [plan(*flags, "-e", f"d12,context=8192,layers={n}")["fits"] for n in (L, L + 1)] == [True, False]
+    assert "The largest GPT-2 that fits is -e d36" in run("--plan", "-e", "d48", "--memory", "8GiB").stderr
+    assert "It fits without --slice" in run("--plan", "-e", "d48", "--memory", "12GiB", "--offload", 0).stderr
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"proc/meminfo": "MemTotal: 99999999 kB\nMemAvailable: 716800 kB\n"},
+        {
+            "proc/self/cgroup": "0::/pod/job\n",
+            "sys/fs/cgroup/pod/job/memory.max": "max\n",
+            "sys/fs/cgroup/pod/memory.max": f"{1000 * MIB}\n",
+            "sys/fs/cgroup/pod/memory.current": f"{500 * MIB}\n",
+            "sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {150 * MIB}\nactive_file {50 * MIB}\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{800 * MIB}\n",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": f"{100 * MIB}\n",
+        },
+    ],
+    ids=["machine", "cgroup2", "cgroup1"],
+)
+def test_the_cpu_respects_its_container(run, tmp_path, files):
+    write_files(tmp_path / "root", {"proc/meminfo": "MemAvailable: 99999999 kB\n"} | files)
+    result = run("-e", "d12", "-i", "data.bin", "-t", 64, "-o", "out", LLMHIP_SYSROOT=str(tmp_path / "root"))
+    assert result.returncode == 3
+    assert "which has 700 MiB free" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_threads_follow_the_containers_quota(plan, tmp_path):
+    write_files(tmp_path, {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "50000 100000\n"})
+    assert plan(LLMHIP_SYSROOT=str(tmp_path))["device"].endswith(", 1 thread)")
+
+
+def test_offloading_needs_room_on_the_host(run, stand_in, tmp_path):
+    write_files(tmp_path, {"proc/meminfo": "MemAvailable: 8388608 kB\n"})
+    result = run(
+        "--plan",
+        "-e",
+        "d48",
+        LLMHIP_SYSROOT=str(tmp_path),
+        LLMHIP_STAND_IN_DEVICES="memory=12288",
+        **stand_in,
+    )
+    assert result.returncode == 3
+    assert "takes 17827 MiB there, but only 7168 can be spared" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--memory", "8"], "--memory 8: expected a size with its unit"),
+        (["--memory", "-1GiB"], "expected a size"),
+        (["--memory", "nanGiB"], "expected a size"),
+        (["--slice", 3], "--slice 3: must divide the 16 sequences"),
+        (["--offload", 1], "this run is on the CPU"),
+    ],
+)
+def test_bad_flags(run, flags, message):
+    result = run(*flags)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("8GiB", 8 * GIB), ("1.5 gib", 3 * GIB // 2), ("12GB", 12e9), ("500M", 500 * MIB)]
+)
+def test_sizes(plan, text, size):
+    assert plan("--memory", text)["free_bytes"] == size
+
+
+def test_an_integrated_gpu_gains_nothing_by_offloading(plan, stand_in):
+    for integrated, fits in ((0, True), (1, False)):
+        card = f"memory=1500,integrated={integrated}"
+        assert plan("-e", "d12", LLMHIP_STAND_IN_DEVICES=card, **stand_in)["fits"] == fits
+
+
+def test_any_card_can_be_asked_about_beside_an_unusable_one(plan, stand_in):
+    assert plan("-e", "d12", "--memory", "8GiB", LLMHIP_STAND_IN_DEVICES="target=gfx1030", **stand_in)["fits"]
