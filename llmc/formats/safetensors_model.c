@@ -173,11 +173,16 @@ static void open_model(ModelFile *m, const char *path) {
     m->shape_checksum = checksum_add(0, descriptor, strlen(descriptor));
     m->tensors = tensors_of(&m->config);
     m->stored = host_allocate((size_t)m->tensors.count, sizeof *m->stored);
-    for (size_t i = 0; i < count; i++) place(m, &entries[i], 8 + (int64_t)length);
+    int64_t data_start = 8 + (int64_t)length, unclaimed = m->file.payload_bytes - data_start;
+    for (size_t i = 0; i < count; i++) {
+        place(m, &entries[i], data_start);
+        unclaimed -= entries[i].span[1] - entries[i].span[0];
+    }
     for (int i = 0; i < m->tensors.count; i++)
         if (!m->stored[i].rows)
             fail(EXIT_BAD_INPUT, "%s: lacks the tensor %s. Convert it again.", path,
                  m->tensors.items[i].name);
+    if (unclaimed) fail(EXIT_BAD_INPUT, "%s: its size is not that of its tensors. Copy it again.", path);
     free(entries);
     free(json.start);
 }
