@@ -37,7 +37,7 @@ static bool load_on_all_ranks(Best *best) {
         free(damage);
     }
     ranks_sum(&loaded, 1);
-    if (!loaded || ranks.count == 1) return loaded;
+    if (!loaded || ranks.count == 1) return loaded != 0;
     const Model *model = &best->trainer->model;
     collectives->begin();
     collectives->broadcast(model->weights, bytes_of(model, model->tensors.parameters), 0);
@@ -63,7 +63,7 @@ bool best_review(Trainer *trainer, Job *job, const Options *options, ValidationL
                     best.score.loss, loss);
     }
     ranks_sum(&has_changed, 1);
-    return has_changed;
+    return has_changed != 0;
 }
 
 void best_save_if_better(const Model *model, Job *job, const Options *options, int step, double loss) {

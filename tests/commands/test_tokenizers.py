@@ -236,7 +236,7 @@ def test_greedy_text_and_perplexity_are_those_of_transformers(save):
     assert ours == "".join(c for c in theirs if (c.isprintable() or c in "\n\t") and c != "\ufffd") != ""
 
     write({"a.txt": TEXT})
-    ids = torch.tensor([[reference.eos_token_id, *prompt[0]]])
+    ids = prompt if reference("").input_ids else torch.tensor([[reference.eos_token_id, *prompt[0]]])
     loss = json.loads(llmhip("eval", "source", "a.txt", "--json"))["loss"]
     assert loss == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
 

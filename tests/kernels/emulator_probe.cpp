@@ -85,10 +85,8 @@ static void run_matrix_instruction() {
 
 int main(int, char **argv) {
     hipStreamCreate(&stream);
-    Backend backend = {};
-    backend.guard = emulator::guard;
     Arena arena = {};
-    arena.guard = backend.guard;
+    arena.guard = emulator::guard;
     hipMalloc(reinterpret_cast<void **>(&arena.memory), 4096);
     auto *out = static_cast<float *>(arena_take(&arena, sizeof(float)));
 
