@@ -10,7 +10,6 @@ from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenize
 from llmhip._models.hf_model import caveat_for_export, write_hf_model
 from llmhip._models.hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
 from llmhip._models.sources import load, to_lie_beside
-from llmhip._models.tokenizer_files import PATTERNS, TokenizerFiles
 
 _OTHER_FORMATS = (".pt", ".pth", ".gguf", ".onnx", ".zip")
 
@@ -54,9 +53,5 @@ def _save_folder(folder: Path, model: Model, tokenizer: Tokenizer | None, precis
     with staging(folder) as scratch:
         write_hf_model(scratch, model, precision, token_ids_for_config(tokenizer) if tokenizer else {})
         if tokenizer:
-            write_hf_tokenizer(scratch, tokenizer, model.config.context)
-        if tokenizer and not model.config.is_gpt2 and not (scratch / "tokenizer.json").exists():
-            # Transformers takes vocab.json alone only for some families.
-            files = {path.name: path.read_bytes() for name in PATTERNS for path in scratch.glob(name)}
-            TokenizerFiles(files).backend.save(str(scratch / "tokenizer.json"))
+            write_hf_tokenizer(scratch, tokenizer, model.config)
         publish(scratch)

@@ -10,7 +10,7 @@ import tokenizers
 
 from llmhip._base.errors import UserError
 from llmhip._base.hub import GPT2, NotSupplied, fetch_folder, read_json, write_json
-from llmhip._formats.model import LIMITS
+from llmhip._formats.model import LIMITS, Config
 from llmhip._formats.tokenizer import END_OF_TEXT, LONGEST_PIECE, Tokenizer, byte_tokenizer
 from llmhip._models.tokenizer_files import (
     GENERATION,
@@ -51,10 +51,14 @@ def named_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
+def _files_in(folder: Path) -> dict[str, bytes]:
+    paths = [path for pattern in PATTERNS for path in folder.glob(pattern)]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
 def read_hf_tokenizer(source: str) -> Tokenizer | None:
     folder = fetch_folder(source, MODEL_IDS, *PATTERNS)
-    paths = [path for pattern in PATTERNS for path in folder.glob(pattern)]
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    files = _files_in(folder)
     if "tokenizer.json" not in files and "vocab.json" not in files:
         return None
     if (folder / MODEL_IDS).exists():
@@ -147,10 +151,15 @@ def token_ids_for_config(tokenizer: Tokenizer) -> dict[str, Any]:
     return ids
 
 
-def write_hf_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
-    if not tokenizer.files:
-        _write_from_table(folder, tokenizer, context)
-        return
+def write_hf_tokenizer(folder: Path, tokenizer: Tokenizer, config: Config) -> None:
+    (_write_own_files if tokenizer.files else _write_from_table)(folder, tokenizer, config.context)
+    whole = folder / "tokenizer.json"
+    # Transformers takes vocab.json alone only for some families.
+    if not config.is_gpt2 and not whole.exists():
+        TokenizerFiles(_files_in(folder)).backend.save(str(whole))
+
+
+def _write_own_files(folder: Path, tokenizer: Tokenizer, context: int) -> None:
     for name, content in tokenizer.files.items():
         if any(re.fullmatch(re.escape(pattern).replace(r"\*", r"[^/\0]+"), name) for pattern in PATTERNS):
             (folder / name).parent.mkdir(exist_ok=True)
