@@ -50,16 +50,25 @@ class Runner:
                 "Use the tokenizer that the model was trained with."
             )
 
-    def events(self, flags: Mapping[str, object], *switches: str) -> Generator[Event, None, None]:
+    def command(self, flags: Mapping[str, object], *switches: str) -> list[str]:
+        """To be run in `scratch`."""
         fixed = {
             "-e": self.model_file,
             "-x": 0,
             "--device": self.device,
             "--precision": self.precision,
         }
-        command = trainer_command(self.trainer, {**fixed, **flags})
+        return [*trainer_command(self.trainer, {**fixed, **flags}), *switches]
+
+    def events(self, flags: Mapping[str, object], *switches: str) -> Generator[Event, None, None]:
+        with self.naming_the_origin():
+            yield from stream_events(self.command(flags, *switches), self.scratch)
+
+    @contextmanager
+    def naming_the_origin(self) -> Iterator[None]:
+        """In the trainer's errors, in place of the name that it was given."""
         try:
-            yield from stream_events([*command, *switches], self.scratch)
+            yield
         except UserError as error:
             raise UserError(str(error).replace(self.model_file, self.origin), error.status) from error
 
