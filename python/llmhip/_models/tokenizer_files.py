@@ -1,6 +1,7 @@
 """What Transformers makes of a tokenizer's files."""
 
 import json
+import re
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +10,22 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from llmhip._formats.tokenizer import END_OF_TEXT
 
-SETTINGS, GENERATION = "tokenizer_config.json", "generation_config.json"
+SETTINGS, GENERATION, TEMPLATE = "tokenizer_config.json", "generation_config.json", "chat_template.jinja"
 MODEL_IDS = "config.json"  # cut down to ID_KEYS, and a model_type of PLAIN_MODELS
 ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 PLAIN_MODELS = ("mistral", "phi3")  # whose tokenizer_class Transformers ignores
 # The files that are carried through runs and exports.
 PATTERNS = (
     "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
-    "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    "special_tokens_map.json", TEMPLATE, "chat_template.json",
     "additional_chat_templates/*.jinja", SETTINGS, GENERATION,
 )  # fmt: skip
 
 _USUAL_ENDS = (END_OF_TEXT, "</s>", "<eos>", "<|end_of_text|>", "[EOS]")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+_NAMED = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_EXTRA_TEMPLATE = re.compile(r"additional_chat_templates/(.*)\.jinja")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -60,6 +63,25 @@ class TokenizerFiles:
     @property
     def spells_markers(self) -> bool:
         return bool(self.settings.get("split_special_tokens"))
+
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Files of their own win over the settings."""
+        names = {file: _EXTRA_TEMPLATE.fullmatch(file) for file in self._files}
+        files = {name[1]: file for file, name in names.items() if name}
+        files |= {"default": TEMPLATE} if TEMPLATE in self._files else {}
+        if files:  # read as text, so with plain line ends
+            return {name: self._files[file].decode().replace("\r\n", "\n") for name, file in files.items()}
+        listed = self.settings.get("chat_template") or self.json("chat_template.json").get("chat_template")
+        if isinstance(listed, list):
+            return {each["name"]: each["template"] for each in listed}
+        return {"default": listed} if isinstance(listed, str) else dict(listed or {})
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """What a template knows as bos_token, eos_token and so on."""
+        named = {f"{name}_token": self.settings.get(f"{name}_token") for name in _NAMED}
+        return {name: _content(token) for name, token in named.items() if token}
 
     def named_id(self, name: str) -> int | None:
         """Of a token such as pad_token."""

@@ -1,0 +1,129 @@
+"""A model's chat template: a conversation as the text that Transformers makes of it."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llmhip._base.errors import UserError
+from llmhip._formats.tokenizer import Tokenizer
+from llmhip._models.tokenizer_files import TokenizerFiles
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+SECONDS = 5.0  # for one conversation
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_ASKED, _REPLIED = "Asked0", "Replied0"
+EXCHANGE = ({"role": "user", "content": _ASKED}, {"role": "assistant", "content": _REPLIED})
+
+
+class Refused(UserError):
+    """The template does not take this conversation, though it may take others."""
+
+
+class ChatTemplate:
+    """`today` is the date that a template writes, if it writes one."""
+
+    def __init__(self, tokenizer: Tokenizer, read: TokenizerFiles, today: date) -> None:
+        self._tokenizer, self._today = tokenizer, today
+        self._sources, self._named_tokens = read.chat_templates, read.named_tokens
+        self.source = self._sources["default"]
+        self._sandbox: _Sandbox | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def sources(self) -> list[str]:
+        return list(self._sources.values())
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = False
+    ) -> str:
+        variables = {
+            **self._named_tokens,
+            "messages": list(map(_as_templates_expect, messages)),
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        source = self.source if tools is None else self._sources.get("tool_use", self.source)
+        request = {"source": source, "variables": variables, "today": str(self._today), "seconds": SECONDS}
+        with self._lock:
+            sandbox, self._sandbox = self._sandbox or _Sandbox(), None  # an interrupted one is not used again
+            answer = sandbox.ask(request)
+            self._sandbox = None if "broken" in answer else sandbox
+        if "broken" in answer:
+            raise UserError(f"the model's chat template {answer['broken']}. Repair it, or use another model.")
+        if "refused" in answer:
+            raise Refused(f"the model's chat template refuses this conversation ({answer['refused']}).")
+        return answer["text"]
+
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """The token that follows a reply, last or not. There is none if only plain text does."""
+        pieces = self._tokenizer.pieces
+        ids = {pieces[id_].decode(errors="replace"): id_ for id_ in self._tokenizer.added}
+        markers = sorted(filter(str.strip, ids), key=len, reverse=True)
+        any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        texts = (self.render(messages) for messages in (EXCHANGE, [*EXCHANGE, EXCHANGE[0]]))
+        found = [any_marker.search(text.partition(_REPLIED)[2].partition(_ASKED)[0]) for text in texts]
+        return list(dict.fromkeys(ids[match[0]] for match in found if match))
+
+
+def template_of(tokenizer: Tokenizer, today: date | None = None) -> ChatTemplate | None:
+    read = TokenizerFiles(tokenizer.files)
+    try:
+        has_one = "default" in read.chat_templates
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"the model's chat template cannot be read ({error}). Repair it.") from error
+    return ChatTemplate(tokenizer, read, today or date.today()) if has_one else None
+
+
+def _as_templates_expect(message: Message) -> Message:
+    """Without null values, and with any reasoning under each of the names that templates look for."""
+    message = {key: value for key, value in message.items() if value is not None}
+    reasoning = next((message[key] for key in _REASONING if key in message), None)
+    return (
+        message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    )
+
+
+class _Sandbox:
+    """The process ends with this object, or with ours."""
+
+    def __init__(self) -> None:
+        command = [sys.executable, str(Path(__file__).with_name("template_sandbox.py"))]
+        pipe = subprocess.PIPE
+        # In a session of its own, out of reach of Ctrl-C.
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+        weakref.finalize(self, _end, self._process)
+
+    def ask(self, request: dict[str, Any]) -> dict[str, str]:
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+            process.stdin.flush()
+        if (line := process.stdout.readline()).endswith(b"\n"):
+            return dict(json.loads(line))
+        last_words = process.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
+        if process.returncode == -signal.SIGPROF:
+            return {"broken": f"takes more than {SECONDS:g} seconds"}
+        return {"broken": f"could not be run ({last_words or f'exit status {process.returncode}'})"}
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), process:
+        process.kill()
