@@ -22,4 +22,7 @@ jobs:
       PYTEST_FLAGS: -m "not reference_data" # that data is not in the repository
     steps:
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2 # for llama.cpp
+        with:
+          init-shell: none
       - run: .ci/run

@@ -425,4 +425,4 @@ def test_hellaswag_may_be_json_lines_and_scores_as_in_eval():
     assert events("hellaswag")[-1].items() >= {"correct": 2, "total": 3}.items()
     assert "(2 of 3)" in llmhip("eval", "run", "--hellaswag", "rows.jsonl")
     assert json.loads(llmhip("inspect", "run/events.log", "--json"))["events"]["step"] == 20
-    assert "folder, not a .gguf file" in llmhip("convert", "run", "model.gguf")
+    assert "folder, not a .onnx file" in llmhip("convert", "run", "model.onnx")

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from llmhip._cli.group import main, say
 from llmhip._cli.values import COUNT, DEVICE_OPTION, JSON_FLAG, PATH, PRECISION
 
-if TYPE_CHECKING:
-    from llmhip._formats.model import Precision
-
 
 @main.command()
 @click.argument("source", metavar="SRC")
 @click.argument("destination", metavar="DST", type=PATH)
-@click.option("--precision", default="fp32", type=PRECISION, help="How DST stores the weights.")
-def convert(source: str, destination: Path, precision: Precision) -> None:
-    """Convert a model to or from Hugging Face's form.
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "bf16", "fp16", "q8_0", "q4_0"]),
+    help="How DST stores the weights. The last three are for GGUF.  [default: fp32, or fp16 for GGUF]",
+)
+def convert(source: str, destination: Path, precision: str | None) -> None:
+    """Convert a model to or from Hugging Face's form, or to GGUF.
 
     SRC is a hub name, a Hugging Face folder, a nanoGPT .pt, a model file or a run folder. DST is a model file
-    if its name ends in .safetensors, or for GPT-2 in .bin, and otherwise a Hugging Face folder.
+    if its name ends in .safetensors, or for GPT-2 in .bin; a file for llama.cpp and Ollama if it ends in
+    .gguf; and otherwise a Hugging Face folder.
 
     \b
       llmhip convert gpt2 gpt2_124M.bin
       llmhip convert run my-model
+      llmhip convert run my-model.gguf --precision q8_0
     """
     from llmhip._models import conversion
 

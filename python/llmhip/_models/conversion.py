@@ -11,11 +11,37 @@ from llmhip._models.hf_model import caveat_for_export, write_hf_model
 from llmhip._models.hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
 from llmhip._models.sources import load, to_lie_beside
 
-_OTHER_FORMATS = (".pt", ".pth", ".gguf", ".onnx", ".zip")
+_OTHER_FORMATS = (".pt", ".pth", ".onnx", ".zip")
 
 
-def convert(source: str, destination: Path, precision: Precision) -> str:
-    """Returns a summary for the user."""
+def convert(source: str, destination: Path, precision: str | None = None) -> str:
+    """Returns a summary for the user. With no precision, a GGUF file is in fp16 and all else in fp32."""
+    if destination.suffix.lower() == ".gguf":
+        return _to_gguf(source, destination, precision or "fp16")
+    if precision not in (None, "fp32", "bf16"):
+        raise UserError(
+            f"{destination}: only a GGUF file can be in {precision}. "
+            "End the name in .gguf, or set '--precision' to fp32 or bf16.",
+            status=2,
+        )
+    return _to_trainable(source, destination, "bf16" if precision == "bf16" else "fp32")
+
+
+def _headline(destination: Path, model: Model, precision: str, origin: str) -> str:
+    return f"{destination}: {model.parameters:,} parameters in {precision}, from {origin}"
+
+
+def _to_gguf(source: str, path: Path, precision: str) -> str:
+    from llmhip._models.gguf_export import export_gguf  # here, so that no other conversion imports gguf
+
+    if path.is_dir():
+        raise UserError(f"{path}: is a folder. Move it, or give the GGUF file another name.")
+    model, tokenizer, origin, caveat = load(source)
+    advice = export_gguf(path, model, tokenizer, precision, origin)
+    return "\n".join(filter(None, [_headline(path, model, precision, origin), caveat, *advice]))
+
+
+def _to_trainable(source: str, destination: Path, precision: Precision) -> str:
     to_model_file = destination.suffix.lower() in SUFFIXES
     if not to_model_file and destination.is_dir() and any(destination.iterdir()):
         raise UserError(
@@ -25,7 +51,7 @@ def convert(source: str, destination: Path, precision: Precision) -> str:
     model, tokenizer, origin, caveat = load(source)
     (_save_model_file if to_model_file else _save_folder)(destination, model, tokenizer, precision)
 
-    lines = [f"{destination}: {model.parameters:,} parameters in {precision}, from {origin}"]
+    lines = [_headline(destination, model, precision, origin)]
     if destination.suffix.lower() in _OTHER_FORMATS:
         lines.append(f"It is a Hugging Face folder, not a {destination.suffix} file.")
     if tokenizer is None:

@@ -1,0 +1,72 @@
+"""A model for llama.cpp and Ollama: a GGUF file, with a Modelfile beside it."""
+
+import os
+import re
+from itertools import chain, count
+from pathlib import Path
+
+from llmhip._base.errors import UserError
+from llmhip._base.files import publish, staging
+from llmhip._base.terminal import as_utf8, as_word
+from llmhip._formats.model import Model
+from llmhip._formats.tokenizer import Tokenizer
+from llmhip._models import gguf_model
+from llmhip._models.chat_template import EXCHANGE, Refused, template_of
+from llmhip._models.gguf_file import write_gguf
+from llmhip._models.gguf_tokenizer import vocabulary_for
+from llmhip._models.modelfile import go_template_for, modelfile_text
+
+
+def export_gguf(
+    path: Path, model: Model, tokenizer: Tokenizer | None, precision: str, origin: str
+) -> list[str]:
+    """Returns lines for the user: what to know, and how to run it."""
+    if not (name := as_utf8(path.name)).isprintable():
+        raise UserError(f"{path}: has a character that a Modelfile cannot hold. Choose another name.")
+    if tokenizer is None:
+        raise UserError(
+            f"{origin}: came with no tokenizer, and a GGUF file needs one. Put the model's own beside it."
+        )
+    architecture = gguf_model.architecture_for(model.config, origin)
+    model, lines = gguf_model.with_windows_that_run(model, architecture)
+    config, template = model.config, template_of(tokenizer)
+    try:
+        chat, turn_ends = (template.render(EXCHANGE), template.turn_ends) if template else (None, [])
+    except Refused:  # it may want a system turn, or tools
+        chat, turn_ends = None, []
+    vocabulary = vocabulary_for(tokenizer, config, origin, chat, turn_ends)
+    settings = {
+        **{f"{architecture}.{key}": x for key, x in gguf_model.settings_for(config, architecture).items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.settings.items()},
+        **({"tokenizer.chat_template": template.source} if template else {}),
+    }
+    lines += vocabulary.caveats
+    go_template = go_template_for(template, vocabulary.opening)
+    if go_template is None:
+        lines.append("The chat template is too irregular for a Modelfile, so Ollama must use the Jinja one.")
+    recipe = modelfile_text(name, go_template, vocabulary.stops).encode()
+
+    with staging(path.parent) as scratch:
+        weights = list(gguf_model.weights_for(model, architecture))
+        lines += write_gguf(scratch / path.name, architecture, settings, weights, precision, origin)
+        modelfile = _place_for(recipe, path)
+        (scratch / modelfile.name).write_bytes(recipe)
+        publish(scratch)
+    return [*lines, *_commands(path, modelfile, is_chat=template is not None)]
+
+
+def _place_for(recipe: bytes, model: Path) -> Path:
+    """The first name that is free, or that holds just this already."""
+    stems = chain(["", f"{model.stem}."], (f"{model.stem}.{number}." for number in count(2)))
+    places = (model.with_name(f"{stem}Modelfile") for stem in stems)
+    return next(p for p in places if not os.path.lexists(p) or (p.is_file() and p.read_bytes() == recipe))
+
+
+def _commands(model: Path, modelfile: Path, *, is_chat: bool) -> list[str]:
+    name = "-".join(re.findall(r"[a-z0-9][a-z0-9_.]*", model.stem.lower()))[:80] or "model"  # as Ollama takes
+    run = f"llama-cli -m {as_word(model)}" if is_chat else f"llama-completion -m {as_word(model)} -p TEXT"
+    return [
+        f"{modelfile}: its Modelfile",
+        f"llama.cpp: {run}",
+        f"Ollama:    ollama create {name} -f {as_word(modelfile)} && ollama run {name}",
+    ]

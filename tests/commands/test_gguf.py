@@ -1,0 +1,247 @@
+"""GGUF files in real llama.cpp: its numbers against Transformers', and its greedy tokens against ours."""
+
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from llmhip._models import gguf_model
+from tests.support.families import family_model
+from tests.support.helpers import llmhip, train, transformers_model
+from tests.support.llama_cpp import llama_cpp
+
+PROMPT = "They'll say of the quick cat, 12 times\n"
+_PLAIN_ROPE = {"rope_type": "default", "rope_theta": 50.0}
+_LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
+_NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
+_WHOLE_BLOCKS = {"hidden_size": 96, "head_dim": 16, "intermediate_size": 64}
+_GEMMA3 = {"num_hidden_layers": 7, "layer_types": None}
+# Each family's settings in tests/support, less what llama.cpp lacks. Then the architecture that it gets.
+MODELS = {
+    "gpt2": ("gpt2", {}, "gpt2"),
+    "llama": ("llama", {}, "llama"),
+    "mistral": ("mistral", {"sliding_window": 62}, "llama"),
+    "qwen2": ("qwen2", _NO_WINDOW | {"head_dim": 16, "hidden_size": 96}, "qwen2"),
+    "qwen2 with narrow heads": ("qwen2", _NO_WINDOW, "llama"),
+    "qwen3": ("qwen3", {"rope_parameters": _PLAIN_ROPE}, "qwen3"),
+    "smollm3": ("smollm3", _NO_WINDOW | {"no_rope_layer_interval": 4, "num_hidden_layers": 5}, "smollm3"),
+    "gemma2": ("gemma2", {"rope_parameters": _LINEAR_ROPE}, "gemma2"),
+    "gemma2 as deep as 27B": ("gemma2", {"num_hidden_layers": 46, "head_dim": 4}, "gemma2"),
+    "gemma2 with no window": ("gemma2", {"layer_types": ["full_attention"] * 2}, "gemma2"),
+    "gemma3 with no full layer": ("gemma3_text", {"layer_types": None}, "gemma3"),
+    "gemma3": ("gemma3_text", _GEMMA3, "gemma3"),
+    "gemma3 with every other layer full": ("gemma3_text", {"tie_word_embeddings": False}, "gemma3"),
+    "gemma3 with no window": ("gemma3_text", {"layer_types": ["full_attention"] * 2}, "gemma3"),
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def server(require_tool):
+    return lambda path: llama_cpp(require_tool("llama-server"), path)
+
+
+def save(family, **settings):
+    """Returns the model and PROMPT's ids. All tokens are ASCII, as the server fails on half a character."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=64, special_tokens=["<s>", "</s>"], show_progress=False
+    )
+    tokenizer.train_from_iterator([PROMPT], trainer)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    settings["vocab_size"] = tokenizer.get_vocab_size() + 3
+    if family == "gpt2":
+        model = transformers_model(n_positions=64, **settings)
+        for module in model.modules():
+            if isinstance(module, torch.nn.LayerNorm):
+                module.weight.data += 1  # or one token is the likeliest after every text
+    else:
+        model = family_model(family, **settings)
+    model.get_output_embeddings().weight.data[1] = 0  # so that </s> is never the likeliest
+    model.save_pretrained("source")
+    tokenizer.save("source/tokenizer.json")
+    return model, tokenizer.encode(PROMPT).ids
+
+
+def field(path, key):
+    return gguf.GGUFReader(path).fields[key].contents()
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def error_of(llama, model, ids):
+    """Of the logits after `ids`, as a share of their spread."""
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).numpy()
+    return np.std(llama.log_probabilities(ids, len(expected)) - expected) / np.std(expected)
+
+
+# llama.cpp takes GELU from a table in fp16, whose step is 1e-3.
+CLOSE = 3e-3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_computes_the_same_model(name, server, make):
+    family, settings, architecture = MODELS[name]
+    model, ids = save(family, **settings)
+    llmhip("convert", "source", "model.gguf", "--precision", "fp32")
+    assert field("model.gguf", "general.architecture") == architecture
+
+    llmhip("convert", "source", "model.safetensors")
+    count = 60 - len(ids)  # past the windows, and the 32 positions that RoPE is scaled from
+    flags = ["-x", 0, "-m", 0, "-s", 1, "-g", count + 1, "-b", 1, "-t", 64, "--temperature", 0]
+    flags += ["-e", "model.safetensors", "--prompt-tokens", ",".join(map(str, ids))]
+    events = train(make("build/train_gpt2"), *flags, cwd=".")
+    ours = next(event["tokens"] for event in events if event["event"] == "sample")
+    with server("model.gguf") as llama:
+        assert llama.tokens(PROMPT) == ids
+        assert error_of(llama, model, (ids * 9)[:60]) < CLOSE
+        assert llama.greedy(PROMPT, count)["tokens"] == ours
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"),
+    [
+        ("llama", {"_PAIRS_NEIGHBOURS": ()}),
+        ("llama", {"_rope_divisors": lambda config: np.ones(config.head_size // 2, np.float32)}),
+        ("gemma2 as deep as 27B", {"_LAYERS_OF_27B": {}}),
+    ],
+    ids=["no permutation", "no scaling of RoPE", "the usual scale of scores"],
+)
+def test_a_planted_mistake_shows(name, mistake, server, monkeypatch):
+    model, ids = save(MODELS[name][0], **MODELS[name][1])
+    for attribute, value in mistake.items():
+        monkeypatch.setattr(gguf_model, attribute, value)
+    llmhip("convert", "source", "model.gguf", "--precision", "fp32")
+    with server("model.gguf") as llama:
+        assert error_of(llama, model, (ids * 9)[:60]) > 10 * CLOSE
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("precision", ["q8_0", "q4_0"])
+def test_quantizing_gives_llama_quantizes_very_bytes(family, precision, require_tool):
+    save(family, **{"n_embd": 96} if family == "gpt2" else _WHOLE_BLOCKS)
+    llmhip("convert", "source", "whole.gguf", "--precision", "fp32")
+    llmhip("convert", "source", "ours.gguf", "--precision", precision)
+    command = [require_tool("llama-quantize"), "--output-tensor-type", "q8_0", "whole.gguf", "theirs.gguf"]
+    subprocess.run([*command, precision, "1"], check=True, capture_output=True)
+    ours, theirs = (
+        {each.name: (each.tensor_type, each.data.tobytes()) for each in gguf.GGUFReader(path).tensors}
+        for path in ("ours.gguf", "theirs.gguf")
+    )
+    assert ours == theirs
+    assert field("ours.gguf", "general.file_type") == field("theirs.gguf", "general.file_type")
+
+
+# Each limit is a few times what one rounding of the weights costs: 2^-11, 2^-8, 1/127 and 1/8 of their size.
+@pytest.mark.parametrize(
+    ("precision", "stored", "limit"),
+    [(None, "F16", 3e-3), ("bf16", "BF16", 2e-2), ("q8_0", "Q8_0", 4e-2), ("q4_0", "Q4_0", 0.4)],
+)
+def test_narrower_files_stay_close(precision, stored, limit, server):
+    model, ids = save("llama", **_WHOLE_BLOCKS | {"intermediate_size": 75})
+    said = llmhip("convert", "source", "model.gguf", *(["--precision", precision] if precision else []))
+    types, is_quantized = types_in("model.gguf"), stored.startswith("Q")
+    assert types["blk.0.attn_q.weight"] == stored
+    assert types["blk.0.ffn_down.weight"] == ("F16" if is_quantized else stored)
+    assert ("2 matrices are in fp16" in said) == is_quantized
+    with server("model.gguf") as llama:
+        assert error_of(llama, model, ids) < limit
+
+
+def test_a_real_chat_model_answers_as_in_transformers_and_stops(server):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Hello."},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = inputs["input_ids"][0].tolist()
+    reply = model.generate(**inputs, max_new_tokens=40, do_sample=False)[0, len(ids) :]
+
+    said = llmhip("convert", name, "smol.gguf")
+    assert said.splitlines()[1:] == [
+        "Modelfile: its Modelfile",
+        "llama.cpp: llama-cli -m smol.gguf",
+        "Ollama:    ollama create smol -f Modelfile && ollama run smol",
+    ]
+    with server("smol.gguf") as llama:
+        assert llama.chat_tokens(messages) == ids
+        assert llama.chat(messages, 40) == (tokenizer.decode(reply, skip_special_tokens=True), "stop")
+    Path("smol.gguf").unlink()  # which pytest would keep
+
+
+def test_a_window_that_llama_cpp_lacks_becomes_the_context():
+    save("mistral")
+    assert "the file's context is the window: 5 tokens, not 64" in llmhip("convert", "source", "model.gguf")
+    assert field("model.gguf", "llama.context_length") == 5
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "named"),
+    [
+        ("smollm3", {}, "rotated=10"),
+        ("llama", {"hidden_act": "gelu_new"}, "activation=gelu"),
+        ("qwen3", {"attention_bias": True}, "qk_norm=1"),
+        ("gemma2", {"tie_word_embeddings": False}, "tied=0"),
+        ("gemma2", {"final_logit_softcapping": None}, "logit_cap=0"),
+        ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "windowed=01"),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(family, settings, named):
+    save(family, **settings)
+    assert f"cannot have {named}" in llmhip("convert", "source", "out/model.gguf", status=1)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "q8_0", "q4_0"])
+def test_a_weight_that_would_overflow_is_refused_and_leaves_nothing(precision):
+    model, _ = save("llama")
+    model.lm_head.weight.data[-1, -1] = 7e4
+    model.save_pretrained("source")
+    said = llmhip("convert", "source", "out/model.gguf", "--precision", precision, status=1)
+    assert "output.weight reaches 7e+04" in said
+    assert not Path("out").exists()
+    llmhip("convert", "source", "out/model.gguf", "--precision", "bf16")
+
+
+def test_nothing_is_replaced():
+    save("llama")
+    assert "Modelfile: its" in llmhip("convert", "source", "a.gguf")
+    Path("c.Modelfile").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().glob("*") if path.is_file()}
+    assert "-f Modelfile " in llmhip("convert", "source", "a.gguf")
+    assert "already exists" in llmhip("convert", "source", "a.gguf", "--precision", "q8_0", status=1)
+    assert "-f b.Modelfile " in llmhip("convert", "source", "b.GGUF")
+    assert "-f c.2.Modelfile " in llmhip("convert", "source", "c.gguf")
+    assert Path("c.2.Modelfile").read_text().startswith("FROM ./c.gguf\n")
+    assert before == {path: path.read_bytes() for path in before}
+    assert len(list(Path().iterdir())) == len(before) + 5
+
+
+def test_what_cannot_be_a_gguf_file_is_refused():
+    save("llama")
+    assert "only a GGUF file can be in q4_0" in llmhip(
+        "convert", "source", "x", "--precision", "q4_0", status=2
+    )
+    assert "Modelfile cannot hold" in llmhip("convert", "source", "a\nSYSTEM b.gguf", status=1)
+    Path("older.gguf").mkdir()
+    assert "is a folder" in llmhip("convert", "source", "older.gguf", status=1)
+    Path("source/tokenizer.json").unlink()
+    assert "no tokenizer" in llmhip("convert", "source", "model.gguf", status=1)
+    assert sorted(path.name for path in Path().iterdir()) == ["older.gguf", "source"]
