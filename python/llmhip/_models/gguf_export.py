@@ -16,6 +16,9 @@ from llmhip._models.gguf_file import write_gguf
 from llmhip._models.gguf_tokenizer import vocabulary_for
 from llmhip._models.modelfile import go_template_for, modelfile_text
 
+# For these, Ollama has an engine of its own, which ignores how the file says to split text.
+_OLLAMAS_SPLITTERS = {"qwen3": "qwen2", "gemma3": "default"}
+
 
 def export_gguf(
     path: Path, model: Model, tokenizer: Tokenizer | None, precision: str, origin: str
@@ -41,6 +44,8 @@ def export_gguf(
         **({"tokenizer.chat_template": template.source} if template else {}),
     }
     lines += vocabulary.caveats
+    if _OLLAMAS_SPLITTERS.get(architecture) not in (None, vocabulary.settings["pre"]):
+        lines.append(f"Its tokenizer is not of {architecture}'s usual kind, which Ollama may assume.")
     go_template = go_template_for(template, vocabulary.opening)
     if go_template is None:
         lines.append("The chat template is too irregular for a Modelfile, so Ollama must use the Jinja one.")
