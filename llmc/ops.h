@@ -26,7 +26,18 @@ enum {
     MAX_HEAD_SIZE = 256,
     ATTENTION_PADDING = 128, // per-query statistics have T rounded up to this: Tp
     NO_TARGET = -1,          // a row that is not scored
+    NF4_BLOCK = 64,
+    MOMENT_BLOCK = 256,
 };
+
+// A weight that comes with `scales` is in NF4: two codes to a byte, the first in its high half. Its element
+// i, counted through all its rows, is NF4_LEVELS[code i] * scales[i / NF4_BLOCK], rounded to the precision.
+// clang-format off
+#define NF4_LEVELS {                                                                                 \
+    -1.0f, -0.696192801f, -0.525073051f, -0.394917488f, -0.284441382f, -0.18477343f, -0.0910500363f, \
+    0.0f, 0.0795802996f, 0.160930201f, 0.246112302f, 0.337915242f, 0.440709829f, 0.562617004f,       \
+    0.722956836f, 1.0f}
+// clang-format on
 
 // out[n] = scale * wte[tokens[n]] + wpe[positions[n]]
 typedef struct {
@@ -65,8 +76,8 @@ typedef struct {
 
 typedef struct {
     void *dinp;             // (N, C)
-    float *dweight;         // (C)
-    float *dbias;           // (C) or NULL
+    float *dweight;         // (C) or NULL
+    float *dbias;           // (C) or NULL; never without dweight
     const void *dresidual;  // (N, C) added to dinp, and may be dinp; or NULL
     const void *dout, *inp; // (N, C)
     const void *weight;     // (C)
@@ -77,31 +88,36 @@ typedef struct {
     bool accumulate;
 } LayerNormBackward;
 
-// out = inp @ weight^T + bias + residual. Then activated = f(out), or with a gate, f(gate) * out.
+// out = inp @ weight^T + low @ up^T + bias + residual. Then activated = f(out), or with a gate, f(gate) *
+// out.
 typedef struct {
     void *out;            // (N, OC)
     void *activated;      // (N, OC) or NULL
     const void *inp;      // (N, C)
     const void *weight;   // (OC, C)
+    const float *scales;  // of the weight; or NULL
+    const void *low, *up; // (N, R) and (OC, R), unless R is 0
     const void *bias;     // (OC) or NULL
     const void *residual; // (N, OC) or NULL
     const void *gate;     // (N, OC) or NULL
-    int N, C, OC;
+    int N, C, OC, R;
     int activation; // f, an Activation
 } LinearForward;
 
-// dinp = dout @ weight + addend. Where the layer's input was f(pre) or f(gate) * pre, this goes on to the
-// gradients of pre and of the gate, and can restore that input on the way for the weight gradient.
+// dinp = dout @ weight + dlow @ down + addend. Where the layer's input was f(pre) or f(gate) * pre, this goes
+// on to the gradients of pre and of the gate, and can restore that input on the way for the weight gradient.
 typedef struct {
-    void *dinp;         // (N, C)
-    void *dgate;        // (N, C), if there is a gate
-    void *activated;    // (N, C) set to the same bits as in linear_forward; or NULL
-    const void *dout;   // (N, OC)
-    const void *weight; // (OC, C)
-    const void *addend; // (N, C), which may be dinp; or NULL. Never with `pre`.
-    const void *pre;    // (N, C) or NULL
-    const void *gate;   // (N, C) or NULL
-    int N, C, OC;
+    void *dinp;              // (N, C)
+    void *dgate;             // (N, C), if there is a gate, which it may be
+    void *activated;         // (N, C) set to the same bits as in linear_forward; or NULL
+    const void *dout;        // (N, OC)
+    const void *weight;      // (OC, C)
+    const float *scales;     // of the weight; or NULL
+    const void *dlow, *down; // (N, R) and (R, C), unless R is 0
+    const void *addend;      // (N, C), which may be dinp; or NULL. Never with `pre`.
+    const void *pre;         // (N, C) or NULL
+    const void *gate;        // (N, C) or NULL
+    int N, C, OC, R;
     int activation;
 } LinearBackwardInput;
 
@@ -114,6 +130,33 @@ typedef struct {
     int N, C, OC;
     bool accumulate;
 } LinearBackwardWeight;
+
+// A LoRA adapter adds scale * inp @ down^T @ up^T to a layer. Its wide halves ride in the layer's own
+// products, and these two are its thin ones. R is a multiple of 8.
+//
+// low = scale * inp @ down^T
+typedef struct {
+    void *low;        // (N, R)
+    const void *inp;  // (N, C)
+    const void *down; // (R, C)
+    int N, C, R;
+    float scale;
+} AdapterForward;
+
+// dlow = scale * dout @ up, and dup = dout^T @ low in up to three blocks along its diagonal, and 0 elsewhere.
+// The blocks are `rank` columns wide, and begin at rows 0, `second` and `third`, which may be OC. So queries,
+// keys and values each have an adapter of their own, at the cost of one.
+typedef struct {
+    void *dlow;       // (N, R)
+    float *dup;       // (OC, R)
+    const void *dout; // (N, OC)
+    const void *low;  // (N, R)
+    const void *up;   // (OC, R)
+    int N, OC, R;
+    int rank, second, third;
+    float scale;
+    bool accumulate;
+} AdapterBackward;
 
 // In place, each head of the queries and keys goes through an RMSNorm if there are weights, and is then
 // turned if there is a table: channel i with channel i + D / 2, by the angle for i at the row's position. D
@@ -130,8 +173,8 @@ typedef struct {
 
 typedef struct {
     void *dqkv;                      // (N, W) in place
-    float *dq_weight, *dk_weight;    // (D), if there are weights
-    const void *raw;                 // likewise
+    float *dq_weight, *dk_weight;    // (D), or both NULL
+    const void *raw;                 // if there are weights
     const void *q_weight, *k_weight; // (D), or both NULL
     const float *table;              // or NULL
     const int32_t *positions;        // (N)
@@ -197,6 +240,40 @@ typedef struct {
     float learning_rate, beta1, beta2, correction1, correction2, epsilon, weight_decay, max_norm;
 } AdamW;
 
+// Moments in 8 bits. A scale is the largest magnitude in its block, or 0 if that is below LEAST_MOMENT_SCALE.
+// The codes are spaced alike for m and for the root of v, so that their ratio keeps its size.
+typedef struct {
+    int8_t m[MOMENT_BLOCK];
+    uint8_t v[MOMENT_BLOCK];
+    float m_scale, v_scale;
+} MomentBlock;
+#define LEAST_MOMENT_SCALE 1e-24f
+
+static inline float first_moment_at(const MomentBlock *block, int i) {
+    float root = (float)block->m[i] / 127;
+    return block->m_scale * (root * __builtin_fabsf(root));
+}
+
+static inline float second_moment_at(const MomentBlock *block, int i) {
+    float root = (float)block->v[i] / 255;
+    return block->v_scale * (root * root * (root * root));
+}
+
+// AdamW on such moments. The update uses the new ones before they are rounded. Their codes' magnitudes are
+// rounded down after adding (byte + 0.5) / 256, since to the nearest, a small one would never decay. Element
+// i takes the top byte of this for m, and the next for v:
+//   x = (dice + i) * 0x9e3779b1,  x = (x ^ x >> 15) * 0x85ebca77, in 32 bits
+// Unless v_scale is 0, v's code is at least 1, so that nothing is divided by epsilon alone. Codes past
+// `count` have no meaning.
+typedef struct {
+    void *params; // as for AdamW
+    float *master;
+    MomentBlock *moments; // aligned to 8 bytes
+    const float *grads, *norm;
+    size_t count, dice;
+    float learning_rate, beta1, beta2, correction1, correction2, epsilon, weight_decay, max_norm;
+} AdamW8;
+
 // Muon's Nesterov momentum. With g clipped as for AdamW:
 //   m = beta m + (1 - beta) g,  and then grads = beta m + (1 - beta) g
 // Changes nothing if *norm is not finite.
@@ -237,6 +314,8 @@ typedef struct {
     X(linear_forward, LinearForward)                \
     X(linear_backward_input, LinearBackwardInput)   \
     X(linear_backward_weight, LinearBackwardWeight) \
+    X(adapter_forward, AdapterForward)              \
+    X(adapter_backward, AdapterBackward)            \
     X(rotary_forward, RotaryForward)                \
     X(rotary_backward, RotaryBackward)              \
     X(attention_forward, AttentionForward)          \
@@ -244,6 +323,7 @@ typedef struct {
     X(cross_entropy, CrossEntropy)                  \
     X(global_norm, GlobalNorm)                      \
     X(adamw, AdamW)                                 \
+    X(adamw8, AdamW8)                               \
     X(momentum, Momentum)                           \
     X(rescale, Rescale)                             \
     X(descend, Descend)

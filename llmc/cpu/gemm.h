@@ -7,19 +7,22 @@
 // Threads share nothing, and an element is summed in the same order however the work is cut.
 #pragma once
 
+#include "nf4.h"
 #include "pool.h"
 #include "prefetcher.h"
 #include "tile.h"
 
 // out = a @ b + bias + addend. The fields from bias on may be NULL.
-typedef struct {
+typedef struct Gemm {
     float *out; // (M, N)
     Matrix a;   // (M, K)
     Matrix b;   // (K, N)
     Index M, N, K;
-    const float *bias;   // (N)
-    const float *addend; // (M, N), and may be out
-    float *row_sums;     // (M) of a, which must be stored by columns; added to if there is an addend
+    const float *bias;       // (N)
+    const float *addend;     // (M, N), and may be out
+    float *row_sums;         // (M) of a, which must be stored by columns; added to if there is an addend
+    const Nf4 *coded;        // holds b, which then gives only the strides
+    const struct Gemm *then; // a shallow product that adds to each block of out while that is in the cache
 } Gemm;
 
 enum {
@@ -36,6 +39,7 @@ _Static_assert(CACHED_ROWS % TILE_ROWS == 0 && TALL_COLUMNS % TILE_COLUMNS == 0,
 typedef struct {
     float panels[BLOCK_DEPTH * TALL_COLUMNS]; // (panels, depth, TILE_COLUMNS)
     float block[BLOCK_DEPTH * CACHED_ROWS];   // (tiles, depth, TILE_ROWS)
+    float decoded[BLOCK_DEPTH * TILE_COLUMNS];
 } GemmScratch;
 _Static_assert(sizeof(GemmScratch) <= THREAD_SCRATCH_BYTES, "a thread's scratch is too small");
 
@@ -142,6 +146,20 @@ static Index even_part(Index size, Index most, Index unit) {
     return round_up(ceil_div(size, ceil_div(size, most)), unit);
 }
 
+// The rows by columns of b from (k, j). If it is coded, they are decoded into `scratch`.
+static Matrix part_of_b(const Gemm *g, Index k, Index j, Index rows, Index columns, float *scratch) {
+    if (!g->coded) return from(g->b, k, j);
+    Index first = k * g->b.row_stride + j * g->b.column_stride;
+    if (g->b.column_stride == 1) {
+        for (Index i = 0; i < rows; i++)
+            decode_nf4(scratch + i * columns, g->coded, first + i * g->b.row_stride, columns);
+        return by_rows(scratch, columns);
+    }
+    for (Index i = 0; i < columns; i++)
+        decode_nf4(scratch + i * rows, g->coded, first + i * g->b.column_stride, rows);
+    return by_columns(scratch, rows);
+}
+
 // Columns [begin, end) of a block of rows.
 static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Index end) {
     GemmScratch *s = thread_scratch();
@@ -151,13 +169,15 @@ static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Inde
         for (Index j = begin; j < end; j += width) {
             Piece p = {i, j, k, rows, min(end - j, width), min(g->K - k, depth)};
             Index next_j = j + p.columns < end ? j + p.columns : begin, next_k = next_j > j ? k : k + depth;
-            Prefetcher next =
-                prefetcher(g->b, next_k, next_j, min(g->K - next_k, depth), min(end - next_j, width));
+            Index next_depth = g->coded ? 0 : min(g->K - next_k, depth);
+            Prefetcher next = prefetcher(g->b, next_k, next_j, next_depth, min(end - next_j, width));
             Gemm epilogue = epilogue_of(g, p);
 
-            for (Index at = 0; at < p.columns; at += TILE_COLUMNS)
-                pack(s->panels + at * p.depth, TILE_COLUMNS, from(g->b, k, j + at), p.depth,
-                     min(p.columns - at, TILE_COLUMNS));
+            for (Index at = 0; at < p.columns; at += TILE_COLUMNS) {
+                Index columns = min(p.columns - at, TILE_COLUMNS);
+                pack(s->panels + at * p.depth, TILE_COLUMNS,
+                     part_of_b(g, k, j + at, p.depth, columns, s->decoded), p.depth, columns);
+            }
             if (is_packed(g->a)) {
                 if (j == begin) pack_block(g, p, s->block);
                 multiply_tiles(&epilogue, p, s->block, s->panels, next);
@@ -180,8 +200,9 @@ static void multiply_items(const void *context, int begin, int end) {
     for (Index item = begin, count; item < end; item += count) {
         Index i = item / grid->across * grid->rows, place = item % grid->across;
         count = min(end - item, grid->across - place);
-        multiply_block(g, i, min(g->M - i, grid->rows), place * grid->columns,
-                       min((place + count) * grid->columns, g->N));
+        for (const Gemm *term = g; term; term = term->then)
+            multiply_block(term, i, min(g->M - i, grid->rows), place * grid->columns,
+                           min((place + count) * grid->columns, g->N));
     }
 }
 

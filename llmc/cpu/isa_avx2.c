@@ -13,5 +13,10 @@ static inline void interleave(Vec a, Vec b, Vec out[2]) {
     out[1] = _mm256_permute2f128_ps(low, high, 0x31);
 }
 
+#define LOOK_UP(table, indices)                                                                              \
+    _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)(indices)),                   \
+                     _mm256_permutevar8x32_ps(_mm256_loadu_ps((table) + 8), (__m256i)(indices)),             \
+                     (__m256)((indices) << 28))
+
 #define USE_KERNELS use_avx2_kernels
 #include "kernels.h"

@@ -13,5 +13,7 @@ static inline void interleave(Vec a, Vec b, Vec out[2]) {
     out[1] = _mm512_permutex2var_ps(a, _mm512_add_epi32(low, _mm512_set1_epi32(8)), b);
 }
 
+#define LOOK_UP(table, indices) _mm512_permutexvar_ps((__m512i)(indices), _mm512_loadu_ps(table))
+
 #define USE_KERNELS use_avx512_kernels
 #include "kernels.h"

@@ -4,9 +4,12 @@
 //   maximum(a, b)             which is NaN where b is
 //   square_root(x)
 //   interleave(a, b, out)     a[0], b[0], a[1], b[1] and so on, in two vectors
+//   LOOK_UP(table, indices)   in a table of 16 floats, if it has instructions for that
 //   USE_KERNELS               the name of its function in isa.h
 #pragma once
 
+#include "adamw8.h"
+#include "adapter.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
 #include "cross_entropy.h"

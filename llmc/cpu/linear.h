@@ -29,7 +29,34 @@ static void multiply_few_rows(const void *context, int begin, int end) {
     }
 }
 
+// The same for weights in NF4, of which there are so few bytes that decoding them takes the time.
+static void multiply_few_rows_by_codes(const void *context, int begin, int end) {
+    const Gemm *g = context;
+    float *row = thread_scratch();
+    for (Index j = begin; j < end; j++) {
+        decode_nf4(row, g->coded, j * g->K, g->K);
+        for (Index i = 0, at = j; i < g->M; i++, at += g->N)
+            g->out[at] = dot(g->a.data + i * g->K, row, g->K) + (g->bias ? g->bias[j] : 0) +
+                         (g->addend ? g->addend[at] : 0);
+    }
+}
+
+// For a b that is stored by columns.
+static void multiply_by_weights(const Gemm *g) {
+    if (g->M > FEW_ROWS) {
+        gemm(g);
+        return;
+    }
+    for (; g; g = g->then)
+        if (g->coded)
+            parallel_for((int)g->N, multiply_few_rows_by_codes, g);
+        else
+            parallel_for((int)ceil_div(g->N, WEIGHT_STREAMS), multiply_few_rows, g);
+}
+
 static void linear_forward(const LinearForward *op) {
+    Gemm adapter = {op->out, by_rows(op->low, op->R), by_columns(op->up, op->R), op->N, op->OC,
+                    op->R,   .addend = op->out};
     Gemm g = {
         .out = op->out,
         .a = by_rows(op->inp, op->C),
@@ -39,11 +66,10 @@ static void linear_forward(const LinearForward *op) {
         .K = op->C,
         .bias = op->bias,
         .addend = op->residual,
+        .coded = op->scales ? &(Nf4){op->weight, op->scales} : NULL,
+        .then = op->R ? &adapter : NULL,
     };
-    if (op->N <= FEW_ROWS)
-        parallel_for((int)ceil_div(op->OC, WEIGHT_STREAMS), multiply_few_rows, &g);
-    else
-        gemm(&g);
+    multiply_by_weights(&g);
     if (!op->activated) return;
     activate(&(Activate){
         .f = curve_of(op->activation),
@@ -55,6 +81,8 @@ static void linear_forward(const LinearForward *op) {
 }
 
 static void linear_backward_input(const LinearBackwardInput *op) {
+    Gemm adapter = {op->dinp, by_rows(op->dlow, op->R), by_rows(op->down, op->C), op->N, op->C,
+                    op->R,    .addend = op->dinp};
     gemm(&(Gemm){
         .out = op->dinp,
         .a = by_rows(op->dout, op->OC),
@@ -63,6 +91,8 @@ static void linear_backward_input(const LinearBackwardInput *op) {
         .N = op->C,
         .K = op->OC,
         .addend = op->addend,
+        .coded = op->scales ? &(Nf4){op->weight, op->scales} : NULL,
+        .then = op->R ? &adapter : NULL,
     });
     if (!op->pre) return;
     activate(&(Activate){

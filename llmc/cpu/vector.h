@@ -90,6 +90,17 @@ INLINE float max_lane(Vec x) {
     return x[0];
 }
 
+// In a table of 16.
+INLINE Vec look_up(const float *table, Bits indices) {
+#ifdef LOOK_UP
+    return LOOK_UP(table, indices);
+#else
+    Vec found = {0};
+    UNROLL for (int i = 0; i < LANES; i++) found[i] = table[indices[i]];
+    return found;
+#endif
+}
+
 // A perfect shuffle rotates the bits of an element's index by one. log2(LANES) of them swap row and column.
 INLINE void transpose(Vec rows[LANES]) {
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {

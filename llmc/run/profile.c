@@ -59,6 +59,20 @@ static Work product(int N, int C, int OC, int narrow, int wide, double weight_re
                   {N, C, OC}};
 }
 
+static const double NF4_FLOATS = 1.0 / 8 + 1.0 / NF4_BLOCK; // that take as much memory as one such weight
+
+static Work with_adapter(Work work, int N, int R, int width) {
+    work.flops += 2.0 * N * R * width;
+    work.reals += (double)R * (N + width);
+    return work;
+}
+
+// Two products of the same tensors.
+static Work twice(Work work) {
+    work.flops *= 2;
+    return work;
+}
+
 // Each product has a term for every key that a query sees, were each sequence one document. Each of `passes`
 // moves a qkv and an out, or their gradients.
 static Work attention(int B, int T, int NH, int NKV, int D, int window, int products, int passes) {
@@ -85,11 +99,18 @@ TIMED(embedding_backward, EmbeddingBackward, streaming((double)op->N * op->C, 1,
 TIMED(layernorm_forward, LayerNormForward, streaming((double)op->N * op->C, 2 + !!op->residual, 0))
 TIMED(layernorm_backward, LayerNormBackward, streaming((double)op->N * op->C, 3 + !!op->dresidual, 0))
 TIMED(linear_forward, LinearForward,
-      product(op->N, op->C, op->OC, 1, 1 + !!op->activated + !!op->residual + !!op->gate, 1, 0))
+      with_adapter(product(op->N, op->C, op->OC, 1, 1 + !!op->activated + !!op->residual + !!op->gate,
+                           !op->scales, op->scales ? NF4_FLOATS : 0),
+                   op->N, op->R, op->OC))
 TIMED(linear_backward_input, LinearBackwardInput,
-      product(op->N, op->C, op->OC, 1 + !!op->activated + !!op->addend + !!op->pre + 2 * !!op->gate, 1, 1, 0))
+      with_adapter(product(op->N, op->C, op->OC,
+                           1 + !!op->activated + !!op->addend + !!op->pre + 2 * !!op->gate, 1, !op->scales,
+                           op->scales ? NF4_FLOATS : 0),
+                   op->N, op->R, op->C))
 TIMED(linear_backward_weight, LinearBackwardWeight,
       product(op->N, op->C, op->OC, 1, 1, 0, 1 + op->accumulate))
+TIMED(adapter_forward, AdapterForward, product(op->N, op->C, op->R, 1, 1, 1, 0))
+TIMED(adapter_backward, AdapterBackward, twice(product(op->N, op->R, op->OC, 2, 1, 1, 1 + op->accumulate)))
 TIMED(rotary_forward, RotaryForward,
       streaming((double)op->N *(op->NH + op->NKV) * op->D, 2 + !!op->q_weight, 0))
 TIMED(rotary_backward, RotaryBackward,
@@ -100,6 +121,7 @@ TIMED(attention_backward, AttentionBackward,
 TIMED(cross_entropy, CrossEntropy, streaming((double)op->N * op->Vp, 2, 0))
 TIMED(global_norm, GlobalNorm, streaming((double)op->count, 0, 1))
 TIMED(adamw, AdamW, streaming((double)op->count, separate_params(), 7))
+TIMED(adamw8, AdamW8, streaming((double)op->count, separate_params(), 4))
 TIMED(momentum, Momentum, streaming((double)op->count, 0, 4))
 TIMED(rescale, Rescale, streaming((double)op->rows * op->cols, 1 + !!op->inp, !op->inp))
 TIMED(descend, Descend, streaming((double)op->count, 1 + separate_params(), 2))
