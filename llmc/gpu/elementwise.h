@@ -7,15 +7,19 @@ namespace gpu {
 
 constexpr int ELEMENTWISE_THREADS = 256;
 
+template <bool ALIGNED>
+DEVICE Place<ALIGNED> place_in_array(size_t index, size_t count) {
+    Place<ALIGNED> place(0, 0, int(min<size_t>(count - index, RUN)));
+    place.offset = index;
+    return place;
+}
+
 // Calls body(place) for the thread's share of the Runs in an array of `count` elements.
 template <bool ALIGNED, class Body>
 DEVICE void for_each_place(size_t count, int blocks, Body body) {
     size_t first = (size_t(block_index()) * ELEMENTWISE_THREADS + thread_index()) * RUN;
-    for (size_t index = first; index < count; index += size_t(blocks) * ELEMENTWISE_THREADS * RUN) {
-        Place<ALIGNED> place(0, 0, int(min<size_t>(count - index, RUN)));
-        place.offset = index;
-        body(place);
-    }
+    for (size_t index = first; index < count; index += size_t(blocks) * ELEMENTWISE_THREADS * RUN)
+        body(place_in_array<ALIGNED>(index, count));
 }
 
 inline int elementwise_blocks(size_t count, int most) {

@@ -1,11 +1,12 @@
 // The one GEMM: out = A B^T, tiled through two LDS buffers,
 // with the next tiles in flight during the arithmetic.
 //
-// A Product names the element type (Real), says which operands are stored transposed, and has the epilogue:
-// finish(place, col, run) gets each Run of the result straight from the accumulators.
+// A Product names the element type (Real), says which operands are stored transposed and whether it can be
+// ADAPTED, and has the epilogue: finish(place, row, col, run) gets each Run straight from the accumulators.
 #pragma once
 
 #include "launch.h"
+#include "nf4.h"
 #include "tile.h"
 #include "tuner.h"
 
@@ -14,28 +15,45 @@ namespace gpu {
 struct Gemm {
     const void *a, *b; // (rows, depth) and (cols, depth), or their transposes
     int rows, cols, depth;
+    const float *scales = nullptr; // of b, if that is in NF4
+    // An adapter's term: two more operands, stored the same way round, that go on `rank` deep.
+    const void *more_a = nullptr, *more_b = nullptr;
+    int rank = 0;
     // Split-K: if `partials` is set, each block goes `slice` deep and leaves its sum there.
     int slice = 0, slices = 1;
     float *partials = nullptr;
 };
 
-// One operand's rows from `first` on, for a block.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK>
-struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED, BLOCK> {
-    const Real *next;
-    int stride, rows;
+// The form of a Product whose b is in NF4.
+template <class Product>
+struct Coded : Product {};
+template <class Product>
+constexpr bool IS_CODED = false;
+template <class Product>
+constexpr bool IS_CODED<Coded<Product>> = true;
 
-    DEVICE Operand(const void *matrix, int all_rows, int all_depth, int first, int k)
-        : stride(TRANSPOSED ? all_rows : all_depth), rows(all_rows - first) {
-        next = static_cast<const Real *>(matrix) +
-               (TRANSPOSED ? size_t(k) * stride + first : size_t(first) * stride + k);
+// One operand's rows from `first` on, for a block.
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK, bool CODED = false,
+          class Source = std::conditional_t<CODED, CodedWindow<Real>, Window<Real, ALIGNED>>>
+struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED, BLOCK, Source> {
+    Source next = {};
+
+    DEVICE Operand(const void *matrix, int all_rows, int all_depth, int first, int k,
+                   [[maybe_unused]] const float *scales = nullptr) {
+        if constexpr (CODED)
+            next.codes = static_cast<const uint8_t *>(matrix), next.scales = scales;
+        else
+            next.origin = static_cast<const Real *>(matrix);
+        next.stride = TRANSPOSED ? all_rows : all_depth;
+        (TRANSPOSED ? next.cols : next.rows) = all_rows - first;
+        next.advance(TRANSPOSED ? size_t(k) * next.stride + first : size_t(first) * next.stride + k);
     }
 
     template <Edge EDGE>
     DEVICE void fetch_next(int depth) {
-        this->template fetch<EDGE>(
-            Window<Real, ALIGNED>{next, stride, TRANSPOSED ? depth : rows, TRANSPOSED ? rows : depth});
-        next += TRANSPOSED ? size_t(depth) * stride : depth;
+        (TRANSPOSED ? next.rows : next.cols) = depth;
+        this->template fetch<EDGE>(next);
+        next.advance(TRANSPOSED ? size_t(depth) * next.stride : depth);
     }
 };
 
@@ -55,10 +73,13 @@ DEVICE Assignment assign(unsigned slices, unsigned tile_rows, unsigned tile_cols
     return {block / tiles, first + within % height, within / height};
 }
 
-// In bf16 a wave takes at least 64 x 64 of the tile,
-// or loading its fragments would outweigh multiplying them.
-template <class Real, int ROWS, int COLS>
+constexpr int SMALL_TILE = 64; // each way: for thin products, and for all that are not aligned
+
+// In bf16 a wave takes at least 64 x 64 of a larger tile, or loading its fragments would outweigh multiplying
+// them. A small tile has too few Packs for all THREADS.
+template <class Real, int ROWS, int COLS, bool ALIGNED>
 constexpr int tile_threads(int wave_size) {
+    if (ALIGNED && ROWS == SMALL_TILE) return THREADS / 2;
     if (std::is_same_v<Real, bf16> && ROWS == 128) return 4 * wave_size;
     return COLS == 256 ? 2 * THREADS : THREADS;
 }
@@ -68,12 +89,13 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Real = typename Product::Real;
     using Core = CoreFor<Real>;
     constexpr int DEPTH = 64 / sizeof(typename Core::Stored);
-    constexpr int BLOCK = tile_threads<Real, ROWS, COLS>(WAVE);
+    constexpr int BLOCK = tile_threads<Real, ROWS, COLS, ALIGNED>(WAVE);
     constexpr int WAVE_COLS = min(COLS / 2, 64), WAVES_ACROSS = COLS / WAVE_COLS;
     constexpr int WAVE_ROWS = ROWS / (BLOCK / WAVE / WAVES_ACROSS);
     constexpr int M = WAVE_ROWS / Core::ROWS, N = WAVE_COLS / Core::COLS;
     using A = Operand<Real, ROWS, DEPTH, Product::A_TRANSPOSED, ALIGNED, BLOCK>;
-    using B = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED, BLOCK>;
+    using B = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED, BLOCK, IS_CODED<Product>>;
+    using PlainB = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED, BLOCK>;
     struct Buffer {
         typename A::Target a;
         typename B::Target b;
@@ -85,7 +107,7 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     int first_row = own_tile.tile_row * ROWS, first_col = own_tile.tile_col * COLS;
     int wave_row = wave() / WAVES_ACROSS * WAVE_ROWS, wave_col = wave() % WAVES_ACROSS * WAVE_COLS;
     A a(gemm.a, gemm.rows, gemm.depth, first_row, first_k);
-    B b(gemm.b, gemm.cols, gemm.depth, first_col, first_k);
+    B b(gemm.b, gemm.cols, gemm.depth, first_col, first_k, gemm.scales);
 
     Run sums[N][M] = {};
     auto multiply_buffer = [&](const Buffer &buffer) INLINE {
@@ -96,6 +118,8 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
                 rows[m] = buffer.a.template fragment<typename Core::Fragment>(
                     own, {unsigned(m * Core::ROWS), unsigned(k)});
             multiply<Core>(sums, rows, buffer.b, wave_col, k);
+            // Two steps' fragments of this size fit the registers on paper, and then spill.
+            if constexpr (sizeof(typename Core::Fragment) > 16) schedule_fence();
         });
     };
     auto commit = [&](Buffer &buffer) INLINE {
@@ -122,8 +146,24 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
         step(buffers[0], buffers[1]);
         if (left > 1) step(buffers[1], buffers[0]);
     }
-    multiply_buffer(buffers[whole_tiles % 2]);
-    settle(sums);
+
+    // The last tile is still to be multiplied. An adapter's tiles follow it, in the last slice alone.
+    int rank = Product::ADAPTED && slice == gemm.slices - 1 ? gemm.rank : 0;
+#pragma unroll 1
+    for (int k = 0, current = whole_tiles % 2;; k += DEPTH, current ^= 1) {
+        multiply_buffer(buffers[current]);
+        settle(sums);
+        if (k >= rank) break;
+        A more_a(gemm.more_a, gemm.rows, rank, first_row, k);
+        PlainB more_b(gemm.more_b, gemm.cols, rank, first_col, k);
+        // Or their addresses would be worked out early, and take registers from the main loop.
+        more_a.thread = more_b.thread = anchored(thread_index());
+        more_a.template fetch_next<Edge::Zero>(min(rank - k, DEPTH));
+        more_b.template fetch_next<Edge::Zero>(min(rank - k, DEPTH));
+        more_a.commit(buffers[current ^ 1].a);
+        more_b.commit(buffers[current ^ 1].b);
+        barrier();
+    }
 
     UNROLLED(m, M)
         UNROLLED(n, N) {
@@ -134,7 +174,7 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
                 Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
                     .template store<float>(gemm.partials, sums[n][m]);
             else
-                product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sums[n][m]);
+                product.finish(Place<ALIGNED>(row, col, gemm.cols), row, col, sums[n][m]);
         }
 }
 
@@ -158,7 +198,7 @@ join_slices_kernel(Gemm gemm, Product product) {
     for (int slice = 0; slice < gemm.slices; slice++)
         sum += Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
                    .template load<float>(gemm.partials);
-    product.finish(Place<ALIGNED>(row, col, gemm.cols), col, sum);
+    product.finish(Place<ALIGNED>(row, col, gemm.cols), row, col, sum);
 }
 
 inline size_t count_tiles(const Gemm &gemm, int rows, int cols) {
@@ -180,27 +220,49 @@ inline void split_depth(Gemm &gemm) {
 template <int ROWS, int COLS, bool ALIGNED, class Product>
 void launch_tiles(const char *name, Gemm gemm, Product product) {
     launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices,
-           tile_threads<typename Product::Real, ROWS, COLS>(context.wave_size), gemm, product);
+           tile_threads<typename Product::Real, ROWS, COLS, ALIGNED>(context.wave_size), gemm, product);
 }
 
 template <bool ALIGNED, class Product>
-void launch_gemm(const char *name, Gemm gemm, Product product) {
-    split_depth(gemm);
+void launch_best_tiles(const char *name, Gemm gemm, Product product) {
     if constexpr (!ALIGNED) {
-        launch_tiles<64, 64, false>(name, gemm, product);
+        launch_tiles<SMALL_TILE, SMALL_TILE, false>(name, gemm, product);
     } else if constexpr (std::is_same_v<typename Product::Real, float>) {
         launch_tiles<128, 128, true>(name, gemm, product);
     } else {
-        TileChoice choice(name, gemm.rows, gemm.cols, gemm.depth);
+        TileChoice choice(name, IS_CODED<Product>, gemm.rows, gemm.cols, gemm.depth);
         switch (choice.tile) {
         case TILE_256X256: launch_tiles<256, 256, true>(name, gemm, product); break;
         case TILE_256X128: launch_tiles<256, 128, true>(name, gemm, product); break;
         default: launch_tiles<128, 128, true>(name, gemm, product);
         }
     }
+}
+
+template <bool ALIGNED, class Product>
+void join_slices(const char *name, Gemm gemm, Product product) {
     if (!gemm.partials) return;
     size_t runs = size_t(gemm.rows) * ceil_div(gemm.cols, RUN);
     launch(name, join_slices_kernel<Product, ALIGNED>, ceil_div(runs, THREADS), THREADS, gemm, product);
+}
+
+template <bool ALIGNED, class Product>
+void launch_gemm(const char *name, Gemm gemm, Product product) {
+    split_depth(gemm);
+    if (!gemm.scales)
+        launch_best_tiles<ALIGNED>(name, gemm, product);
+    else if constexpr (Product::ADAPTED)
+        launch_best_tiles<ALIGNED>(name, gemm, Coded<Product>{product});
+    join_slices<ALIGNED>(name, gemm, product);
+}
+
+// For a product with few rows or few columns. The same cut gives twice as many of these blocks, and so keeps
+// as many loads in flight.
+template <bool ALIGNED, class Product>
+void launch_thin_gemm(const char *name, Gemm gemm, Product product) {
+    split_depth(gemm);
+    launch_tiles<SMALL_TILE, SMALL_TILE, ALIGNED>(name, gemm, product);
+    join_slices<ALIGNED>(name, gemm, product);
 }
 
 } // namespace gpu

@@ -106,7 +106,8 @@ layernorm_forward_kernel(LayerNormForward op, int threads, int blocks) {
 }
 
 // With n the normalized input and g = dout * weight:  dinp = rstd * (g - mean(g) - n * mean(g * n))
-// RMSNorm lacks the mean(g). Each block leaves two rows in `partials`: its share of dweight and of dbias.
+// RMSNorm lacks the mean(g). Unless the norm is frozen, each block leaves two rows in `partials`: its share
+// of dweight and of dbias.
 template <class Real, bool HELD, bool ALIGNED>
 KERNEL(most_threads(ALIGNED))
 layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *partials) {
@@ -118,7 +119,7 @@ layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *
     Run dweight = {}, dbias = {};
     int partial = 2 * block_index();
     auto store_sums = [&](int col) INLINE {
-        own.at(partial, col).template store<float>(partials, dweight);
+        if (op.dweight) own.at(partial, col).template store<float>(partials, dweight);
         if (op.dbias) own.at(partial + 1, col).template store<float>(partials, dbias);
     };
     if (!HELD) own.each(store_sums);
@@ -145,7 +146,7 @@ layernorm_backward_kernel(LayerNormBackward op, int threads, int blocks, float *
             if (first + r >= op.N) break;
             if (!op.mean) sums[2 * r] = 0;
             own.each([&](int col) INLINE {
-                if (!HELD) {
+                if (!HELD && op.dweight) {
                     dweight = own.at(partial, col).template load<float>(partials);
                     if (op.dbias) dbias = own.at(partial + 1, col).template load<float>(partials);
                 }
@@ -197,7 +198,7 @@ void layernorm_backward(const LayerNormBackward *op) {
         launch("layernorm_backward", layernorm_backward_kernel<decltype(real), HELD, ALIGNED>, blocks,
                threads, *op, threads, blocks, context.workspace);
     });
-    sum_partials(op->dweight, context.workspace, blocks, op->C, 2 * op->C, op->accumulate);
+    if (op->dweight) sum_partials(op->dweight, context.workspace, blocks, op->C, 2 * op->C, op->accumulate);
     if (op->dbias)
         sum_partials(op->dbias, context.workspace + op->C, blocks, op->C, 2 * op->C, op->accumulate);
 }

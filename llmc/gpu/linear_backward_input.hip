@@ -1,4 +1,4 @@
-// A layer's second product: dout @ weight, with the way back through an activation and its gate fused.
+// A layer's second product: dout @ weight, with an adapter and the way back through a gated activation fused.
 #include "activation.h"
 #include "gemm.h"
 
@@ -7,11 +7,11 @@ namespace gpu {
 template <class Element>
 struct InputGradientProduct : LinearBackwardInput {
     using Real = Element;
-    static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = true;
+    static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = true, ADAPTED = true;
     Curve f;
 
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int, Run run) const {
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run) const {
         if (pre) {
             Run x = place.template load<Real>(gate ? gate : pre), dx = run;
             UNROLLED(i, RUN) {
@@ -35,11 +35,14 @@ struct InputGradientProduct : LinearBackwardInput {
 };
 
 void linear_backward_input(const LinearBackwardInput *op) {
-    bool aligned = is_aligned(op->OC, op->dout) && is_aligned(op->C, op->weight, op->dinp, op->dgate,
-                                                              op->activated, op->addend, op->pre, op->gate);
+    bool aligned =
+        is_aligned(op->OC, op->dout) && is_aligned(op->R, op->dlow, op->down) &&
+        is_aligned(op->C, op->weight, op->dinp, op->dgate, op->activated, op->addend, op->pre, op->gate);
     specialize(aligned, [&](auto real, auto ALIGNED) {
-        launch_gemm<ALIGNED>("linear_backward_input", {op->dout, op->weight, op->N, op->C, op->OC},
-                             InputGradientProduct<decltype(real)>{*op, curve_of(op->activation)});
+        launch_gemm<ALIGNED>(
+            "linear_backward_input",
+            {op->dout, op->weight, op->N, op->C, op->OC, op->scales, op->dlow, op->down, op->R},
+            InputGradientProduct<decltype(real)>{*op, curve_of(op->activation)});
     });
 }
 

@@ -6,10 +6,10 @@ namespace gpu {
 template <class Element>
 struct WeightGradientProduct : LinearBackwardWeight {
     using Real = Element;
-    static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true;
+    static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true, ADAPTED = false;
 
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int, Run run) const {
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run) const {
         if (accumulate) run += place.template load<float>(dweight);
         place.template store<float>(dweight, run);
     }
@@ -44,8 +44,10 @@ void linear_backward_weight(const LinearBackwardWeight *op) {
     bool aligned = is_aligned(op->OC, op->dout) && is_aligned(op->C, op->inp, op->dweight);
     specialize(aligned, [&](auto real, auto ALIGNED) {
         using Real = decltype(real);
-        launch_gemm<ALIGNED>("linear_backward_weight", {op->dout, op->inp, op->OC, op->C, op->N},
-                             WeightGradientProduct<Real>{*op});
+        using Product = WeightGradientProduct<Real>;
+        auto multiply =
+            op->OC <= SMALL_TILE ? launch_thin_gemm<ALIGNED, Product> : launch_gemm<ALIGNED, Product>;
+        multiply("linear_backward_weight", {op->dout, op->inp, op->OC, op->C, op->N}, Product{*op});
         if (!op->dbias) return;
         int most_strips = int(min<size_t>(context.workspace_floats / op->OC, 512));
         int strip_rows = max(128, ceil_div(op->N, most_strips)), strips = ceil_div(op->N, strip_rows);

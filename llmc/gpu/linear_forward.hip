@@ -1,4 +1,4 @@
-// A layer's first product: inp @ weight^T, with bias, residual, activation and gate fused.
+// A layer's first product: inp @ weight^T, with adapter, bias, residual, activation and gate fused.
 #include "activation.h"
 #include "gemm.h"
 
@@ -7,11 +7,11 @@ namespace gpu {
 template <class Element>
 struct ForwardProduct : LinearForward {
     using Real = Element;
-    static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false;
+    static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false, ADAPTED = true;
     Curve f;
 
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int col, Run run) const {
+    DEVICE void finish(Place<ALIGNED> place, int, int col, Run run) const {
         if (bias) run += Place<ALIGNED>(0, col, OC).template load<Real>(bias);
         if (residual) run += place.template load<Real>(residual);
         place.template store<Real>(out, run);
@@ -25,10 +25,11 @@ struct ForwardProduct : LinearForward {
 };
 
 void linear_forward(const LinearForward *op) {
-    bool aligned = is_aligned(op->C, op->inp, op->weight) &&
+    bool aligned = is_aligned(op->C, op->inp, op->weight) && is_aligned(op->R, op->low, op->up) &&
                    is_aligned(op->OC, op->out, op->activated, op->bias, op->residual, op->gate);
     specialize(aligned, [&](auto real, auto ALIGNED) {
-        launch_gemm<ALIGNED>("linear_forward", {op->inp, op->weight, op->N, op->OC, op->C},
+        launch_gemm<ALIGNED>("linear_forward",
+                             {op->inp, op->weight, op->N, op->OC, op->C, op->scales, op->low, op->up, op->R},
                              ForwardProduct<decltype(real)>{*op, curve_of(op->activation)});
     });
 }

@@ -118,7 +118,7 @@ DEVICE void sum_teams(float *out, const Team<ALIGNED> &team, const Share &share)
 }
 
 // With n the normalized head and g = its gradient * weight:  dinp = rstd * (g - n * mean(g * n))
-// If there are weights, each block leaves two rows in `partials`: its share of dq_weight and of dk_weight.
+// If the weights learn, each block leaves two rows in `partials`: its share of dq_weight and of dk_weight.
 template <class Real, bool ALIGNED>
 KERNEL(THREADS)
 rotary_backward_kernel(RotaryBackward op, int blocks, float *partials) {
@@ -150,7 +150,7 @@ rotary_backward_kernel(RotaryBackward op, int blocks, float *partials) {
             }
             team.template store<Real>(op.dqkv, at.in_qkv, at.exists, d);
         }
-        if (op.q_weight) sum_teams(partials + (2 * block_index() + keys) * op.D, team, dweight);
+        if (op.dq_weight) sum_teams(partials + (2 * block_index() + keys) * op.D, team, dweight);
     }
 }
 
@@ -177,7 +177,7 @@ void rotary_backward(const RotaryBackward *op) {
         launch("rotary_backward", rotary_backward_kernel<decltype(real), ALIGNED>, blocks, THREADS, *op,
                blocks, context.workspace);
     });
-    if (!op->q_weight) return;
+    if (!op->dq_weight) return;
     sum_partials(op->dq_weight, context.workspace, blocks, op->D, 2 * op->D, op->accumulate);
     sum_partials(op->dk_weight, context.workspace + op->D, blocks, op->D, 2 * op->D, op->accumulate);
 }

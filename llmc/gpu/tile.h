@@ -15,29 +15,50 @@ enum class Edge {
     Zero,
 };
 
+DEVICE uint32_t element_at(int row, int col, int stride) {
+    return (row & 0xffff) * (stride & 0xffffff) + col; // a 24-bit multiply is fast
+}
+
+// Left free, the offset is widened outside the loop, and the load loses its scalar base address.
+template <class T>
+DEVICE const T *displaced(const T *origin, uint32_t elements) {
+    uint32_t bytes = anchored(elements * uint32_t(sizeof(T)));
+    return reinterpret_cast<const T *>(reinterpret_cast<const char *>(origin) + bytes);
+}
+
+DEVICE uint32_t mask_if(bool condition) { return anchored(condition ? ~0u : 0); }
+
 // A corner of a row-major matrix in global memory. Offsets from it fit 32 bits, which saves registers.
 template <class Real, bool ALIGNED>
 struct Window {
+    template <int N>
+    using Loaded = Pack<Real, N>;
+
     const Real *origin;
     int stride, rows, cols;
 
     DEVICE Window from_col(int col) const { return {origin + col, stride, rows, cols - col}; }
+    DEVICE void advance(size_t elements) { origin += elements; }
+    DEVICE Real at(int row, int col) const { return origin[row * stride + col]; }
 
     template <Edge EDGE, int N>
     DEVICE Pack<Real, N> load(int row, int col) const {
         int near_row = min(row, rows - 1), near_col = min(col, cols - (ALIGNED ? N : 1));
-        uint32_t element = (near_row & 0xffff) * (stride & 0xffffff) + near_col; // a 24-bit multiply is fast
-        // Left free, this is widened outside the loop, and the load loses its scalar base address.
-        uint32_t bytes = anchored(element * uint32_t(sizeof(Real)));
-        auto from = reinterpret_cast<const Real *>(reinterpret_cast<const char *>(origin) + bytes);
+        const Real *from = displaced(origin, element_at(near_row, near_col, stride));
         Pack<Real, N> packed = load_pack<ALIGNED, N>(from, cols - near_col);
         if constexpr (EDGE == Edge::Zero) {
-            uint32_t keep = anchored(row < rows && col < cols ? ~0u : 0);
+            uint32_t keep = mask_if(row < rows && col < cols);
             UNROLLED(i, packed.WORDS) packed.words[i] &= keep;
         }
         return packed;
     }
 };
+
+// Only NF4 has anything to decode.
+template <class Real, int N>
+DEVICE Pack<Real, N> decoded(Pack<Real, N> packed) {
+    return packed;
+}
 
 struct Position {
     unsigned row, k;
@@ -76,7 +97,8 @@ struct Tile {
 // A tile on its way from global memory to LDS, held in the block's registers so that the load overlaps with
 // arithmetic. A TRANSPOSED one has k running down the rows of memory, and is turned as it is stored: LDS only
 // ever holds one layout, and no core needs a transposing load.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK = THREADS>
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK = THREADS,
+          class Source = Window<Real, ALIGNED>>
 struct Stage {
     using Stored = typename CoreFor<Real>::Stored;
     using Target = Tile<Stored, ROWS, DEPTH>;
@@ -87,7 +109,8 @@ struct Stage {
     static constexpr int WORDS = ROWS * DEPTH >= 2 * PER_WORD * CHUNK * BLOCK ? 2 : 1;
     static constexpr int LINES = TRANSPOSED ? WORDS * PER_WORD : 1;
     static constexpr int UNITS = ROWS * DEPTH / (CHUNK * LINES), PASSES = ceil_div(UNITS, BLOCK);
-    Pack<Real, CHUNK> held[PASSES][LINES];
+    typename Source::template Loaded<CHUNK> held[PASSES][LINES];
+    unsigned thread = thread_index();
 
     // Four neighbouring threads always read neighbouring chunks.
     DEVICE static Position position(unsigned unit) {
@@ -99,9 +122,9 @@ struct Stage {
     }
 
     template <Edge EDGE = Edge::Repeat>
-    DEVICE void fetch(Window<Real, true> source) {
+    DEVICE void fetch(Source source) {
         UNROLLED(pass, PASSES) {
-            Position own = position(thread_index()), step = position(pass * BLOCK);
+            Position own = position(thread), step = position(pass * BLOCK);
             int row = own.row + step.row, k = own.k + step.k;
             UNROLLED(line, LINES)
                 held[pass][line] =
@@ -111,14 +134,15 @@ struct Stage {
 
     DEVICE void commit(Target &tile) const {
         UNROLLED(pass, PASSES) {
-            if (UNITS % BLOCK && int(thread_index()) >= UNITS - pass * BLOCK) break;
-            Position own = position(thread_index()), step = position(pass * BLOCK);
+            if (UNITS % BLOCK && int(thread) >= UNITS - pass * BLOCK) break;
+            Position own = position(thread), step = position(pass * BLOCK);
+            Pack<Real, CHUNK> lines[LINES];
+            UNROLLED(line, LINES) lines[line] = decoded(held[pass][line]);
             if constexpr (TRANSPOSED) {
                 UNROLLED(i, CHUNK)
-                    memory_store(tile.bytes + Target::offset(own, {step.row + i, step.k}),
-                                 column(held[pass], i));
+                    memory_store(tile.bytes + Target::offset(own, {step.row + i, step.k}), column(lines, i));
             } else {
-                memory_store(tile.bytes + Target::offset(own, step), widen<Stored>(held[pass][0]));
+                memory_store(tile.bytes + Target::offset(own, step), widen<Stored>(lines[0]));
             }
         }
     }
@@ -139,14 +163,15 @@ struct Stage {
 };
 
 // Rows that are not aligned are copied an element at a time, with no overlap and with zeros past every edge.
-template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, int BLOCK>
-struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK> {
+template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, int BLOCK, class Source>
+struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK, Source> {
     using Stored = typename CoreFor<Real>::Stored;
     using Target = Tile<Stored, ROWS, DEPTH>;
-    Window<Real, false> source;
+    Source source;
+    unsigned thread = thread_index();
 
     template <Edge = Edge::Repeat>
-    DEVICE void fetch(Window<Real, false> window) {
+    DEVICE void fetch(Source window) {
         source = window;
     }
 
@@ -154,9 +179,8 @@ struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK> {
         constexpr int WIDTH = TRANSPOSED ? ROWS : DEPTH;
 #pragma unroll 1
         for (int pass = 0; pass < ROWS * DEPTH / BLOCK; pass++) {
-            int i = pass * BLOCK + thread_index(), row = i / WIDTH, col = i % WIDTH;
-            Real element =
-                source.origin[min(row, source.rows - 1) * source.stride + min(col, source.cols - 1)];
+            int i = pass * BLOCK + thread, row = i / WIDTH, col = i % WIDTH;
+            Real element = source.at(min(row, source.rows - 1), min(col, source.cols - 1));
             if (row >= source.rows || col >= source.cols) element = {};
             Position at = {unsigned(TRANSPOSED ? col : row), unsigned(TRANSPOSED ? row : col)};
             memory_store(tile.bytes + Target::offset(at), Stored(element));

@@ -11,7 +11,7 @@ namespace gpu {
 // Lives for the length of one launch.
 class TileChoice {
 public:
-    TileChoice(const char *product, int rows, int cols, int depth);
+    TileChoice(const char *product, bool in_nf4, int rows, int cols, int depth);
     ~TileChoice();
     GemmTile tile = TILE_128X128;
 

@@ -58,12 +58,12 @@ static void decide(Contest &contest) {
     tile_cache_add(&active_gpu, LLMHIP_KERNELS_CHECKSUM, contest.product, contest.winner);
 }
 
-TileChoice::TileChoice(const char *name, int rows, int cols, int depth) {
+TileChoice::TileChoice(const char *name, bool in_nf4, int rows, int cols, int depth) {
     GemmTile wanted = active_gpu.gemm_tile;
     if (rows <= 128 || wanted == TILE_128X128 || largest_tile() == TILE_128X128) return;
     if (wanted == TILE_TUNED) {
         char product[sizeof Contest::product];
-        snprintf(product, sizeof product, "%s:%dx%dx%d", name, rows, cols, depth);
+        snprintf(product, sizeof product, "%s%s:%dx%dx%d", name, in_nf4 ? "_nf4" : "", rows, cols, depth);
         Contest *contest = contest_for(product);
         if (!contest) return;
         if (!contest->winner && contest->calls == ROUNDS * largest_tile()) decide(*contest);

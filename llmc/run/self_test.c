@@ -69,6 +69,15 @@ float *trial_scratch(Trial *trial, int count) {
     return add_tensor(trial, NULL, (size_t)count, PRECISION_FP32, NULL);
 }
 
+void *trial_bits(Trial *trial, int bytes) {
+    size_t words = ((size_t)bytes + 3) / 4;
+    uint8_t *bits = host_allocate(words, 4);
+    for (int i = 0; i < bytes; i++) bits[i] = (uint8_t)(256 * xorshift_uniform(&trial->generator));
+    void *memory = add_tensor(trial, NULL, words, PRECISION_FP32, bits);
+    free(bits);
+    return memory;
+}
+
 int32_t *trial_integers(Trial *trial, const int32_t *values, int count) {
     return add_tensor(trial, NULL, (size_t)count, PRECISION_FP32, values); // which is as wide
 }
@@ -110,8 +119,8 @@ static double worst_error(const float *got, const float *expected, size_t count)
 
 // A rounding to bf16 costs up to 2^-8, and each is allowed twice that. In fp32, only the order of sums and
 // the fast exp2 differ. A misplaced element costs about 1.
-static double error_limit(Precision stored, const Operation *operation) {
-    return stored == PRECISION_BF16 ? operation->roundings * 0x1p-7 : 1e-4;
+static double error_limit(Precision stored, int roundings) {
+    return stored == PRECISION_BF16 ? roundings * 0x1p-7 : 1e-4;
 }
 
 // Of the tensor that is nearest its limit, or furthest past it.
@@ -143,13 +152,14 @@ static Verdict run_case(const Backend *gpu, const Backend *cpu, const Operation 
     active_gpu.on_launch = NULL;
     Trial reference = run_trial(cpu, gpu->precision, operation, shape);
 
-    Verdict worst = {.limit = error_limit(gpu->precision, operation)};
+    int roundings = operation->roundings + shape.coded; // the CPU does not round what it decodes
+    Verdict worst = {.limit = error_limit(gpu->precision, roundings)};
     for (int i = 0; i < tested.count; i++) {
         Tensor tensor = tested.tensors[i];
         if (!tensor.name) continue;
         float *got = download(&tested, i), *expected = download(&reference, i);
         Verdict verdict = {tensor.name, worst_error(got, expected, tensor.count),
-                           error_limit(tensor.precision, operation)};
+                           error_limit(tensor.precision, roundings)};
         if (is_worse(verdict, worst)) worst = verdict;
         free(got);
         free(expected);
@@ -166,6 +176,8 @@ static void describe_fault(FILE *out, const Operation *operation, Shape shape, P
     if (shape.width) fprintf(out, ", %d", shape.width);
     if (shape.other) fprintf(out, ", %d", shape.other);
     if (shape.modern) fputs(" and the features that GPT-2 lacks", out);
+    if (shape.coded) fputs(", in NF4", out);
+    if (shape.rank) fprintf(out, ", with an adapter of rank %d", shape.rank);
     fprintf(out, ": %s is off by %.1e, over the limit of %.1e. Kernels: %s.\n", verdict.tensor, verdict.error,
             verdict.limit, launched);
 }
@@ -200,7 +212,7 @@ static void print_heading(const Backend *cpu) {
 
 // Prints a row of the table, and returns how many of its cases are off.
 static int test_operation(const Backend *gpu, const Backend *cpu, const Operation *operation, FILE *faults) {
-    Verdict worst = {.limit = error_limit(gpu->precision, operation)};
+    Verdict worst = {.limit = error_limit(gpu->precision, operation->roundings)};
     int cases = 0, off = 0;
     for (; cases < MOST_SHAPES && operation->shapes[cases].rows; cases++) {
         Verdict verdict = run_case(gpu, cpu, operation, operation->shapes[cases]);

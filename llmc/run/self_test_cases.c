@@ -79,32 +79,47 @@ static void layernorm_backward(Trial *trial, const Backend *ops, Shape shape) {
 
 static int activation(Shape shape) { return shape.modern ? ACTIVATION_SILU : ACTIVATION_GELU; }
 
+static void *weights(Trial *trial, Shape shape) {
+    int count = shape.width * shape.other;
+    return shape.coded ? trial_bits(trial, (count + 1) / 2) : trial_reals(trial, "weight", count, -1, 1);
+}
+
+static float *scales(Trial *trial, Shape shape) {
+    int count = (shape.width * shape.other + NF4_BLOCK - 1) / NF4_BLOCK;
+    return shape.coded ? trial_floats(trial, "scales", count, 0.5f, 1.5f) : NULL;
+}
+
 static void linear_forward(Trial *trial, const Backend *ops, Shape shape) {
-    int N = shape.rows, OC = shape.width, C = shape.other;
+    int N = shape.rows, OC = shape.width, C = shape.other, R = shape.rank;
     ops->linear_forward(&(LinearForward){REALS(out, N * OC), REALS(activated, N * OC), REALS(inp, N * C),
-                                         REALS(weight, OC * C), REALS(bias, OC), REALS(residual, N * OC),
-                                         REALS_IF(shape.modern, gate, N * OC), .N = N, .C = C, .OC = OC,
-                                         .activation = activation(shape)});
+                                         .weight = weights(trial, shape), .scales = scales(trial, shape),
+                                         REALS_IF(R, low, N * R), REALS_IF(R, up, OC * R), REALS(bias, OC),
+                                         REALS(residual, N * OC), REALS_IF(shape.modern, gate, N * OC),
+                                         .N = N, .C = C, .OC = OC, .R = R, .activation = activation(shape)});
 }
 
 static void linear_backward_input(Trial *trial, const Backend *ops, Shape shape) {
-    int N = shape.rows, C = shape.width, OC = shape.other;
+    int N = shape.rows, C = shape.width, OC = shape.other, R = shape.rank;
     LinearBackwardInput op = {REALS(dinp, N * C),
                               REALS_IF(shape.modern, dgate, N * C),
                               REALS(activated, N * C),
                               REALS(dout, N * OC),
-                              REALS(weight, OC * C),
+                              .weight = weights(trial, shape),
+                              .scales = scales(trial, shape),
+                              REALS_IF(R, dlow, N * R),
+                              REALS_IF(R, down, R * C),
                               REALS(pre, N * C),
-                              REALS_IF(shape.modern, gate, N * C),
                               .N = N,
                               .C = C,
                               .OC = OC,
+                              .R = R,
                               .activation = activation(shape)};
+    op.gate = op.dgate;
     ops->linear_backward_input(&op);
     if (!shape.modern) return;
     ops->linear_backward_input(&(LinearBackwardInput){REALS(dinp, N * C), .dout = op.dout,
-                                                      .weight = op.weight, REALS(addend, N * C), .N = N,
-                                                      .C = C, .OC = OC});
+                                                      .weight = op.weight, .scales = op.scales,
+                                                      REALS(addend, N * C), .N = N, .C = C, .OC = OC});
 }
 
 static void linear_backward_weight(Trial *trial, const Backend *ops, Shape shape) {
@@ -112,6 +127,20 @@ static void linear_backward_weight(Trial *trial, const Backend *ops, Shape shape
     ops->linear_backward_weight(&(LinearBackwardWeight){FLOATS(dweight, OC * C), FLOATS(dbias, OC),
                                                         REALS(dout, N * OC), REALS(inp, N * C), .N = N,
                                                         .C = C, .OC = OC, .accumulate = true});
+}
+
+static void adapter_forward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, R = shape.width, C = shape.other;
+    ops->adapter_forward(&(AdapterForward){REALS(low, N * R), REALS(inp, N * C), REALS(down, R * C), .N = N,
+                                           .C = C, .R = R, .scale = 1.5f});
+}
+
+static void adapter_backward(Trial *trial, const Backend *ops, Shape shape) {
+    int N = shape.rows, R = shape.width, OC = shape.other;
+    ops->adapter_backward(&(AdapterBackward){REALS(dlow, N * R), FLOATS(dup, OC * R), REALS(dout, N * OC),
+                                             REALS(low, N * R), REALS(up, OC * R), .N = N, .OC = OC, .R = R,
+                                             .rank = R / 3, .second = OC / 2, .third = 3 * OC / 4,
+                                             .scale = 1.5f, .accumulate = true});
 }
 
 // Two query heads share each head of keys, and the table need not hold true cosines. The norms are modern.
@@ -227,6 +256,48 @@ static void adamw(Trial *trial, const Backend *ops, Shape shape) {
     mirror_master(ops, params, op.master, count);
 }
 
+// A GPU's roots may tip a rare code over to its neighbour, so each block's codes are compared as two sums.
+// These are weighted by place, and come to about 1.
+static void compare_moments(Trial *trial, const Backend *ops, const MomentBlock *moments, int count) {
+    float *digests = trial_floats(trial, "moments", (count + MOMENT_BLOCK - 1) / MOMENT_BLOCK * 4, 0, 1);
+    for (int first = 0; first < count; first += MOMENT_BLOCK) {
+        MomentBlock block;
+        ops->download(&block, moments + first / MOMENT_BLOCK, sizeof block);
+        float digest[] = {0, 0, block.m_scale, block.v_scale};
+        for (int i = 0; i < MOMENT_BLOCK && first + i < count; i++) {
+            digest[0] += (float)((MOMENT_BLOCK + i) * (block.m[i] + 128)) * 0x1p-24f;
+            digest[1] += (float)((MOMENT_BLOCK + i) * block.v[i]) * 0x1p-24f;
+        }
+        ops->upload(digests + first / MOMENT_BLOCK * 4, digest, sizeof digest);
+    }
+}
+
+static void adamw8(Trial *trial, const Backend *ops, Shape shape) {
+    int count = shape.rows, blocks = (count + MOMENT_BLOCK - 1) / MOMENT_BLOCK;
+    AdamW8 op = {REALS(params, count),
+                 FLOATS(master, count),
+                 .moments = trial_bits(trial, blocks * (int)sizeof(MomentBlock)),
+                 FLOATS(grads, count),
+                 .norm = trial_floats(trial, "norm", 1, 2, 3),
+                 .count = (size_t)count,
+                 .dice = 0xffffff00,
+                 .learning_rate = 0.5f,
+                 .beta1 = 0.9f,
+                 .beta2 = 0.95f,
+                 .correction1 = 0.3f,
+                 .correction2 = 0.2f,
+                 .epsilon = 0.1f,
+                 .weight_decay = 0.1f,
+                 .max_norm = 1};
+    for (int i = 0; i < blocks; i++)
+        ops->upload(&op.moments[i].m_scale, (float[]){0.5f + 0.1f * (float)i, 1}, 2 * sizeof(float));
+    void *params = op.params;
+    if (ops->precision == PRECISION_FP32) op.params = op.master;
+    ops->adamw8(&op);
+    mirror_master(ops, params, op.master, count);
+    compare_moments(trial, ops, op.moments, count);
+}
+
 static void momentum(Trial *trial, const Backend *ops, Shape shape) {
     int count = shape.rows;
     ops->momentum(&(Momentum){FLOATS(m, count), FLOATS(grads, count),
@@ -259,16 +330,22 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
 // clang-format off
 #define PLAIN(...)  {__VA_ARGS__, .modern = false}
 #define MODERN(...) {__VA_ARGS__, .modern = true}
+#define QLORA(...)  {__VA_ARGS__, .modern = true, .coded = true, .rank = 40}
 #define EMBEDDINGS {PLAIN(38, 1032, 7), PLAIN(38, 37, 7), MODERN(38, 72, 7)}
 #define LAYERNORMS {PLAIN(67, 776), PLAIN(67, 37), PLAIN(3, 4104), PLAIN(3, 4101),                 \
                     MODERN(67, 72), MODERN(5, 37), MODERN(3, 4104)}
-#define PRODUCTS   {PLAIN(392, 264, 104),     /* rows choose the tile: 256x256 above 384, */       \
+#define PRODUCTS    PLAIN(392, 264, 104),     /* rows choose the tile: 256x256 above 384, */       \
                     PLAIN(264, 136, 104),     /* 256x128 above 256, */                             \
                     PLAIN(136, 136, 104),     /* and otherwise 128x128 */                          \
                     PLAIN(40, 24, 1096, 304), /* cut along the depth */                            \
                     PLAIN(67, 69, 37), PLAIN(19, 21, 1091, 304),                                   \
-                    MODERN(72, 72, 40), MODERN(19, 21, 37)}
-#define EACH_TILE  {PLAIN(72, 72, 40), PLAIN(264, 24, 40), PLAIN(392, 24, 40)}
+                    MODERN(72, 72, 40), MODERN(19, 21, 37)
+#define BY_WEIGHTS {PRODUCTS, QLORA(392, 24, 72), QLORA(264, 24, 72), QLORA(40, 136, 104),         \
+                    QLORA(19, 21, 37), PLAIN(40, 24, 776, 304, .rank = 16)}
+#define TILES       PLAIN(72, 72, 40), PLAIN(264, 24, 40), PLAIN(392, 24, 40)
+#define AND_NF4    {TILES, QLORA(24, 24, 40)}
+#define ADAPTERS   {PLAIN(72, 16, 104), PLAIN(67, 72, 37),                                         \
+                    PLAIN(776, 8, 776, 304), PLAIN(771, 8, 771, 304)}
 #define ROTATIONS  {PLAIN(37, 64, 2), PLAIN(37, 38, 1),                                            \
                     MODERN(37, 96, 2), MODERN(19, 256, 1), MODERN(37, 38, 1)}
 #define ATTENTIONS {PLAIN(150, 64, 2), PLAIN(150, 80, 1), PLAIN(150, 128, 1), PLAIN(150, 37, 2),   \
@@ -277,6 +354,7 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
 #define LOGITS     {PLAIN(3, 47, 50257), PLAIN(2, 31, 60001), PLAIN(5, 2, 67),                     \
                     MODERN(2, 31, 60001), MODERN(5, 2, 67)}
 #define COUNTS     {PLAIN(20008), PLAIN(4099)}
+#define BLOCKS     {PLAIN(2504), PLAIN(771)}
 #define SQUARES    {PLAIN(72), PLAIN(5)}
 
 const Operation self_test_operations[] = {
@@ -284,9 +362,11 @@ const Operation self_test_operations[] = {
     {"embedding_backward",     "N, C, V",             embedding_backward,     1, EMBEDDINGS, {{0}}},
     {"layernorm_forward",      "N, C",                layernorm_forward,      1, LAYERNORMS, {{0}}},
     {"layernorm_backward",     "N, C",                layernorm_backward,     1, LAYERNORMS, {{0}}},
-    {"linear_forward",         "N, OC, C",            linear_forward,         2, PRODUCTS,   EACH_TILE},
-    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, PRODUCTS,   EACH_TILE},
-    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, PRODUCTS,   EACH_TILE},
+    {"linear_forward",         "N, OC, C",            linear_forward,         2, BY_WEIGHTS, AND_NF4},
+    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, BY_WEIGHTS, AND_NF4},
+    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, {PRODUCTS}, {TILES}},
+    {"adapter_forward",        "N, R, C",             adapter_forward,        1, ADAPTERS,   {{0}}},
+    {"adapter_backward",       "N, R, OC",            adapter_backward,       1, ADAPTERS,   {{0}}},
     {"rotary_forward",         "N, head size, NKV",   rotary_forward,         1, ROTATIONS,  {{0}}},
     {"rotary_backward",        "N, head size, NKV",   rotary_backward,        1, ROTATIONS,  {{0}}},
     {"attention_forward",      "T, head size, heads", attention_forward,      2, ATTENTIONS, {{0}}},
@@ -294,6 +374,7 @@ const Operation self_test_operations[] = {
     {"cross_entropy",          "N, padding, V",       cross_entropy,          1, LOGITS,     {{0}}},
     {"global_norm",            "count",               global_norm,            1, COUNTS,     {{0}}},
     {"adamw",                  "count",               adamw,                  1, COUNTS,     {{0}}},
+    {"adamw8",                 "count",               adamw8,                 1, BLOCKS,     {{0}}},
     {"momentum",               "count",               momentum,               1, COUNTS,     {{0}}},
     {"rescale",                "side",                rescale,                1, SQUARES,    {{0}}},
     {"descend",                "count",               descend,                1, COUNTS,     {{0}}},

@@ -10,22 +10,25 @@ typedef struct Trial Trial;
 void *trial_reals(Trial *trial, const char *name, int count, float least, float most);
 float *trial_floats(Trial *trial, const char *name, int count, float least, float most);
 float *trial_scratch(Trial *trial, int count);
+void *trial_bits(Trial *trial, int bytes); // in a whole number of words
 int32_t *trial_integers(Trial *trial, const int32_t *values, int count);
 
 typedef struct {
     int rows, width, other; // the Operation's `sizes` names them
     int compute_units;      // that the launchers are told of, to make them split a product; 0 is the truth
     bool modern;            // with the features that GPT-2 lacks, and without those that only it has
+    bool coded;             // with weights in NF4
+    int rank;               // of an adapter, or 0
 } Shape;
 
-enum { MOST_SHAPES = 10 };
+enum { MOST_SHAPES = 16 };
 
 typedef struct {
     const char *name, *sizes;
     void (*run)(Trial *trial, const Backend *ops, Shape shape);
     int roundings;             // to bf16, on the longest way from an input to a result
     Shape shapes[MOST_SHAPES]; // between them, they reach every form of the operation's kernels
-    Shape brief[4];            // for the start of every run, if it uses the matrix instruction
+    Shape brief[5];            // for the start of every run, if it uses the matrix instruction
 } Operation;
 
 extern const Operation self_test_operations[]; // until one with no name

@@ -1,0 +1,51 @@
+// The thin products of a LoRA adapter. Reading the layer's input or its gradient bounds them.
+#include "gemm.h"
+
+namespace gpu {
+
+template <class Element, bool TRANSPOSED>
+struct LowProduct {
+    using Real = Element;
+    static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = TRANSPOSED, ADAPTED = false;
+    void *low;
+    float scale;
+
+    template <bool ALIGNED>
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run) const {
+        run *= scale;
+        place.template store<Real>(low, run);
+    }
+};
+
+template <class Element>
+struct UpGradientProduct : AdapterBackward {
+    using Real = Element;
+    static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true, ADAPTED = false;
+
+    template <bool ALIGNED>
+    DEVICE void finish(Place<ALIGNED> place, int row, int col, Run run) const {
+        if (accumulate) run += place.template load<float>(dup);
+        int within = col - rank * ((row >= second) + (row >= third));
+        UNROLLED(i, RUN) run[i] = within + i >= 0 && within + i < rank ? run[i] : 0;
+        place.template store<float>(dup, run);
+    }
+};
+
+void adapter_forward(const AdapterForward *op) {
+    specialize(is_aligned(op->C, op->inp, op->down, op->low), [&](auto real, auto ALIGNED) {
+        launch_thin_gemm<ALIGNED>("adapter_forward", {op->inp, op->down, op->N, op->R, op->C},
+                                  LowProduct<decltype(real), false>{op->low, op->scale});
+    });
+}
+
+void adapter_backward(const AdapterBackward *op) {
+    specialize(is_aligned(op->OC, op->dout, op->up, op->low, op->dlow, op->dup),
+               [&](auto real, auto ALIGNED) {
+                   launch_thin_gemm<ALIGNED>("adapter_low_gradient", {op->dout, op->up, op->N, op->R, op->OC},
+                                             LowProduct<decltype(real), true>{op->dlow, op->scale});
+                   launch_thin_gemm<ALIGNED>("adapter_up_gradient", {op->dout, op->low, op->OC, op->R, op->N},
+                                             UpGradientProduct<decltype(real)>{*op});
+               });
+}
+
+} // namespace gpu
