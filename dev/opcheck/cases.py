@@ -74,6 +74,17 @@ ROTARY_SHAPES: list[dict[str, Any]] = [
     dict(N=9, NH=2, NKV=1, D=64, normed=True, misaligned=True),
 ]
 
+# For both products by a layer's weights. A block of NF4 straddles rows, and with odd widths so does a byte.
+ADAPTED_SHAPES: list[dict[str, Any]] = [
+    dict(N=136, C=136, OC=136, nf4=True),
+    dict(N=21, C=128, OC=64, nf4=True, R=48),
+    dict(N=21, C=67, OC=69, nf4=True, R=8),
+    dict(N=3, C=75, OC=37, nf4=True, R=16),
+    dict(N=9, C=72, OC=40, nf4=True, R=8, misaligned=True),
+    dict(N=136, C=40, OC=136, R=16),
+    dict(N=2, C=24, OC=16, R=1032),
+]
+
 DEFAULT = [
     case(op.embedding_forward, N=21, C=18, V=65, T=7),
     case(op.embedding_forward, N=1, C=1600, V=5, T=1),
@@ -110,6 +121,9 @@ DEFAULT = [
     case(op.layernorm_backward, N=21, C=18, rms=True, offset=1, accumulate=True),
     case(op.layernorm_backward, N=5, C=1152, rms=True, bias=False, offset=1),
     case(op.layernorm_backward, N=3, C=5376, rms=True, bias=False, offset=1, accumulate=True),
+    case(op.layernorm_backward, N=45, C=72, residual=True, in_place=True, frozen=True),
+    case(op.layernorm_backward, N=5, C=18, rms=True, frozen=True),
+    case(op.layernorm_backward, N=3, C=4104, rms=True, frozen=True),
     # Sizes such as 264, 136 and 72 end in a partial tile on every back end; 261, 131 and 67 also rule
     # out wide loads.
     case(op.linear_forward, N=21, C=18, OC=65),
@@ -143,6 +157,34 @@ DEFAULT = [
     case(op.linear_backward_input, N=136, C=72, OC=40, addend=True, in_place=True),
     case(op.linear_backward_input, N=21, C=18, OC=65, addend=True),
     case(op.linear_backward_input, N=9, C=24, OC=1032, addend=True, in_place=True),
+    case(
+        op.linear_backward_input,
+        N=45,
+        C=72,
+        OC=24,
+        activation="silu",
+        gated=True,
+        in_place=True,
+        restore=True,
+    ),
+    case(op.linear_backward_input, N=21, C=67, OC=18, activation="gelu", gated=True, in_place=True, R=8),
+    *(case(op.linear_forward, bias=True, **shape) for shape in ADAPTED_SHAPES),
+    *(case(op.linear_backward_input, **shape) for shape in ADAPTED_SHAPES),
+    # These four are split, and must add the adapter's term once.
+    case(op.linear_forward, N=5, C=776, OC=24, nf4=True, R=16, residual=True, activation="silu", gated=True),
+    case(op.linear_forward, N=5, C=771, OC=21, nf4=True, R=16),
+    case(
+        op.linear_backward_input,
+        N=5,
+        C=24,
+        OC=776,
+        nf4=True,
+        R=16,
+        activation="silu",
+        gated=True,
+        in_place=True,
+    ),
+    case(op.linear_backward_input, N=5, C=21, OC=771, R=16, addend=True, in_place=True),
     case(op.linear_backward_weight, N=21, C=18, OC=65),
     case(op.linear_backward_weight, N=1, C=72, OC=18, bias=True),
     case(op.linear_backward_weight, N=128, C=256, OC=256, bias=True),
@@ -152,9 +194,26 @@ DEFAULT = [
     case(op.linear_backward_weight, N=4104, C=24, OC=72, bias=True),  # split-K
     case(op.linear_backward_weight, N=2051, C=18, OC=21, bias=True, accumulate=True),
     case(op.linear_backward_weight, N=9, C=8, OC=6400, bias=True),
+    case(op.linear_backward_weight, N=72, C=136, OC=48, accumulate=True),  # a thin one
+    case(op.linear_backward_weight, N=776, C=72, OC=16),
+    case(op.adapter_forward, N=136, C=136, R=16, scale=2),
+    case(op.adapter_forward, N=1, C=72, R=136),
+    case(op.adapter_forward, N=67, C=37, R=48, scale=0.3),
+    case(op.adapter_forward, N=9, C=776, R=8, scale=0.3),
+    case(op.adapter_forward, N=3, C=776, R=8, scale=2, misaligned=True),
+    case(op.adapter_backward, N=72, OC=136, rank=16, scale=2),
+    case(op.adapter_backward, N=40, OC=136, rank=24, keys=32, accumulate=True),
+    case(op.adapter_backward, N=67, OC=69, rank=3, keys=14, scale=0.3),
+    case(op.adapter_backward, N=1, OC=24, rank=5, misaligned=True),
+    case(op.adapter_backward, N=776, OC=24, rank=4, keys=8, accumulate=True),
+    case(op.adapter_backward, N=771, OC=21, rank=4, keys=6),
+    case(op.adapter_backward, N=9, OC=776, rank=8, scale=0.3),
+    case(op.adapter_backward, N=9, OC=771, rank=8, scale=0.3),
     *(case(op.rotary_forward, **shape) for shape in ROTARY_SHAPES),
     *(case(op.rotary_backward, **shape) for shape in ROTARY_SHAPES),
     case(op.rotary_backward, N=1100, NH=1, NKV=1, D=256, normed=True, accumulate=True),  # fills the workspace
+    case(op.rotary_backward, N=21, NH=2, NKV=1, D=64, normed=True, frozen=True),
+    case(op.rotary_backward, N=5, NH=2, NKV=1, D=6, normed=True, offset=1, frozen=True),
     *(case(op.attention_forward, **shape) for shape in ATTENTION_SHAPES),
     case(op.attention_forward, B=1, T=1, NH=1, D=64),
     case(op.attention_forward, B=1, T=200, NH=1, D=32, std=6),  # exp overflows unless the maximum is removed
@@ -198,6 +257,11 @@ DEFAULT = [
     case(op.adamw, count=100_003, norm=7.5, weight_decay=0.5),
     case(op.adamw, count=1000, norm=math.inf, weight_decay=0.5),
     case(op.adamw, count=1000, norm=math.nan, weight_decay=0.5),
+    case(op.adamw8, count=1),
+    case(op.adamw8, count=4104, norm=7.5, weight_decay=0.5, dice=2**32 - 1000),
+    case(op.adamw8, count=771, step=1, dice=2**40, misaligned=True),
+    case(op.adamw8, count=8192, decades=25),  # down to where the scales become 0
+    case(op.adamw8, count=1000, norm=math.nan, weight_decay=0.5),
     case(op.momentum, count=10_008, norm=7.5),
     case(op.momentum, count=4099, misaligned=True),
     case(op.momentum, count=1000, norm=math.nan),
@@ -210,7 +274,7 @@ DEFAULT = [
     case(op.descend, count=1000, norm=math.inf),
 ]
 
-# The shapes of GPT-2 124M, and then of Gemma 3 1B.
+# The shapes of GPT-2 124M, then of Gemma 3 1B, and then of Llama 3.1 8B with adapters.
 LARGE = [
     case(op.embedding_forward, N=4096, C=768, V=50257, T=1024),
     case(op.embedding_backward, N=4096, C=768, V=50257),
@@ -239,6 +303,11 @@ LARGE = [
     case(op.rotary_backward, N=2048, NH=4, NKV=1, D=256, normed=True, offset=1),
     case(op.attention_backward, B=1, T=2048, NH=4, D=256, group=4, window=512, document=900),
     case(op.cross_entropy, N=64, V=262_144, Vp=262_144),
+    case(op.linear_forward, N=512, C=4096, OC=6144, nf4=True, R=48),
+    case(op.linear_backward_input, N=512, C=4096, OC=6144, nf4=True, R=48),
+    case(op.adapter_forward, N=2048, C=14_336, R=16, scale=2),
+    case(op.adapter_backward, N=2048, OC=6144, rank=16, keys=1024, scale=2),
+    case(op.adamw8, count=1_000_000),
 ]
 
 

@@ -116,17 +116,17 @@ def check(server: Server, case: Case) -> list[Result]:
 
     expected = {name: value.detach() for name, value in problem.reference(torch.float64).items()}
     pytorch = expected if dtype == torch.float32 else problem.reference(dtype)
-    results = []
+    results, written = [], {*problem.scratch}
     for name, value in expected.items():
-        tensor = tensors[name]
-        limit = limit_for(tensor, pytorch[name], value)
-        actual = torch.frombuffer(bytearray(first[tensor]), dtype=tensor.dtype).view(tensor.shape)
+        tensor, read = problem.parts.get(name) or (tensors[name], lambda whole: whole)
+        written.add(tensor)
+        actual = read(torch.frombuffer(bytearray(first[tensor]), dtype=tensor.dtype).view(tensor.shape))
+        limit = limit_for(actual, pytorch[name], value)
         largest, fault = judge(actual, value, limit)
         if not fault and first[tensor] != second[tensor]:
             fault = "a second call gave other bits"
         results.append(Result(case.name, name, largest, limit, zlib.crc32(first[tensor]), fault))
 
-    written = {*problem.scratch, *(tensors[name] for name in expected)}
     for name, tensor in tensors.items():
         if tensor not in written and first[tensor] != bits(tensor):
             results.append(Result(case.name, name, math.inf, 0, 0, "it should not have changed"))

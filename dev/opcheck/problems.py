@@ -5,15 +5,16 @@ Names and shapes are those of llmc/ops.h. `dtype` is the back end's precision.
 
 # ruff: noqa: C408 (keyword arguments read like the structs that they fill)
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import contract
+from . import codes, contract
 
 Tensors = dict[str, Tensor]
 Arguments = dict[str, Tensor | float | None]
@@ -25,13 +26,15 @@ class Problem:
     """Calls to make, in order. A tensor that is passed twice is one allocation.
 
     `reference` computes in the type that it is given, and returns outputs by their names in the last call.
-    Every other tensor must stay as it is, unless it is `scratch`.
+    Every other tensor must stay as it is, unless it is `scratch`. An output that lies among others in a
+    tensor is named in `parts`, with that tensor and the way to read it.
     """
 
     calls: dict[str, Arguments]
     reference: Callable[[torch.dtype], Tensors]
     channels: int = 1  # what the workspace is sized for
     scratch: Sequence[Tensor] = ()
+    parts: Mapping[str, tuple[Tensor, Callable[[Tensor], Tensor]]] = field(default_factory=dict)
 
 
 def normal(dtype: torch.dtype, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
@@ -147,6 +150,7 @@ def layernorm_backward(
     rms: bool = False,
     bias: bool = True,
     offset: float = 0.0,
+    frozen: bool = False,
 ) -> Problem:
     inp, dout = normal(dtype, N, C, mean=mean, std=2.0), normal(dtype, N, C, mean=0.25)
     weight, epsilon = normal(dtype, C, mean=1.0 - offset, std=0.5), 1e-5
@@ -156,14 +160,13 @@ def layernorm_backward(
     def reference(t: torch.dtype) -> Tensors:
         x, w, b = leaf(inp, t), leaf(weight, t), leaf(torch.zeros(C), t)
         dx, dw, db = torch.autograd.grad(layer_norm(x, w, b, rms, epsilon, offset), (x, w, b), dout.to(t))
-        gradients = {
-            "dinp": dx if dresidual is None else dx + dresidual.to(t),
-            "dweight": accumulated(dweight, dw),
-        }
-        return gradients | ({"dbias": accumulated(dbias, db)} if bias else {})
+        gradients = {"dinp": dx if dresidual is None else dx + dresidual.to(t)}
+        sums = {"dweight": accumulated(dweight, dw), "dbias": accumulated(dbias, db)}
+        return gradients | {name: value for name, value in sums.items() if call[name] is not None}
 
-    call: Arguments = dict(dinp=dresidual if in_place else unwritten(dtype, N, C), dweight=dweight)
-    call.update(dbias=dbias if bias else None, dresidual=dresidual, dout=dout, inp=inp, weight=weight)
+    call: Arguments = dict(dinp=dresidual if in_place else unwritten(dtype, N, C), dresidual=dresidual)
+    call.update(dweight=None if frozen else dweight, dbias=dbias if bias and not frozen else None)
+    call.update(dout=dout, inp=inp, weight=weight)
     call.update(mean=None, N=N, C=C, offset=offset, accumulate=accumulate)
     call.update({name: value.float() for name, value in row_statistics(inp.double(), rms, epsilon).items()})
     return Problem({"layernorm_backward": call}, reference, C)
@@ -184,6 +187,14 @@ def product_channels(width: int) -> int:
     return max(768, math.ceil(width / 4))
 
 
+def stored_weight(weight: Tensor, nf4: bool) -> tuple[Tensor, Arguments]:
+    """The values that a product will see, and the arguments that give them."""
+    if not nf4:
+        return weight, dict(weight=weight, scales=None)
+    packed, scales, values = codes.quantize_nf4(weight.float())
+    return values.to(weight.dtype), dict(weight=packed, scales=scales)
+
+
 def linear_forward(
     dtype: torch.dtype,
     N: int,
@@ -193,14 +204,19 @@ def linear_forward(
     residual: bool = False,
     activation: str = "",
     gated: bool = False,
+    nf4: bool = False,
+    R: int = 0,
 ) -> Problem:
-    inp, weight = normal(dtype, N, C), normal(dtype, OC, C, std=2 / math.sqrt(C))
+    inp = normal(dtype, N, C)
+    weight, stored = stored_weight(normal(dtype, OC, C, std=2 / math.sqrt(C)), nf4)
     b = normal(dtype, OC) if bias else None
     r = normal(dtype, N, OC) if residual else None
     gate = normal(dtype, N, OC, std=3.0) if gated else None
+    low, up = normal(dtype, N, R), normal(dtype, OC, R, std=1 / math.sqrt(R or 1))
 
     def reference(t: torch.dtype) -> Tensors:
-        out = functional.linear(inp.to(t), weight.to(t), None if b is None else b.to(t))
+        x, w = torch.cat([inp, low], 1), torch.cat([weight, up], 1)
+        out = functional.linear(x.to(t), w.to(t), None if b is None else b.to(t))
         out = out if r is None else out + r.to(t)
         if not activation:
             return {"out": out}
@@ -209,8 +225,8 @@ def linear_forward(
     call: Arguments = dict(
         out=unwritten(dtype, N, OC), activated=unwritten(dtype, N, OC) if activation else None
     )
-    call.update(inp=inp, weight=weight, bias=b, residual=r, gate=gate)
-    call.update(N=N, C=C, OC=OC, activation=activation_code(activation))
+    call.update(stored, inp=inp, low=low if R else None, up=up if R else None, bias=b, residual=r, gate=gate)
+    call.update(N=N, C=C, OC=OC, R=R, activation=activation_code(activation))
     return Problem({"linear_forward": call}, reference, product_channels(OC))
 
 
@@ -224,23 +240,31 @@ def linear_backward_input(
     restore: bool = False,
     addend: bool = False,
     in_place: bool = False,
+    nf4: bool = False,
+    R: int = 0,
 ) -> Problem:
-    dout, weight, pre = (normal(dtype, N, OC), normal(dtype, OC, C), normal(dtype, N, C, std=3.0))
+    """`in_place` is of the addend, or of the gate."""
+    dout = normal(dtype, N, OC)
+    weight, stored = stored_weight(normal(dtype, OC, C), nf4)
+    pre = normal(dtype, N, C, std=3.0)
     gate = normal(dtype, N, C, std=3.0) if gated else None
     added = normal(dtype, N, C, std=math.sqrt(OC)) if addend else None
+    dlow, down = normal(dtype, N, R), normal(dtype, R, C, std=math.sqrt(OC / (R or 1)))
 
     def reference(t: torch.dtype) -> Tensors:
         x, g = leaf(pre, t), None if gate is None else leaf(gate, t)
         inp = activate(activation, x, g) if activation else x
         leaves = {"dinp": x} if g is None else {"dinp": x, "dgate": g}
-        gradients = torch.autograd.grad(functional.linear(inp, weight.to(t)), [*leaves.values()], dout.to(t))
+        out = functional.linear(inp, torch.cat([weight, down]).to(t))
+        gradients = torch.autograd.grad(out, [*leaves.values()], torch.cat([dout, dlow], 1).to(t))
         outputs = dict(zip(leaves, gradients, strict=True))
         if added is not None:
             outputs["dinp"] += added.to(t)
         return outputs | ({"activated": inp} if restore else {})
 
-    call: Arguments = dict(dinp=added if in_place else unwritten(dtype, N, C), dout=dout, weight=weight)
-    call.update(dgate=unwritten(dtype, N, C) if gated else None, gate=gate, addend=added)
+    call: Arguments = dict(stored, dinp=added if in_place and addend else unwritten(dtype, N, C), dout=dout)
+    call.update(dgate=unwritten(dtype, N, C) if gated and not in_place else gate, gate=gate, addend=added)
+    call.update(dlow=dlow if R else None, down=down if R else None, R=R)
     call.update(activated=unwritten(dtype, N, C) if restore else None, pre=pre if activation else None)
     call.update(N=N, C=C, OC=OC, activation=activation_code(activation))
     return Problem({"linear_backward_input": call}, reference, product_channels(C))
@@ -260,6 +284,47 @@ def linear_backward_weight(
     call: Arguments = dict(dweight=dweight, dbias=dbias if bias else None, dout=dout, inp=inp)
     call.update(N=N, C=C, OC=OC, accumulate=accumulate)
     return Problem({"linear_backward_weight": call}, reference, product_channels(OC))
+
+
+def adapter_forward(dtype: torch.dtype, N: int, C: int, R: int, scale: float = 1.0) -> Problem:
+    inp, down = normal(dtype, N, C), normal(dtype, R, C)
+    call: Arguments = dict(low=unwritten(dtype, N, R), inp=inp, down=down, N=N, C=C, R=R, scale=scale)
+    return Problem(
+        {"adapter_forward": call},
+        lambda t: {"low": scale * functional.linear(inp.to(t), down.to(t))},
+        product_channels(C),
+    )
+
+
+def adapter_backward(
+    dtype: torch.dtype,
+    N: int,
+    OC: int,
+    rank: int,
+    keys: int = 0,
+    scale: float = 1.0,
+    accumulate: bool = False,
+) -> Problem:
+    """One adapter; or three, of which the last two have `keys` rows each."""
+    heights = [OC - 2 * keys, keys, keys] if keys else [OC]
+    padding = -rank * len(heights) % 8
+    R = rank * len(heights) + padding
+
+    def join(blocks: Sequence[Tensor]) -> Tensor:
+        return functional.pad(torch.block_diag(*blocks), (0, padding))  # type: ignore[no-untyped-call]
+
+    ups = [normal(dtype, height, rank) for height in heights]
+    dout, low = normal(dtype, N, OC, std=1 / math.sqrt(N)), normal(dtype, N, R)
+    dup = join([normal(FP32, *up.shape) for up in ups]) if accumulate else unwritten(FP32, OC, R)
+
+    def reference(t: torch.dtype) -> Tensors:
+        x, blocks = leaf(low, t), [leaf(up, t) for up in ups]
+        dx, *dblocks = torch.autograd.grad(functional.linear(x, join(blocks)), [x, *blocks], dout.to(t))
+        return {"dlow": scale * dx, "dup": accumulated(dup, join(dblocks))}
+
+    call: Arguments = dict(dlow=unwritten(dtype, N, R), dup=dup, dout=dout, low=low, up=join(ups), N=N, OC=OC)
+    call.update(R=R, rank=rank, second=OC - 2 * keys, third=OC - keys, scale=scale, accumulate=accumulate)
+    return Problem({"adapter_backward": call}, reference, product_channels(OC))
 
 
 def document_positions(B: int, T: int, document: int) -> Tensor:
@@ -335,17 +400,20 @@ def rotary_backward(
     turned: bool = True,
     offset: float = 0.0,
     accumulate: bool = False,
+    frozen: bool = False,
 ) -> Problem:
     """In the smallest workspace, since a model's C may be less than its D."""
     shared, W = rotation(dtype, N, NH, NKV, D, normed, turned, offset), (NH + 2 * NKV) * D
     qkv, dqkv = normal(dtype, N, W, mean=0.1, std=0.5), normal(dtype, N, W, mean=0.25)
-    dweights = {name: accumulator(accumulate, D) for name in ["dq_weight", "dk_weight"] * normed}
+    dweights = {
+        name: accumulator(accumulate, D) for name in ["dq_weight", "dk_weight"] * (normed and not frozen)
+    }
 
     def reference(t: torch.dtype) -> Tensors:
         x, weights = leaf(qkv, t), [leaf(weight, t) for weight in shared.weights]
         dx, *sums = torch.autograd.grad(shared.apply(x, weights), [x, *weights], dqkv.to(t))
         return {"dqkv": dx} | {
-            name: accumulated(dweights[name], dw) for name, dw in zip(dweights, sums, strict=True)
+            name: accumulated(dweights[name], dw) for name, dw in zip(dweights, sums, strict=not frozen)
         }
 
     call: Arguments = dict(shared.arguments, dqkv=dqkv, dq_weight=None, dk_weight=None, accumulate=accumulate)
@@ -477,30 +545,89 @@ def global_norm(dtype: torch.dtype, count: int) -> Problem:
     return Problem({"global_norm": call}, lambda _: {"norm": values.double().square().sum(0, True).sqrt()})
 
 
-def adamw(
-    dtype: torch.dtype, count: int, norm: float = 0.5, weight_decay: float = 0.0, step: int = 3
-) -> Problem:
-    learning_rate, beta1, beta2, epsilon, max_norm = 0.02, 0.9, 0.95, 1e-4, 1.0
+@dataclass(frozen=True)
+class Update:
+    """The options of both AdamW problems."""
+
+    norm: float = 0.5
+    weight_decay: float = 0.0
+    step: int = 3
+    learning_rate: float = 0.02
+    beta1: float = 0.9
+    beta2: float = 0.95
+    epsilon: float = 1e-4
+    max_norm: float = 1.0
+
+    def arguments(self, dtype: torch.dtype, master: Tensor, grads: Tensor) -> Arguments:
+        names = ["learning_rate", "beta1", "beta2", "epsilon", "weight_decay", "max_norm"]
+        call: Arguments = dict(params=master.to(dtype), master=master, grads=grads, count=len(master))
+        call.update({name: getattr(self, name) for name in names}, norm=torch.tensor([self.norm]))
+        call.update(correction1=1 - self.beta1**self.step, correction2=1 - self.beta2**self.step)
+        return call
+
+    def apply(self, master: Tensor, grads: Tensor, m: Tensor, v: Tensor) -> list[Tensor]:
+        """The new master, m and v."""
+        p, m, v = (tensor.to(torch.float64, copy=True) for tensor in (master, m, v))
+        p.grad = grads.double() * min(1, self.max_norm / self.norm)
+        betas = (self.beta1, self.beta2)
+        optimizer = torch.optim.AdamW([p], self.learning_rate, betas, self.epsilon, self.weight_decay)
+        optimizer.state[p] = dict(step=torch.tensor(self.step - 1.0), exp_avg=m, exp_avg_sq=v)
+        optimizer.step()
+        return [p, m, v]
+
+
+def adamw(dtype: torch.dtype, count: int, **options: Any) -> Problem:
+    update = Update(**options)
     master, grads = normal(FP32, count, std=0.05), normal(FP32, count, std=0.01)
     m, v = normal(FP32, count, std=0.01), normal(FP32, count, std=0.01).square()
     for tensor in (grads, m, v):
         tensor[1::7] = 0  # parameters that have never had a gradient
 
     def reference(t: torch.dtype) -> Tensors:
-        if not math.isfinite(norm):
+        if not math.isfinite(update.norm):
             return {}
-        p, exp_avg, exp_avg_sq = master.double(), m.double(), v.double()
-        p.grad = grads.double() * min(1, max_norm / norm)
-        optimizer = torch.optim.AdamW([p], learning_rate, (beta1, beta2), epsilon, weight_decay)
-        optimizer.state[p] = dict(step=torch.tensor(step - 1.0), exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
-        optimizer.step()
-        return {"params": p.to(t), "master": p, "m": exp_avg, "v": exp_avg_sq}
+        p, new_m, new_v = update.apply(master, grads, m, v)
+        return {"params": p.to(t), "master": p, "m": new_m, "v": new_v}
 
-    call: Arguments = dict(params=master.to(dtype), master=master, m=m, v=v, grads=grads, count=count)
-    call.update(norm=torch.tensor([norm]), max_norm=max_norm, learning_rate=learning_rate, epsilon=epsilon)
-    call.update(beta1=beta1, beta2=beta2, correction1=1 - beta1**step, correction2=1 - beta2**step)
-    call.update(weight_decay=weight_decay)
-    return Problem({"adamw": call}, reference)
+    return Problem({"adamw": dict(update.arguments(dtype, master, grads), m=m, v=v)}, reference)
+
+
+def adamw8(dtype: torch.dtype, count: int, dice: int = 0, decades: int = 1, **options: Any) -> Problem:
+    """The codes must be exact. The blocks' gradients lie in as many `decades`, from 0.01 down."""
+    update, blocks = Update(**options), math.ceil(count / codes.MOMENT_BLOCK)
+    sizes = torch.logspace(-2, -2 - decades, blocks)
+    sized = sizes.repeat_interleave(codes.MOMENT_BLOCK)[:count]
+    master, grads = normal(FP32, count, std=0.05), normal(FP32, count) * sized
+    # Past the end the codes are noise too, and may be the largest.
+    m_codes, v_codes = (torch.randint(*span, (blocks, codes.MOMENT_BLOCK)) for span in [(-127, 128), (256,)])
+    for tensor in (grads, m_codes.view(-1)[:count], v_codes.view(-1)[:count]):
+        tensor[1::7] = 0
+    moments = codes.pack_moments(m_codes, v_codes, sizes, sizes.square())
+    m, v = codes.decode_moments(moments, count)
+
+    def after() -> tuple[Tensor, codes.Rounded, codes.Rounded]:
+        p, new_m, new_v = update.apply(master, grads, m, v)
+        return p, *codes.round_moments(new_m, new_v, dice)
+
+    while math.isfinite(update.norm):  # until fp32's own error can tip no code
+        _, first, second = after()
+        if not (doubtful := first.is_doubtful | second.is_doubtful).any():
+            break
+        grads[doubtful] = (normal(FP32, count) * sized)[doubtful]
+
+    def reference(t: torch.dtype) -> Tensors:
+        if not math.isfinite(update.norm):
+            return {}
+        p, first, second = after()
+        rounded = {"m": first.codes, "v": second.codes, "m_scale": first.scales, "v_scale": second.scales}
+        return {"params": p.to(t), "master": p, **rounded}
+
+    parts = {
+        name: (moments, partial(codes.moment_field, name=name, count=count))
+        for name in ("m", "v", "m_scale", "v_scale")
+    }
+    call = dict(update.arguments(dtype, master, grads), moments=moments, dice=dice)
+    return Problem({"adamw8": call}, reference, parts=parts)
 
 
 def momentum(dtype: torch.dtype, count: int, norm: float = 0.5) -> Problem:

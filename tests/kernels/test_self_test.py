@@ -75,7 +75,7 @@ def test_a_gpu_that_computes_nothing_fails_every_case(make, run, stand_in):
 @pytest.mark.parametrize(
     ("right", "wrong", "operations"),
     [
-        ("row() % 2 * 8 + row() / 2", "row()", ("linear", "attention")),
+        ("row() % 2 * 8 + row() / 2", "row()", ("linear", "adapter", "attention")),
         ("? mine : other", "? other : mine", ("attention",)),
     ],
     ids=["operand rows", "accumulator to operand"],
