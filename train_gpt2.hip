@@ -1,9 +1,9 @@
-// Training a transformer, read top to bottom: forward, backward, the update, sampling, the loop.
+// Training a transformer, read top to bottom: forward, backward, the update, validation, the loop.
 // This file is plain C. It reaches a device only through the table in llmc/ops.h, so the same model runs on
 // HIP kernels (llmc/gpu/) and on vector instructions (llmc/cpu/).
 //
 // A block is GPT-2's, with the features of llmc/model/config.h. A tensor or an activation that a model lacks
-// is NULL, which an operation takes as leaving that part out.
+// is NULL, which an operation takes as leaving that part out. So is the gradient of a frozen tensor.
 //
 // B sequences of T tokens make N rows. C channels, L layers, V vocabulary, Vp padded vocabulary.
 #include <math.h>
@@ -13,7 +13,6 @@
 
 #include "llmc/base/clock.h"
 #include "llmc/base/fail.h"
-#include "llmc/formats/debug_state.h"
 #include "llmc/machine/stop_signal.h"
 #include "llmc/ranks/parallel.h"
 #include "llmc/report/report.h"
@@ -21,19 +20,38 @@
 #include "llmc/run/checkpoint.h"
 #include "llmc/run/demo.h"
 #include "llmc/run/divergence.h"
+#include "llmc/run/dump.h"
+#include "llmc/run/generate.h"
 #include "llmc/run/hellaswag.h"
 #include "llmc/run/plan.h"
 #include "llmc/run/profile.h"
 #include "llmc/run/run_folder.h"
 
 typedef struct {
-    Role weight, bias;
+    Role weight, bias, down, up; // the last two are its adapter
 } Layer;
 
-static const Layer LN1 = {LN1_W, LN1_B}, QKV = {QKV_W, QKV_B}, ATTPROJ = {ATTPROJ_W, ATTPROJ_B},
-                   LN1_POST = {LN1POST_W, NO_BIAS}, LN2 = {LN2_W, LN2_B}, GATE = {GATE_W, GATE_B},
-                   FC = {FC_W, FC_B}, FCPROJ = {FCPROJ_W, FCPROJ_B}, LN2_POST = {LN2POST_W, NO_BIAS},
-                   LNF = {LNF_W, LNF_B};
+// clang-format off
+static const Layer
+    LN1      = {LN1_W,     LN1_B,     NONE,         NONE},
+    QKV      = {QKV_W,     QKV_B,     QKV_DOWN,     QKV_UP},
+    ATTPROJ  = {ATTPROJ_W, ATTPROJ_B, ATTPROJ_DOWN, ATTPROJ_UP},
+    LN1_POST = {LN1POST_W, NONE,      NONE,         NONE},
+    LN2      = {LN2_W,     LN2_B,     NONE,         NONE},
+    GATE     = {GATE_W,    GATE_B,    GATE_DOWN,    GATE_UP},
+    FC       = {FC_W,      FC_B,      FC_DOWN,      FC_UP},
+    FCPROJ   = {FCPROJ_W,  FCPROJ_B,  FCPROJ_DOWN,  FCPROJ_UP},
+    LN2_POST = {LN2POST_W, NONE,      NONE,         NONE},
+    LNF      = {LNF_W,     LNF_B,     NONE,         NONE};
+// clang-format on
+
+static void *low_of(const Model *model, Layer layer, int l) {
+    return model->a.blocks[l].low[(layer.down - FIRST_ADAPTER) / 2];
+}
+
+static float adapter_scale(const Model *model) {
+    return model->tensors.lora.alpha / (float)model->tensors.lora.rank;
+}
 
 static const Tensor *head_weight(const Model *model) {
     return tensor(model, model->config.tied ? WTE : HEAD_W, 0);
@@ -56,15 +74,6 @@ static float embedding_scale(const Model *model) {
 
 // ---- Forward
 
-// The rows that a forward pass computes: positions `first` to T - 1 of B sequences. Training does them all.
-// Sampling has one sequence, and finds the keys and values of earlier positions still in each block's qkv.
-typedef struct {
-    int B, T, first;
-} Span;
-
-static int span_rows(Span span) { return span.B * span.T - span.first; }
-static Span whole_batch(const Model *model) { return (Span){model->B, model->T, 0}; }
-
 // out = norm(inp) + residual
 static void norm_forward(const Model *model, Span span, Layer layer, int l, void *inp, void *out,
                          void *residual, Normed kept) {
@@ -84,6 +93,23 @@ static void norm_forward(const Model *model, Span span, Layer layer, int l, void
     });
 }
 
+// The way into a layer's adapter, if it has one. The way out is part of the layer's product.
+static void *adapter_forward(const Model *model, Span span, Layer layer, int l, void *inp) {
+    const Tensor *down = tensor(model, layer.down, l);
+    void *low = at_row(model, low_of(model, layer, l), span.first, down->rows);
+    if (low)
+        model->ops->adapter_forward(&(AdapterForward){
+            .low = low,
+            .inp = at_row(model, inp, span.first, down->columns),
+            .down = down->value,
+            .N = span_rows(span),
+            .C = down->columns,
+            .R = down->rows,
+            .scale = adapter_scale(model),
+        });
+    return low;
+}
+
 // What a product does to its result on the way out.
 typedef struct {
     void *residual;         // is added
@@ -99,12 +125,16 @@ static void linear_forward(const Model *model, Span span, Layer layer, int l, vo
         .activated = at_row(model, then.activated, span.first, OC),
         .inp = at_row(model, inp, span.first, C),
         .weight = weight->value,
+        .scales = weight->scales,
+        .low = adapter_forward(model, span, layer, l, inp),
+        .up = tensor(model, layer.up, l)->value,
         .bias = tensor(model, layer.bias, l)->value,
         .residual = at_row(model, then.residual, span.first, OC),
         .gate = at_row(model, then.gate, span.first, OC),
         .N = span_rows(span),
         .C = C,
         .OC = OC,
+        .R = tensor(model, layer.down, l)->rows,
         .activation = model->config.activation,
     });
 }
@@ -167,8 +197,19 @@ static void block_forward(const Model *model, Span span, int l, bool is_repeat) 
     if (b->gate) linear_forward(model, span, GATE, l, b->ln2.rows, b->gate, (Epilogue){0});
     linear_forward(model, span, FC, l, b->ln2.rows, b->fc,
                    (Epilogue){.activated = b->activated, .gate = b->gate});
-    if (is_repeat && !b->ln2_post.rows) return;
-    join_forward(model, span, FCPROJ, LN2_POST, l, b->activated, b->attended, next->input, b->ln2_post);
+    if (is_repeat && !b->ln2_post.rows)
+        adapter_forward(model, span, FCPROJ, l, b->activated);
+    else
+        join_forward(model, span, FCPROJ, LN2_POST, l, b->activated, b->attended, next->input, b->ln2_post);
+}
+
+// To the host and back, if that is where it waits for the backward pass.
+static void move_input(const Model *model, Span span, int l, bool to_device) {
+    const Block *b = &model->a.blocks[l];
+    if (!b->offloaded_input) return;
+    model->ops->copy_pinned(to_device ? b->input : b->offloaded_input,
+                            to_device ? b->offloaded_input : b->input,
+                            bytes_of(model, (size_t)span_rows(span) * (size_t)model->config.C), to_device);
 }
 
 // From the tokens to the final norm.
@@ -185,14 +226,17 @@ static void forward(const Model *model, Span span) {
         .C = C,
         .scale = embedding_scale(model),
     });
-    for (int l = 0; l < L; l++) block_forward(model, span, l, false);
+    for (int l = 0; l < L; l++) {
+        block_forward(model, span, l, false);
+        move_input(model, span, l, false);
+    }
     norm_forward(model, span, LNF, 0, a->blocks[L].input, a->lnf.rows, NULL, a->lnf);
 }
 
-static void logits_forward(const Model *model, int first, int rows) {
+static void logits_forward(const Model *model, const void *inp, int rows) {
     model->ops->linear_forward(&(LinearForward){
         .out = model->a.logits,
-        .inp = at_row(model, model->a.lnf.rows, first, model->config.C),
+        .inp = inp,
         .weight = head_weight(model)->value,
         .N = rows,
         .C = model->config.C,
@@ -200,14 +244,26 @@ static void logits_forward(const Model *model, int first, int rows) {
     });
 }
 
-// The LM head and its loss, a chunk of tokens at a time. Unless dloss is 0 it also goes back through the
-// head, while that chunk's logits exist, and leaves the gradient of the final norm's output in dnarrow.
-static void head(const Model *model, float dloss, bool accumulate) {
+// out[n] = inp[rows[n]]
+static void *pick_rows(const Model *model, void *out, const void *inp, const int32_t *rows, int N) {
+    model->ops->embedding_forward(&(EmbeddingForward){
+        .out = out, .tokens = rows, .wte = inp, .N = N, .C = model->config.C, .scale = 1});
+    return out;
+}
+
+// The LM head and its loss, a chunk of the scored rows at a time. Unless dloss is 0 it also goes back through
+// the head, while that chunk's logits exist, and leaves the gradient of the final norm's output in dnarrow.
+static void head(const Model *model, Scored scored, float dloss, bool accumulate) {
     const Activations *a = &model->a;
+    const Tensor *weight = head_weight(model);
     int N = model->B * model->T, C = model->config.C, Vp = model->config.Vp;
-    for (int first = 0; first < N; first += model->head_rows) {
-        int rows = min(model->head_rows, N - first);
-        logits_forward(model, first, rows);
+    bool picks = scored.rows < N;
+    if (picks && !accumulate) model->ops->zero(a->results, (size_t)N * sizeof *a->results);
+    for (int first = 0; first < scored.rows; first += model->head_rows) {
+        int rows = min(model->head_rows, scored.rows - first);
+        void *inp = picks ? pick_rows(model, a->picked, a->lnf.rows, a->picks + first, rows)
+                          : at_row(model, a->lnf.rows, first, C);
+        logits_forward(model, inp, rows);
         model->ops->cross_entropy(&(CrossEntropy){
             .logits = a->logits,
             .losses = a->results + first,
@@ -221,23 +277,28 @@ static void head(const Model *model, float dloss, bool accumulate) {
         });
         if (dloss == 0) continue;
         model->ops->linear_backward_input(&(LinearBackwardInput){
-            .dinp = at_row(model, a->dnarrow, first, C),
+            .dinp = at_row(model, picks ? a->dresidual : a->dnarrow, first, C),
             .dout = a->logits,
-            .weight = head_weight(model)->value,
+            .weight = weight->value,
             .N = rows,
             .C = C,
             .OC = Vp,
         });
+        if (!weight->grad) continue;
         model->ops->linear_backward_weight(&(LinearBackwardWeight){
-            .dweight = head_weight(model)->grad,
+            .dweight = weight->grad,
             .dout = a->logits,
-            .inp = at_row(model, a->lnf.rows, first, C),
+            .inp = inp,
             .N = rows,
             .C = C,
             .OC = Vp,
             .accumulate = accumulate || first > 0,
         });
     }
+    if (dloss == 0 || !picks) return;
+    model->ops->zero(at_row(model, a->dresidual, scored.rows, C),
+                     bytes_of(model, (size_t)C)); // for all the others
+    pick_rows(model, a->dnarrow, a->dresidual, a->unpicks, N);
 }
 
 // ---- Backward
@@ -262,23 +323,49 @@ static void norm_backward(const Model *model, Layer layer, int l, const void *do
     });
 }
 
-// `to` says where the input's gradient goes, and through what. Going through an activation also brings back
-// an input that was not kept.
+// From dout to dlow.
+static void adapter_backward(const Model *model, Layer layer, int l, const void *dout, bool accumulate) {
+    const Config *c = &model->config;
+    const Tensor *up = tensor(model, layer.up, l);
+    bool has_three = adapters_in(c, layer.up) == 3;
+    model->ops->adapter_backward(&(AdapterBackward){
+        .dlow = model->a.dlow,
+        .dup = up->grad,
+        .dout = dout,
+        .low = low_of(model, layer, l),
+        .up = up->value,
+        .N = model->B * model->T,
+        .OC = up->rows,
+        .R = up->columns,
+        .rank = model->tensors.lora.rank,
+        .second = has_three ? c->NH * c->D : up->rows,
+        .third = has_three ? (c->NH + c->NKV) * c->D : up->rows,
+        .scale = adapter_scale(model),
+        .accumulate = accumulate,
+    });
+}
+
+// `to` says where the input's gradient goes, if anywhere, and through what. Going through an activation also
+// brings back an input that was not kept.
 static void linear_backward(const Model *model, Layer layer, int l, const void *dout, void *inp,
                             LinearBackwardInput to, bool accumulate) {
-    const Tensor *weight = tensor(model, layer.weight, l);
+    const Tensor *weight = tensor(model, layer.weight, l), *down = tensor(model, layer.down, l);
+    if (down->grad) adapter_backward(model, layer, l, dout, accumulate);
     to.activated = to.pre && model->recompute >= RECOMPUTE_ACTIVATION ? inp : NULL;
-    to.dout = dout, to.weight = weight->value, to.activation = model->config.activation;
-    to.N = model->B * model->T, to.C = weight->columns, to.OC = weight->rows;
-    model->ops->linear_backward_input(&to);
+    to.dout = dout, to.weight = weight->value, to.scales = weight->scales;
+    to.dlow = model->a.dlow, to.down = down->value, to.activation = model->config.activation;
+    to.N = model->B * model->T, to.C = weight->columns, to.OC = weight->rows, to.R = down->rows;
+    if (to.dinp) model->ops->linear_backward_input(&to);
+
+    const Tensor *trained = down->grad ? down : weight;
     model->ops->linear_backward_weight(&(LinearBackwardWeight){
-        .dweight = weight->grad,
+        .dweight = trained->grad,
         .dbias = tensor(model, layer.bias, l)->grad,
-        .dout = dout,
+        .dout = down->grad ? to.dlow : dout,
         .inp = inp,
         .N = to.N,
         .C = to.C,
-        .OC = to.OC,
+        .OC = trained->rows,
         .accumulate = accumulate,
     });
 }
@@ -335,12 +422,14 @@ static void attention_backward(const Model *model, int l, bool accumulate) {
 static void block_backward(const Model *model, int l, bool accumulate) {
     const Block *b = &model->a.blocks[l];
     void *dresidual = model->a.dresidual, *dnarrow = model->a.dnarrow, *dwide = model->a.dwide,
-         *dgate = model->a.dgate;
+         *dgate = b->gate; // which is then done with
     const LinearBackwardInput to_narrow = {.dinp = dnarrow},
                               onto_narrow = {.dinp = dnarrow, .addend = dnarrow},
                               to_wide = {.dinp = dwide, .dgate = dgate, .pre = b->fc, .gate = b->gate};
-    bool renormalize = model->recompute == RECOMPUTE_NORMS;
+    bool renormalize = model->recompute >= RECOMPUTE_NORMS;
+    bool is_lowest = l == 0 && tensor(model, WTE, 0)->is_frozen; // that anything learns from
     Span span = whole_batch(model);
+    move_input(model, span, l, true);
     if (model->recompute == RECOMPUTE_BLOCKS && l < model->config.L - 1) block_forward(model, span, l, true);
 
     const void *dbranch = join_backward(model, LN2_POST, l, b->ln2_post, accumulate);
@@ -354,8 +443,9 @@ static void block_backward(const Model *model, int l, bool accumulate) {
     linear_backward(model, ATTPROJ, l, dbranch, b->attention, to_narrow, accumulate);
     attention_backward(model, l, accumulate);
     if (renormalize) norm_forward(model, span, LN1, l, b->input, b->ln1.rows, NULL, b->ln1);
-    linear_backward(model, QKV, l, dwide, b->ln1.rows, to_narrow, accumulate);
-    norm_backward(model, LN1, l, dnarrow, b->input, dresidual, dresidual, b->ln1, accumulate);
+    linear_backward(model, QKV, l, dwide, b->ln1.rows, is_lowest ? (LinearBackwardInput){0} : to_narrow,
+                    accumulate);
+    if (!is_lowest) norm_backward(model, LN1, l, dnarrow, b->input, dresidual, dresidual, b->ln1, accumulate);
 }
 
 // Adds to the first `rows` of a table's gradient, after zeroing them unless they already hold some of this
@@ -374,12 +464,16 @@ static void backward(const Optimizer *optimizer, bool accumulate, bool is_last_b
     const Model *model = optimizer->model;
     const Config *c = &model->config;
     const Activations *a = &model->a;
+    bool adapts = model->tensors.lora.rank;
     norm_backward(model, LNF, 0, a->dnarrow, a->blocks[c->L].input, a->dresidual, NULL, a->lnf, accumulate);
-    if (is_last_batch) sum_gradients(optimizer, LNF_W, HEAD_W, 0);
+    if (is_last_batch && !adapts) sum_gradients(optimizer, LNF_W, HEAD_W, 0);
     for (int l = c->L - 1; l >= 0; l--) {
         block_backward(model, l, accumulate);
-        if (is_last_batch) sum_gradients(optimizer, FIRST_IN_BLOCK, LAST_IN_BLOCK, l);
+        if (is_last_batch)
+            sum_gradients(optimizer, adapts ? FIRST_ADAPTER : FIRST_IN_BLOCK,
+                          adapts ? LAST_ADAPTER : LAST_IN_BLOCK, l);
     }
+    if (adapts) return;
     embedding_backward(model, WTE, c->V, accumulate || c->tied,
                        (EmbeddingBackward){.ids = a->tokens,
                                            .order = a->by_token,
@@ -404,12 +498,6 @@ static const float *download_losses(const Model *model) {
     return model->host_results;
 }
 
-static int count_targets(const Model *model, Batch batch) {
-    int count = 0;
-    for (int i = 0; i < model->B * model->T; i++) count += batch.targets[i] != NO_TARGET;
-    return count;
-}
-
 typedef struct {
     double loss, norm;
     int64_t targets; // of all ranks
@@ -432,12 +520,11 @@ static int64_t compute_gradients(const Optimizer *optimizer, Job *job) {
     const Model *model = optimizer->model;
     int64_t targets = 0;
     for (int index = 0; index < job->batches_per_step; index++) {
-        Batch batch = loader_next(&job->train);
-        model_upload_batch(model, batch);
+        job->on_device = batch_upload(model, loader_next(&job->train));
         forward(model, whole_batch(model));
-        head(model, 1 / (float)job->train.step_targets, index > 0);
+        head(model, job->on_device, 1 / (float)job->train.step_targets, index > 0);
         backward(optimizer, index > 0, index == job->batches_per_step - 1);
-        targets += job->targets_on_device = count_targets(model, batch);
+        targets += job->on_device.targets;
     }
     measure_gradients(optimizer, gradient_norm(model));
     return targets;
@@ -451,7 +538,7 @@ typedef struct {
 
 static void adamw_update(const Model *model, Update u, size_t offset, size_t count, State state) {
     const double beta1 = 0.9, beta2 = 0.95;
-    model->ops->adamw(&(AdamW){
+    AdamW op = {
         .params = (char *)model->weights + bytes_of(model, offset),
         .master = state.master,
         .m = state.m,
@@ -467,7 +554,14 @@ static void adamw_update(const Model *model, Update u, size_t offset, size_t cou
         .epsilon = 1e-8f,
         .weight_decay = u.weight_decay,
         .max_norm = u.max_norm,
-    });
+    };
+    size_t dice = offset + (size_t)u.step * 0x632be5ab; // the same however the parameters are shared out
+    if (state.blocks)
+        model->ops->adamw8(&(AdamW8){op.params, op.master, state.blocks, op.grads, op.norm, count, dice,
+                                     op.learning_rate, op.beta1, op.beta2, op.correction1, op.correction2,
+                                     op.epsilon, op.weight_decay, op.max_norm});
+    else
+        model->ops->adamw(&op);
 }
 
 static void muon_update(const Optimizer *optimizer, Update u, const Tensor *matrix, State state) {
@@ -507,17 +601,16 @@ static void update(const Optimizer *optimizer, int step, float learning_rate, fl
     gather_weights(optimizer);
 }
 
-// ---- Validation and sampling
+// ---- Validation, and what sampling needs
 
 static double validation_loss(const Model *model, Job *job) {
     int64_t targets = 0;
     loader_rewind(&job->val);
     for (int64_t index = 0; index < job->val_batches; index++) {
-        Batch batch = loader_next(&job->val);
-        model_upload_batch(model, batch);
+        Scored scored = batch_upload(model, loader_next(&job->val));
         forward(model, whole_batch(model));
-        head(model, 0, index > 0);
-        targets += count_targets(model, batch);
+        head(model, scored, 0, index > 0);
+        targets += scored.targets;
     }
     return download_results(model, targets).loss;
 }
@@ -526,16 +619,17 @@ static double validation_loss(const Model *model, Job *job) {
 // now.
 static double loss_after_update(const Model *model, const Job *job, int step) {
     forward(model, whole_batch(model));
-    head(model, 0, false);
-    double loss = download_results(model, job->targets_on_device).loss;
+    head(model, job->on_device, 0, false);
+    double loss = download_results(model, job->on_device.targets).loss;
     if (!isfinite(loss) && !job->steps_not_finite) fail_diverged(model, step, "loss after the update", loss);
     return loss;
 }
 
+// For a batch in which every row has a target.
 static const float *token_losses(const Model *model, Batch batch) {
-    model_upload_batch(model, batch);
+    Scored scored = batch_upload(model, batch);
     forward(model, whole_batch(model));
-    head(model, 0, false);
+    head(model, scored, 0, false);
     return download_losses(model);
 }
 
@@ -543,76 +637,18 @@ static const float *token_losses(const Model *model, Batch batch) {
 static float *download_logits(const Model *model, int first, int rows) {
     size_t count = (size_t)rows * (size_t)model->config.Vp;
     float *logits = host_allocate(count, sizeof *logits), cap = model->config.logit_cap;
-    logits_forward(model, first, rows);
+    logits_forward(model, at_row(model, model->a.lnf.rows, first, model->config.C), rows);
     model->ops->download(logits, model->a.logits, bytes_of(model, count));
     widen_to_fp32(model->ops->precision, logits, count);
     for (size_t i = 0; cap && i < count; i++) logits[i] = cap * tanhf(logits[i] / cap);
     return logits;
 }
 
-static void sample(const Model *model, const Job *job, const Options *options) {
-    int given = job->prompt.count, drawn = options->sample_length - 1;
-    double began = seconds_now();
-    uint64_t generator = (uint64_t)options->seed + 1295; // the default seed gives llm.c's 1337
-    int32_t *tokens = host_allocate((size_t)given + (size_t)drawn, sizeof *tokens);
-    memcpy(tokens, job->prompt.tokens, (size_t)given * sizeof *tokens);
-    for (int t = 0; t < model->T; t++) model->host_order[t] = t;
-    model->ops->upload(model->a.positions, model->host_order, (size_t)model->T * sizeof(int32_t));
-    // The model sees the tokens from `start` on, and has already been through the first `cached` of them.
-    for (int count = given, start = given - min(given, model->T), cached = 0; count - given < drawn;
-         count++) {
-        // Positions are absolute, so a full window restarts from its later half.
-        if (count - start > model->T) start = count - (model->T + 1) / 2, cached = 0;
-        Span span = {1, count - start, cached};
-        model->ops->upload(model->a.tokens + cached, tokens + start + cached,
-                           (size_t)span_rows(span) * sizeof *tokens);
-        forward(model, span);
-        cached = model->recompute == RECOMPUTE_BLOCKS ? 0 : span.T; // then blocks share one qkv
-        float *logits = download_logits(model, span.T - 1, 1);
-        tokens[count] =
-            sample_token(logits, model->config.V, options->sampling, xorshift_uniform(&generator));
-        free(logits);
-        if (options->stream) report_token(tokens[count]);
-    }
-    int hidden = options->prompt || options->prompt_tokens ? 0 : given; // the start token
-    char *text = tokenizer_decode(&job->tokenizer, tokens + hidden, given - hidden + drawn);
-    report_sample(text, tokens + given, drawn, seconds_now() - began);
-    free(text);
-    free(tokens);
+static float step_loss(const Optimizer *optimizer, Job *job) {
+    return (float)download_results(optimizer->model, compute_gradients(optimizer, job)).loss;
 }
 
-static void dump_logits(const Model *model, Batch batch, OutputFile *file) {
-    int N = model->B * model->T;
-    model_upload_batch(model, batch);
-    forward(model, whole_batch(model));
-    for (int first = 0; first < N; first += model->head_rows) {
-        int rows = min(model->head_rows, N - first);
-        float *logits = download_logits(model, first, rows);
-        for (size_t row = 0; row < (size_t)rows; row++)
-            output_write(file, logits + row * (size_t)model->config.Vp,
-                         (size_t)model->config.V * sizeof *logits);
-        free(logits);
-    }
-}
-
-// llm.c's debug state, which llmhip parity compares with PyTorch: the first batch and its logits, then the
-// first step's loss and gradients.
-static void dump_state(const Optimizer *optimizer, Job *job, const char *path) {
-    const Model *model = optimizer->model;
-    OutputFile file = debug_state_create(path, job->B, job->T);
-    size_t batch_bytes = (size_t)job->B * (size_t)job->T * sizeof(int32_t);
-    Batch batch = loader_next(&job->train); // its slices lie end to end
-    output_write(&file, batch.inputs, batch_bytes);
-    output_write(&file, batch.targets, batch_bytes);
-    loader_rewind(&job->train);
-    for (int slice = 0; slice < job->B / model->B; slice++)
-        dump_logits(model, loader_next(&job->train), &file);
-
-    loader_rewind(&job->train);
-    float loss = (float)download_results(model, compute_gradients(optimizer, job)).loss;
-    loader_rewind(&job->train);
-    debug_state_finish(&file, model, loss);
-}
+static const Passes passes = {forward, download_logits, step_loss};
 
 // ---- The loop
 
@@ -681,7 +717,7 @@ static void evaluate(const Model *model, Job *job, const Options *options, int s
     if (job->hellaswag.count && validates && (last || step > 0))
         report_hellaswag(step, hellaswag_score(model, &job->hellaswag, token_losses), job->hellaswag.count);
     if (options->sample_every && ranks.rank == 0 && (last || (step > 0 && step % options->sample_every == 0)))
-        sample(model, job, options);
+        generate_sample(&passes, model, job, options);
 }
 
 // Returns the last step that was done. Saving comes before evaluating, so that nothing can lose the work.
@@ -720,8 +756,8 @@ int main(int argc, char **argv) {
     bool owns_folder = options.output && ranks.rank == 0 && !options.plan;
     if (owns_folder) run_folder_claim(&options);
     int resumed_step = checkpoint_find(&options);
-    Job job = job_open(&options, resumed_step < 0 ? 0 : resumed_step);
-    run_folder_choose_format(&job.config);
+    Job job = job_open(&options, resumed_step);
+    run_folder_choose_format(&job.config, job.base.lora);
     Device device = device_open(&options);
     if (options.plan) return plan_print(&device, &job, &options);
     device_connect(&device, &job, &options);
@@ -730,20 +766,20 @@ int main(int argc, char **argv) {
     Trainer trainer;
     plan_and_allocate(&trainer, &device, &job, &options);
     bool resumes = resumed_step >= 0;
-    if (!resumes)
-        trainer_start(&trainer, options.model,
-                      (uint32_t)options.seed); // which may be refused, so it comes before any file is made
+    trainer_load_base(&trainer, &job.base,
+                      (uint32_t)options.seed); // a model may be refused, so before any file is made
+    if (!resumes) trainer_start(&trainer, options.model, &job.base, (uint32_t)options.seed);
     if (owns_folder) run_folder_start(&options, &job.tokenizer, resumed_step, job.steps > job.first_step);
+    if (owns_folder) base_keep(&job.base, &trainer.model, options.output);
     bool may_be_best = resumes && best_review(&trainer, &job, &options, validation_loss);
     if (resumes) checkpoint_restore(&trainer, &job, &options);
-    report_start(&(RunSummary){device.ops, job.config, job.B, job.T, ranks.count, job.first_step, job.steps,
-                               job.tokens_per_step, trainer.model.tensors.parameters, trainer.arena.used,
-                               trainer.pinned.used});
-    if (options.dump_state) dump_state(&trainer.optimizer, &job, options.dump_state);
+    job_report_start(&job, &trainer);
+    if (options.dump_state) dump_state(&passes, &trainer.optimizer, &job, options.dump_state);
     if (may_be_best && !is_validated(&job, &options, job.first_step))
         validate(&trainer.model, &job, &options, job.first_step);
     int last_step = train(&trainer, &job, &options);
     bool finished = last_step == job.steps;
+    if (options.converse) generate_replies(&passes, &trainer.model, &job, &options);
     profile_report();
     report_end();
     if (options.demo && finished) demo_suggest_gpt2(argv[0]);

@@ -67,9 +67,13 @@ static void read_tokenizer(void *unused) {
     prompt_open(&(Options){.prompt = text}, &tokenizer, tokenizer.count);
 }
 
-static void check_weights(void *tensors, size_t offset, float *values, size_t count) {
-    (void)values;
+static void check_piece(void *tensors, StateArray array, size_t offset, float *values, size_t count) {
+    (void)array, (void)values;
     if (offset + count > ((const Tensors *)tensors)->parameters) abort();
+}
+
+static void check_weights(void *tensors, const Tensor *tensor, size_t first, float *values, size_t count) {
+    check_piece(tensors, MASTER_WEIGHTS, tensor->offset + first, values, count);
 }
 
 static void read_model(void *name) {
@@ -86,15 +90,10 @@ static void read_eval(void *unused) {
     if (last.tokens[last.count - 1] >= V) abort();
 }
 
-static void check_piece(void *tensors, StateArray array, size_t offset, float *values, size_t count) {
-    (void)array;
-    check_weights(tensors, offset, values, count);
-}
-
 static void read_state(void *unused) {
     (void)unused;
     Config config = config_of_gpt2(2, 2, 2, 1, 1, 2);
-    Tensors tensors = tensors_of(&config);
+    Tensors tensors = tensors_of(&config, (Lora){0});
     StateRecord record = state_file_read(path, &tensors);
     state_file_read_arrays(path, &record, &tensors, check_piece, &tensors);
     static const unsigned char text[40];
@@ -123,6 +122,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     int32_t magic = 0;
     memcpy(&magic, data, bytes < sizeof magic ? bytes : sizeof magic);
     switch (magic) {
+    case MAGIC_RECORDS:
     case MAGIC_WIDE_SHARD:
     case MAGIC_SHARD: free(attempt(read_shard, NULL)); break;
     case MAGIC_TOKENIZER: free(attempt(read_tokenizer, NULL)); break;

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
 collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_code.py"]
 
+sys.modules["kernels"] = None  # or importing bitsandbytes asks the hub for code to run
 torch.set_num_threads(1)  # each core has a worker, and more threads only spin
 
 

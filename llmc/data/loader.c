@@ -77,47 +77,81 @@ static void read_whole_batch(Loader *loader) {
     loader->step_targets = step_rows(loader) * loader->settings.T;
 }
 
-// ---- One text
+// ---- Rows of one text, or of records
 
 static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static int64_t rows_in_text(const Loader *loader) {
-    return divide_up(loader->shards.tokens - 1, loader->settings.T);
+static int64_t count_rows(const Loader *loader) {
+    return loader->shards.records ? loader->packing.rows
+                                  : divide_up(loader->shards.tokens - 1, loader->settings.T);
 }
 
+// What fills one of a step's sequences, of all ranks. Past the last row, nothing does.
 typedef struct {
-    int64_t first;
-    int targets;
+    int64_t number;
+    uint64_t key; // of the pass
 } Row;
 
-// What fills one of a step's sequences, of all ranks. It may have no targets.
 static Row row_at(const Loader *loader, int64_t step, int64_t slot) {
-    const LoaderSettings *settings = &loader->settings;
-    int64_t rows = rows_in_text(loader), steps = loader_steps_per_pass(loader), in_pass = step % steps;
-    int64_t row = in_pass * step_rows(loader) + slot;
-    if (settings->shuffled) { // the empty ones come first, so that a step ends on text
+    int64_t rows = count_rows(loader), steps = loader_steps_per_pass(loader), in_pass = step % steps;
+    Row row = {in_pass * step_rows(loader) + slot, (uint64_t)(step / steps) << 32 | loader->settings.seed};
+    if (loader->settings.shuffled) { // the empty ones come first, so that a step ends on text
         int64_t index = (step_rows(loader) - 1 - slot) * steps + in_pass;
-        uint64_t key = (uint64_t)(step / steps) << 32 | settings->seed;
-        row = index < rows ? (int64_t)permute((uint64_t)index, (uint64_t)rows, key) : rows;
+        row.number = index < rows ? (int64_t)permute((uint64_t)index, (uint64_t)rows, row.key) : rows;
     }
-    int64_t first = row * settings->T, left = loader->shards.tokens - 1 - first;
-    return (Row){first, left < 0 ? 0 : left < settings->T ? (int)left : settings->T};
+    return row;
+}
+
+// A row of text is one document, with every token scored. Past a row's last, there is one of no places.
+static Record document_in(const Loader *loader, Row row, int index) {
+    const Packing *packing = &loader->packing;
+    if (row.number >= count_rows(loader)) return (Record){0};
+    if (loader->shards.records) {
+        int slot = packing->starts[row.number] + index;
+        return slot < packing->starts[row.number + 1]
+                   ? packed_record(packing, slot, loader->settings.shuffled ? &row.key : NULL)
+                   : (Record){0};
+    }
+    int64_t T = loader->settings.T, first = row.number * T, left = loader->shards.tokens - 1 - first;
+    int places = index ? 0 : (int)(left < T ? left : T);
+    return (Record){first, places, places};
+}
+
+// What is left of the row is documents of one token, which cost attention nothing.
+static void read_row(Loader *loader, Row row, int place) {
+    int end = place + loader->settings.T;
+    Record document;
+    for (int index = 0; (document = document_in(loader, row, index)).places; index++) {
+        read_tokens(loader, document.first, document.places, place);
+        for (int position = 0; position < document.places; position++, place++) {
+            int32_t target = loader->targets[place];
+            loader->inputs[place] &= ~SCORED;
+            loader->targets[place] =
+                !loader->shards.records || target & SCORED ? target & ~SCORED : NO_TARGET;
+            loader->positions[place] = position;
+        }
+    }
+    for (; place < end; place++)
+        loader->inputs[place] = loader->positions[place] = 0, loader->targets[place] = NO_TARGET;
+}
+
+static int64_t count_targets(const Loader *loader, int64_t step) {
+    int64_t count = 0;
+    for (int64_t slot = 0; slot < step_rows(loader); slot++) {
+        Row row = row_at(loader, step, slot);
+        for (int index = 0, targets; (targets = document_in(loader, row, index).targets); index++)
+            count += targets;
+    }
+    return count;
 }
 
 static void read_rows(Loader *loader) {
     const LoaderSettings *settings = &loader->settings;
     int64_t step = loader->batches_read / settings->batches_per_step;
     int64_t batch = loader->batches_read++ % settings->batches_per_step;
-    if (batch == 0) {
-        loader->step_targets = 0;
-        for (int64_t slot = 0; slot < step_rows(loader); slot++)
-            loader->step_targets += row_at(loader, step, slot).targets;
-    }
-    for (int b = 0, T = settings->T; b < settings->B; b++) {
-        Row row = row_at(loader, step, (batch * settings->ranks + settings->rank) * settings->B + b);
-        if (row.targets) read_tokens(loader, row.first, row.targets, b * T);
-        for (int i = b * T + row.targets; i < (b + 1) * T; i++)
-            loader->inputs[i] = 0, loader->targets[i] = NO_TARGET;
-    }
+    if (batch == 0) loader->step_targets = count_targets(loader, step);
+    for (int b = 0; b < settings->B; b++)
+        read_row(loader, row_at(loader, step, (batch * settings->ranks + settings->rank) * settings->B + b),
+                 b * settings->T);
 }
 
 // ---- Either
@@ -126,6 +160,8 @@ Loader loader_open(Shards shards, LoaderSettings settings) {
     Loader loader = {.settings = settings, .shards = shards, .slice = settings.B};
     if (!shards.is_one_text)
         allocate_cursor(&loader);
+    else if (shards.records)
+        loader.packing = packing_of(&loader.shards, settings.T, settings.V);
     else if (shards.tokens < 2)
         fail(EXIT_BAD_INPUT, "%s: holds no token to predict. Prepare more text.", shards.items->path);
     loader.inputs = host_allocate((size_t)batch_tokens(&loader) + 1, sizeof *loader.inputs);
@@ -138,6 +174,7 @@ Loader loader_open(Shards shards, LoaderSettings settings) {
 
 void loader_close(Loader *loader) {
     shards_close(&loader->shards);
+    packing_free(&loader->packing);
     free(loader->cursor.shards.items);
     free(loader->cursor.batches.items);
     free(loader->inputs);
@@ -155,7 +192,7 @@ void loader_rewind(Loader *loader) {
 }
 
 int64_t loader_steps_per_pass(const Loader *loader) {
-    return loader->shards.is_one_text ? divide_up(rows_in_text(loader), step_rows(loader))
+    return loader->shards.is_one_text ? divide_up(count_rows(loader), step_rows(loader))
                                       : loader->shards.tokens / loader->settings.T / step_rows(loader);
 }
 

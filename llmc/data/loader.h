@@ -1,12 +1,15 @@
 // Batches from token shards, in one of two orders.
 //
 // llm.c's shards come in llm.c's: shard by shard, in whole batches, and what is left of each is never read.
-// Shards that are one text are cut into rows, and a pass takes each row once. Its steps share the rows out
-// evenly, and what they leave of their batches is not scored. That order follows from the step alone.
+// Shards that are one text are cut into rows, and records are packed into them. A pass takes each row once.
+// Its steps share the rows out evenly, and what they leave of their batches is not scored. That order follows
+// from the step alone.
 #pragma once
 
 #include "../formats/shards.h"
 #include "../formats/state_file.h"
+#include "../model/batch.h"
+#include "packing.h"
 
 typedef struct {
     int B, T, V;
@@ -18,6 +21,7 @@ typedef struct {
 typedef struct {
     LoaderSettings settings;
     Shards shards;
+    Packing packing; // of records
     Cursor cursor;
     int64_t batches_read; // the place in one text
 

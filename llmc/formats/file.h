@@ -15,6 +15,7 @@ typedef enum {
     MAGIC_EVAL = 20240522,
     MAGIC_OPTIMIZER_STATE = 20240527,
     MAGIC_WIDE_SHARD = 20240801,
+    MAGIC_RECORDS = 20261230,
 } Magic;
 
 // After its length, this is how a .safetensors model that we write begins.

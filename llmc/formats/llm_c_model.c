@@ -25,9 +25,9 @@ static void describe_shape(int32_t *header, const Config *config, Precision prec
     memcpy(header, shape, sizeof shape);
 }
 
-static uint32_t shape_checksum(const Config *config, Precision precision) {
+static uint32_t shape_checksum(const ModelHeader *model) {
     int32_t shape[SCORE_SLOT];
-    describe_shape(shape, config, precision);
+    describe_shape(shape, model->config, model->precision);
     return checksum_add(0, shape, sizeof shape);
 }
 
@@ -40,7 +40,7 @@ static void open_model(ModelFile *m, const char *path) {
     Precision precision = h[1] == VERSION_BF16 ? PRECISION_BF16 : PRECISION_FP32;
     m->config = config_of_gpt2(h[2], h[3], h[7], h[4], h[5], h[6]);
     config_check(&m->config, path);
-    m->tensors = tensors_of(&m->config);
+    m->tensors = tensors_of(&m->config, (Lora){0});
     size_t size = precision_bytes(precision);
     if ((size_t)m->file.payload_bytes != m->tensors.parameters * size)
         fail(EXIT_BAD_INPUT,
@@ -54,13 +54,13 @@ static void open_model(ModelFile *m, const char *path) {
     m->score_start = SCORE_SLOT * sizeof *h;
     m->has_checksum = h[HAS_CHECKSUM_SLOT];
     m->checksum = (uint32_t)h[CHECKSUM_SLOT];
-    m->shape_checksum = shape_checksum(&m->config, precision);
+    m->shape_checksum = shape_checksum(&(ModelHeader){.config = &m->config, .precision = precision});
 }
 
 static OutputFile create(const char *path, const ModelHeader *model) {
     int32_t header[HEADER_INTS] = {[HAS_CHECKSUM_SLOT] = 1, [CHECKSUM_SLOT] = (int32_t)model->checksum};
     describe_shape(header, model->config, model->precision);
-    memcpy(header + SCORE_SLOT, &model->score, sizeof model->score);
+    memcpy(header + SCORE_SLOT, &model->notes.score, sizeof(Score));
     return output_create(path, MAGIC_MODEL, header, HEADER_BYTES);
 }
 

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "../base/checksum.h"
@@ -19,8 +20,10 @@ static bool has_suffix(const char *text, const ModelFormat *format) {
     return length >= suffix && strcmp(text + length - suffix, format->suffix) == 0;
 }
 
+bool is_safetensors_path(const char *text) { return has_suffix(text, &safetensors_format); }
+
 static const ModelFormat *format_of(const char *path) {
-    return has_suffix(path, &safetensors_format) ? &safetensors_format : &llm_c_format;
+    return is_safetensors_path(path) ? &safetensors_format : &llm_c_format;
 }
 
 bool is_model_path(const char *text) { return has_suffix(text, format_of(text)); }
@@ -58,7 +61,7 @@ void model_file_read(const char *path, WeightSink *sink, void *context) {
     ModelFile m = model_file_open(path);
     float *values = host_allocate(PIECE, sizeof *values);
     uint32_t checksum = m.shape_checksum;
-    for (int index = 0; index < m.tensors.count; index++) {
+    for (int index = m.tensors.first_trained; index < m.tensors.count; index++) {
         const Tensor *tensor = &m.tensors.items[index];
         Stored stored = m.stored[index];
         size_t held = (size_t)stored.rows * (size_t)tensor->columns, size = precision_bytes(stored.precision);
@@ -76,7 +79,7 @@ void model_file_read(const char *path, WeightSink *sink, void *context) {
             if (fault < count)
                 fail(EXIT_BAD_INPUT, "%s: the weight %s holds %f. Use an earlier model, or convert it again.",
                      path, tensor->name, values[fault]);
-            if (sink) sink(context, tensor->offset + done, values, count);
+            if (sink) sink(context, tensor, done, values, count);
         }
     }
     free(values);
@@ -97,6 +100,35 @@ uint32_t model_file_checksum(const char *path) {
 
 // ---- Writing
 
+// What a copy that was killed has left is known by its bytes.
+static void remove_partial_copy(const char *to, InputFile *source) {
+    char *path = format_text("%s" UNFINISHED, to);
+    struct stat left;
+    if (lstat(path, &left) == 0 && S_ISREG(left.st_mode) && left.st_size <= source->payload_bytes &&
+        model_file_checksum(path) == input_checksum(source, left.st_size))
+        unlink(path);
+    free(path);
+    input_seek(source, 0);
+}
+
+void model_file_copy(const char *to, const char *from, uint32_t checksum) {
+    InputFile source = input_open_headerless(from, MAGIC_MODEL, "Restore it from a copy.");
+    remove_partial_copy(to, &source);
+    OutputFile copy = output_create(to, MAGIC_MODEL, "", 0);
+    char *piece = host_allocate(PIECE, 1);
+    for (size_t done = 0, total = (size_t)source.payload_bytes; done < total; done += PIECE) {
+        input_read(&source, piece, next_piece(done, total));
+        output_write(&copy, piece, next_piece(done, total));
+    }
+    free(piece);
+    input_close(&source);
+    if (copy.checksum != checksum) {
+        output_discard(&copy);
+        fail(EXIT_BAD_INPUT, "%s: changed while it was being read. Start again when it is whole.", from);
+    }
+    output_finish(&copy);
+}
+
 void model_file_rescore(const char *path, Score score) {
     ModelFile model_file = model_file_open(path);
     model_file_close(&model_file);
@@ -112,7 +144,8 @@ void model_file_rescore(const char *path, Score score) {
 static const Tensor *download(const Model *model, bool with_padding, OutputFile *file, uint32_t *checksum) {
     float *piece = host_allocate(PIECE, sizeof *piece);
     const Tensor *fault = NULL, *end = model->tensors.items + model->tensors.count;
-    for (const Tensor *each = model->tensors.items; each < end && !fault; each++) {
+    for (const Tensor *each = model->tensors.items + model->tensors.first_trained; each < end && !fault;
+         each++) {
         size_t total = (size_t)(with_padding ? each->rows : each->used_rows) * (size_t)each->columns;
         for (size_t done = 0; done < total; done += PIECE) {
             size_t count = next_piece(done, total), bytes = bytes_of(model, count);
@@ -130,15 +163,14 @@ static const Tensor *download(const Model *model, bool with_padding, OutputFile 
     return fault;
 }
 
-const Tensor *model_file_write(const char *path, const Model *model, const char *origin, Score score,
+const Tensor *model_file_write(const char *path, const Model *model, ModelNotes notes,
                                uint32_t *file_checksum) {
     const ModelFormat *format = format_of(path);
     ModelHeader header = {.config = &model->config,
                           .tensors = &model->tensors,
                           .precision = model->ops->precision,
-                          .origin = origin,
-                          .score = score,
-                          .checksum = format->shape_checksum(&model->config, model->ops->precision)};
+                          .notes = notes};
+    header.checksum = format->shape_checksum(&header);
     const Tensor *fault = download(model, format->has_padding, NULL, &header.checksum);
     if (fault) return fault;
     OutputFile file = format->create(path, &header);

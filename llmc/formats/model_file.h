@@ -1,4 +1,5 @@
-// Model files: llm.c's .bin for GPT-2, and .safetensors for any model. The suffix tells which.
+// Model files: llm.c's .bin for GPT-2, and .safetensors for any model or its adapters. The suffix tells
+// which. A file holds no frozen tensor.
 #pragma once
 
 #include "../model/model.h"
@@ -10,6 +11,13 @@ typedef struct {
     float loss;
 } Score;
 
+// What a file says beside its tensors.
+typedef struct {
+    const char *origin; // or NULL
+    Score score;
+    uint32_t base_checksum;
+} ModelNotes;
+
 // Where a tensor's rows lie in the file.
 typedef struct {
     int64_t start;
@@ -20,6 +28,8 @@ typedef struct {
 typedef struct {
     InputFile file;
     Config config;
+    Lora lora;
+    uint32_t base_checksum; // of all the bytes of the model file that its adapters go with
     Tensors tensors;
     Stored *stored; // for each of them
     char *origin;   // the config.json that it came from, which only Python reads; or NULL
@@ -32,6 +42,7 @@ typedef struct {
 } ModelFile;
 
 bool is_model_path(const char *text);
+bool is_safetensors_path(const char *text);
 
 // Reads only the header, and checks it against the file's size.
 ModelFile model_file_open(const char *path);
@@ -40,9 +51,10 @@ Config model_file_config(const char *path);
 
 // Exits at a weight that is not finite, or if the file has a checksum that is wrong. `sink` may be NULL.
 void model_file_read(const char *path, WeightSink *sink, void *context);
-uint32_t model_file_checksum(const char *path); // of all its bytes
+uint32_t model_file_checksum(const char *path);                            // of all its bytes
+void model_file_copy(const char *to, const char *from, uint32_t checksum); // which it must still have
 void model_file_rescore(const char *path, Score score);
 
 // Returns a tensor that holds a value that is not finite, having written nothing; or NULL.
-const Tensor *model_file_write(const char *path, const Model *model, const char *origin, Score score,
+const Tensor *model_file_write(const char *path, const Model *model, ModelNotes notes,
                                uint32_t *file_checksum);

@@ -7,8 +7,7 @@ typedef struct {
     const Config *config;
     const Tensors *tensors;
     Precision precision;
-    const char *origin;
-    Score score;
+    ModelNotes notes;
     uint32_t checksum;
 } ModelHeader;
 
@@ -18,7 +17,7 @@ typedef struct {
     void (*open)(ModelFile *model_file, const char *path);
     // The tensors are to follow, in the order of their table.
     OutputFile (*create)(const char *path, const ModelHeader *header);
-    uint32_t (*shape_checksum)(const Config *config, Precision precision);
+    uint32_t (*shape_checksum)(const ModelHeader *header);
     size_t (*spell_score)(Score score, char bytes[32]); // always in as many bytes
 } ModelFormat;
 

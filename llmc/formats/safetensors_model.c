@@ -6,6 +6,7 @@
 
 #include "../base/checksum.h"
 #include "../base/fail.h"
+#include "../base/parse.h"
 #include "model_formats.h"
 
 enum { MOST_HEADER_BYTES = 1 << 24, SCORE_BYTES = 26 };
@@ -95,12 +96,18 @@ static Entry take_entry(Json *json, const char *name) {
     return entry;
 }
 
-// Returns the descriptor, or NULL.
-static const char *take_metadata(Json *json, ModelFile *m) {
-    const char *descriptor = NULL;
+// The texts that say what tensors a file has.
+typedef struct {
+    ModelFile *model_file;
+    const char *descriptor, *adapters; // or NULL
+} Described;
+
+static void take_metadata(Json *json, Described *described) {
+    ModelFile *m = described->model_file;
     for (char *key = take_key(json, true); key; key = take_key(json, false)) {
         char *value = take_string(json), *rest;
-        if (strcmp(key, "llmhip") == 0) descriptor = as_ascii(json, value);
+        if (strcmp(key, "llmhip") == 0) described->descriptor = as_ascii(json, value);
+        if (strcmp(key, "adapters") == 0) described->adapters = as_ascii(json, value);
         if (strcmp(key, "origin") == 0 && !m->origin) m->origin = format_text("%s", value);
         if (strcmp(key, "checksum") == 0)
             m->has_checksum = true, m->checksum = (uint32_t)strtoul(value, NULL, 16);
@@ -109,7 +116,6 @@ static const char *take_metadata(Json *json, ModelFile *m) {
         m->score.loss = strtof(rest, NULL);
         m->score_start = value - json->start + 8;
     }
-    return descriptor;
 }
 
 static void place(ModelFile *m, const Entry *entry, int64_t data_start) {
@@ -123,7 +129,7 @@ static void place(ModelFile *m, const Entry *entry, int64_t data_start) {
         return;
     }
     const Tensor *tensor = tensor_named(&m->tensors, entry->name);
-    if (!tensor)
+    if (!tensor || tensor->is_frozen)
         fail(EXIT_BAD_INPUT, "%s: has a tensor %.40s, for which its model has no place. %s", path,
              entry->name, remedy);
     Precision precision =
@@ -137,14 +143,32 @@ static void place(ModelFile *m, const Entry *entry, int64_t data_start) {
     m->stored[tensor - m->tensors.items] = (Stored){start, tensor->used_rows, precision};
 }
 
-typedef struct {
-    const char *descriptor;
-    ModelFile *model_file;
-} Described;
+// Of the next key=value in a list.
+static const char *take_value(char **list, const char *key) {
+    const char *pair = *list ? strsep(list, ",") : "";
+    if (strncmp(pair, key, strlen(key)) != 0) fail(EXIT_BAD_INPUT, "its adapters lack %s.", key);
+    return pair + strlen(key);
+}
+
+static void read_adapters(ModelFile *m, const char *text) {
+    char *copy = format_text("%s", text), *rest = copy;
+    m->lora.rank = parse_integer("rank", take_value(&rest, "rank="), 1, MAX_RANK);
+    m->lora.alpha = parse_number("alpha", take_value(&rest, "alpha="));
+    m->lora.in_nf4 = parse_choice("base_bits", take_value(&rest, "base_bits="), "16|4");
+    m->base_checksum = (uint32_t)strtoul(take_value(&rest, "base="), NULL, 16);
+    if (rest) fail(EXIT_BAD_INPUT, "its adapters have an unknown setting, %.40s.", rest);
+    free(copy);
+}
 
 static void read_descriptor(void *context) {
     Described *described = context;
     described->model_file->config = config_from_descriptor(described->descriptor, "its descriptor");
+    if (described->adapters) read_adapters(described->model_file, described->adapters);
+}
+
+static uint32_t checksum_of_texts(const char *descriptor, const char *adapters) {
+    uint32_t checksum = checksum_add(0, descriptor, strlen(descriptor));
+    return adapters ? checksum_add(checksum, adapters, strlen(adapters)) : checksum;
 }
 
 static void open_model(ModelFile *m, const char *path) {
@@ -156,29 +180,29 @@ static void open_model(ModelFile *m, const char *path) {
     Json json = {.path = path, .start = host_allocate(length + 2, 1)};
     input_read(&m->file, json.next = json.start, length);
 
-    const char *descriptor = NULL;
+    Described described = {.model_file = m};
     Entry *entries = host_allocate(length / 6 + 1, sizeof *entries); // "":{}, is the shortest
     size_t count = 0;
     for (char *key = take_key(&json, true); key; key = take_key(&json, false)) {
         if (strcmp(key, "__metadata__") == 0)
-            descriptor = take_metadata(&json, m);
+            take_metadata(&json, &described);
         else
             entries[count++] = take_entry(&json, key);
     }
-    if (!descriptor)
+    if (!described.descriptor)
         fail(EXIT_BAD_INPUT, "%s: is not llmhip's. If it is part of a Hugging Face folder, convert that. %s",
              path, remedy);
-    char *fault = attempt(read_descriptor, &(Described){descriptor, m});
+    char *fault = attempt(read_descriptor, &described);
     if (fault) fail(EXIT_BAD_INPUT, "%s: %s Convert it again, or update llmhip.", path, fault);
-    m->shape_checksum = checksum_add(0, descriptor, strlen(descriptor));
-    m->tensors = tensors_of(&m->config);
+    m->shape_checksum = checksum_of_texts(described.descriptor, described.adapters);
+    m->tensors = tensors_of(&m->config, m->lora);
     m->stored = host_allocate((size_t)m->tensors.count, sizeof *m->stored);
     int64_t data_start = 8 + (int64_t)length, unclaimed = m->file.payload_bytes - data_start;
     for (size_t i = 0; i < count; i++) {
         place(m, &entries[i], data_start);
         unclaimed -= entries[i].span[1] - entries[i].span[0];
     }
-    for (int i = 0; i < m->tensors.count; i++)
+    for (int i = m->tensors.first_trained; i < m->tensors.count; i++)
         if (!m->stored[i].rows)
             fail(EXIT_BAD_INPUT, "%s: lacks the tensor %s. Convert it again.", path,
                  m->tensors.items[i].name);
@@ -189,11 +213,19 @@ static void open_model(ModelFile *m, const char *path) {
 
 // ---- Writing
 
-static uint32_t shape_checksum(const Config *config, Precision precision) {
-    (void)precision;
-    char *descriptor = config_descriptor(config);
-    uint32_t checksum = checksum_add(0, descriptor, strlen(descriptor));
+// For free(); NULL if it has none.
+static char *describe_adapters(const ModelHeader *model) {
+    Lora lora = model->tensors->lora;
+    return lora.rank ? format_text("rank=%d,alpha=%.9g,base_bits=%d,base=%08x", lora.rank, lora.alpha,
+                                   lora.in_nf4 ? 4 : 16, model->notes.base_checksum)
+                     : NULL;
+}
+
+static uint32_t shape_checksum(const ModelHeader *model) {
+    char *descriptor = config_descriptor(model->config), *adapters = describe_adapters(model);
+    uint32_t checksum = checksum_of_texts(descriptor, adapters);
     free(descriptor);
+    free(adapters);
     return checksum;
 }
 
@@ -203,16 +235,18 @@ static size_t spell_score(Score score, char bytes[32]) {
 }
 
 static OutputFile create(const char *path, const ModelHeader *model) {
-    char *header = NULL, *descriptor = config_descriptor(model->config), score[32];
+    char *header = NULL, *descriptor = config_descriptor(model->config), *adapters = describe_adapters(model),
+         score[32];
     size_t bytes, offset = 0;
     FILE *text = open_memstream(&header, &bytes);
     if (!text) fail(EXIT_DEVICE, "system memory ran out.");
-    spell_score(model->score, score);
+    spell_score(model->notes.score, score);
     fprintf(text, "12345678" SAFETENSORS_START "\"%s\",\"checksum\":\"%08x\",\"llmhip\":\"%s\"", score,
             model->checksum, descriptor);
-    fprintf(text, model->origin ? ",\"origin\":\"%s\"}" : "}", model->origin);
-    for (const Tensor *each = model->tensors->items; each < model->tensors->items + model->tensors->count;
-         each++) {
+    if (adapters) fprintf(text, ",\"adapters\":\"%s\"", adapters);
+    fprintf(text, model->notes.origin ? ",\"origin\":\"%s\"}" : "}", model->notes.origin);
+    for (int index = model->tensors->first_trained; index < model->tensors->count; index++) {
+        const Tensor *each = &model->tensors->items[index];
         size_t end =
             offset + (size_t)each->used_rows * (size_t)each->columns * precision_bytes(model->precision);
         fprintf(text, ",\"%s\":{\"dtype\":\"%s\",\"data_offsets\":[%zu,%zu],", each->name,
@@ -228,6 +262,7 @@ static OutputFile create(const char *path, const ModelHeader *model) {
     OutputFile file = output_create(path, MAGIC_MODEL, header, bytes);
     free(header);
     free(descriptor);
+    free(adapters);
     return file;
 }
 

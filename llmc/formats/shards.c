@@ -31,9 +31,10 @@ static void add_shard(Shards *shards, const char *path, bool allow_headerless) {
                    .headerless = allow_headerless && lacks_header(path)};
     InputFile file = open_file(&shard);
     input_close(&file);
-    bool is_wide = file.header[0] == MAGIC_WIDE_SHARD;
+    bool is_wide = file.header[0] == MAGIC_WIDE_SHARD, has_records = file.header[0] == MAGIC_RECORDS;
     int version = is_wide ? 7 : 1;
-    shard.width = is_wide ? 4 : 2;
+    shard.width = is_wide || has_records ? 4 : 2;
+    shard.records = has_records ? file.header[3] : 0;
     shard.tokens = shard.headerless ? file.payload_bytes / 2 : file.header[2];
     if (shard.headerless && file.payload_bytes % 2)
         fail(EXIT_BAD_INPUT,
@@ -41,13 +42,20 @@ static void add_shard(Shards *shards, const char *path, bool allow_headerless) {
     if (!shard.headerless && file.header[1] != version)
         fail(EXIT_BAD_INPUT, "%s: is a shard of version %d; only %d can be read. %s", path, file.header[1],
              version, remedy);
-    if (file.payload_bytes != shard.width * shard.tokens)
+    if (has_records && (shard.records < 1 || shard.records > shard.tokens))
+        fail(EXIT_BAD_INPUT, "%s: its header lists %d records of %d tokens. Copy or make it again.", path,
+             shard.records, file.header[2]);
+    if (shards->count && has_records != (shards->records > 0))
+        fail(EXIT_BAD_INPUT, "%s: holds %s, but %s does not. Train on one kind at a time.", path,
+             has_records ? "chats" : "plain text", shards->items->path);
+    if (file.payload_bytes != shard.width * (shard.tokens + shard.records))
         fail(EXIT_BAD_INPUT,
              "%s: its header lists %d tokens, but it has %lld bytes for them. Copy or make it again.", path,
              file.header[2], (long long)file.payload_bytes);
     shards->items[shards->count++] = shard;
     shards->tokens += shard.tokens;
-    shards->is_one_text &= file.header[ONE_TEXT_SLOT] == 1;
+    shards->records += shard.records;
+    shards->is_one_text &= has_records || file.header[ONE_TEXT_SLOT] == 1;
 }
 
 Shards shards_open(const char *flag, const char *pattern, bool allow_headerless) {
@@ -112,14 +120,29 @@ void shards_read(Shards *shards, int64_t first, int count, int V, int32_t *token
         if (piece > left) piece = (int)left;
         read_stored(shards, shard, offset, piece, ids);
         for (int i = 0; i < piece; i++) {
-            if (ids[i] >= (uint32_t)V)
+            uint32_t id = shard->records ? ids[i] & ~(uint32_t)SCORED : ids[i];
+            if (id >= (uint32_t)V)
                 fail(EXIT_BAD_INPUT,
                      "%s: the token at offset %lld has id %u, but the model's vocabulary has only %d. "
                      "Prepare the data with the model's own tokenizer.",
-                     shard->path, (long long)offset + i, ids[i], V);
+                     shard->path, (long long)offset + i, id, V);
             tokens[next++ - first] = (int32_t)ids[i];
         }
     }
+}
+
+int32_t *shard_read_lengths(const Shard *shard) {
+    int32_t *lengths = host_allocate((size_t)shard->records, sizeof *lengths);
+    InputFile file = open_file(shard);
+    input_seek(&file, shard->width * shard->tokens);
+    input_read(&file, lengths, (size_t)shard->records * sizeof *lengths);
+    input_close(&file);
+    int64_t total = 0;
+    for (int i = 0; i < shard->records; i++) total += lengths[i] > 1 ? lengths[i] : shard->tokens + 1;
+    if (total != shard->tokens)
+        fail(EXIT_BAD_INPUT,
+             "%s: is damaged: its records do not add up to its tokens. Copy or make it again.", shard->path);
+    return lengths;
 }
 
 uint32_t shards_checksum(const Shards *shards) {

@@ -194,8 +194,10 @@ void state_record_free(StateRecord *record) {
 static void read_range(InputFile *file, const Tensors *tensors, StateArray array, Range range,
                        StateTransfer *sink, void *context) {
     float *values = host_allocate(PIECE, sizeof *values);
-    for (size_t offset = range.first; offset < range.end; offset += PIECE) {
-        size_t count = range.end - offset < PIECE ? range.end - offset : PIECE;
+    for (size_t offset = range.first, count; offset < range.end; offset += count) {
+        Range role =
+            role_range(tensors, tensor_holding(tensors, offset)->role); // so no block of moments is cut
+        count = overlap(overlap(range, role), (Range){offset, offset + PIECE}).end - offset;
         input_read(file, values, count * sizeof *values);
         for (size_t i = 0; i < count; i++)
             if (!isfinite(values[i]) || (array == SECOND_MOMENT && values[i] < 0))

@@ -56,6 +56,12 @@ Config config_of_gpt2(int max_T, int V, int Vp, int L, int NH, int C) {
 // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison)
 bool config_equal(const Config *a, const Config *b) { return memcmp(a, b, sizeof *a) == 0; }
 
+bool config_equal_but_for_padding(const Config *a, const Config *b) {
+    Config padded_alike = *b;
+    padded_alike.Vp = a->Vp;
+    return config_equal(a, &padded_alike);
+}
+
 bool config_is_gpt2(const Config *c) {
     Config gpt2 = config_of_gpt2(c->max_T, c->V, c->Vp, c->L, c->NH, c->C);
     return config_equal(c, &gpt2);

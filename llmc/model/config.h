@@ -55,6 +55,7 @@ bool layer_has(const LayerPattern *pattern, int layer);
 Config config_of_gpt2(int max_T, int V, int Vp, int L, int NH, int C);
 bool config_is_gpt2(const Config *config); // and so fits llm.c's files
 bool config_equal(const Config *a, const Config *b);
+bool config_equal_but_for_padding(const Config *a, const Config *b);
 
 // Exits, naming `source`, unless it can be trained.
 void config_check(const Config *config, const char *source);

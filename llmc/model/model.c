@@ -1,12 +1,12 @@
 #include "model.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "../base/fail.h"
+#include "nf4.h"
 #include "rope.h"
 
-Model model_describe(const Backend *ops, const Config *config, int T, Fit fit, bool trains) {
+Model model_describe(const Backend *ops, const Config *config, Lora lora, int T, Fit fit, bool trains) {
     return (Model){.ops = ops,
                    .config = *config,
                    .B = fit.slice,
@@ -14,7 +14,8 @@ Model model_describe(const Backend *ops, const Config *config, int T, Fit fit, b
                    .head_rows = fit.head_rows,
                    .recompute = fit.recompute,
                    .trains = trains,
-                   .tensors = tensors_of(config),
+                   .offloads_inputs = trains && fit.offload >= OFFLOAD_INPUTS,
+                   .tensors = tensors_of(config, lora),
                    .a.blocks = host_allocate((size_t)config->L + 1, sizeof(Block))};
 }
 
@@ -22,12 +23,33 @@ void model_lay_out_tensors(Model *model, Arena *arena) {
     Tensors *tensors = &model->tensors;
     arena->kind = WEIGHTS;
     model->weights = arena_take(arena, bytes_of(model, tensors->parameters));
+    for (Tensor *each = tensors->items; each < tensors->items + tensors->first_trained; each++) {
+        size_t size = tensor_size(each);
+        each->value = arena_take(arena, each->is_nf4 ? nf4_code_bytes(size) : bytes_of(model, size));
+        if (each->is_nf4) each->scales = arena_take(arena, nf4_scale_bytes(size));
+    }
     arena->kind = GRADIENTS;
     if (model->trains) model->grads = arena_take(arena, tensors->parameters * sizeof(float));
-    for (Tensor *each = tensors->items; model->weights && each < tensors->items + tensors->count; each++) {
+    for (int index = tensors->first_trained; model->weights && index < tensors->count; index++) {
+        Tensor *each = &tensors->items[index];
         each->value = (char *)model->weights + bytes_of(model, each->offset);
         each->grad = model->trains ? model->grads + each->offset : NULL;
     }
+}
+
+void model_store_frozen(const Model *model, const Tensor *tensor, size_t first, float *values, size_t count) {
+    if (!tensor->is_nf4) {
+        narrow_from_fp32(model->ops->precision, values, count);
+        model->ops->upload((char *)tensor->value + bytes_of(model, first), values, bytes_of(model, count));
+        return;
+    }
+    uint8_t *codes = host_allocate(nf4_code_bytes(count), 1);
+    float *scales = host_allocate(nf4_scale_bytes(count), 1);
+    nf4_encode(codes, scales, values, count);
+    model->ops->upload((char *)tensor->value + first / 2, codes, nf4_code_bytes(count));
+    model->ops->upload(tensor->scales + first / NF4_BLOCK, scales, nf4_scale_bytes(count));
+    free(codes);
+    free(scales);
 }
 
 // ---- Activations
@@ -53,14 +75,16 @@ static Normed take_normed(const Model *model, Arena *arena, const Normed *shared
     return normed;
 }
 
-// Whatever is recomputed has one place, which every block uses in turn.
+// Whatever is recomputed has one place, which every block uses in turn. With no backward pass, only the keys
+// and values are worth keeping.
 static void lay_out_block(Model *model, Arena *arena, Block *block) {
     const Config *c = &model->config;
     const Block *first = model->a.blocks;
-    if (block != first && model->recompute == RECOMPUTE_BLOCKS) {
+    if (block != first && (model->recompute == RECOMPUTE_BLOCKS || !model->trains)) {
         *block = *first;
+        if (model->recompute < RECOMPUTE_BLOCKS) block->qkv = take_rows(model, arena, qkv_width(c), true);
     } else {
-        const Normed *shared_norm = model->recompute == RECOMPUTE_NORMS ? &model->a.lnf : NULL;
+        const Normed *shared_norm = model->recompute >= RECOMPUTE_NORMS ? &model->a.lnf : NULL;
         block->ln1 = take_normed(model, arena, shared_norm);
         block->qkv = take_rows(model, arena, qkv_width(c), true);
         block->raw_qk = take_rows(model, arena, (c->NH + c->NKV) * c->D, c->qk_norm);
@@ -74,8 +98,20 @@ static void lay_out_block(Model *model, Arena *arena, Block *block) {
         bool is_shared = block != first && model->recompute >= RECOMPUTE_ACTIVATION;
         block->activated = is_shared ? first->activated : take_rows(model, arena, c->F, true);
         if (c->post_norms) block->ln2_post = take_normed(model, arena, NULL);
+        for (Role down = FIRST_ADAPTER; down < ROLES; down += 2) {
+            int R = tensor(model, down, 0)->rows;
+            block->low[(down - FIRST_ADAPTER) / 2] = take_rows(model, arena, R, R > 0);
+        }
     }
-    block->input = take_rows(model, arena, c->C, true);
+}
+
+static void lay_out_inputs(Model *model, Arena *arena, Arena *pinned) {
+    Block *blocks = model->a.blocks;
+    for (int l = 0, C = model->config.C, L = model->config.L; l <= L; l++) {
+        blocks[l].input =
+            l < 2 || keeps_inputs(model) ? take_rows(model, arena, C, true) : blocks[l - 2].input;
+        blocks[l].offloaded_input = take_rows(model, pinned, C, model->offloads_inputs && l < L - 1);
+    }
 }
 
 static void lay_out_gradients(Model *model, Arena *arena) {
@@ -84,7 +120,7 @@ static void lay_out_gradients(Model *model, Arena *arena) {
     model->a.dbranch = take_rows(model, arena, c->C, c->post_norms);
     model->a.dnarrow = take_rows(model, arena, max(c->C, attention_width(c)), true);
     model->a.dwide = take_rows(model, arena, max(c->F, qkv_width(c)), true);
-    model->a.dgate = take_rows(model, arena, c->F, c->gated);
+    model->a.dlow = take_rows(model, arena, tensor(model, QKV_DOWN, 0)->rows, model->tensors.lora.rank);
     model->a.delta = take_float_a_query(model, arena);
 }
 
@@ -97,22 +133,25 @@ static size_t workspace_bytes(const Model *model) {
     return model->ops->workspace_bytes(max(c->C, (max(c->F, qkv_width(c)) + 3) / 4));
 }
 
-void model_lay_out_activations(Model *model, Arena *arena) {
+void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned) {
     const Config *c = &model->config;
     Activations *a = &model->a;
     arena->kind = ACTIVATIONS;
     a->tokens = take_word_a_row(model, arena);
     a->targets = take_word_a_row(model, arena);
     a->positions = take_word_a_row(model, arena);
+    a->picks = take_word_a_row(model, arena);
+    a->unpicks = take_word_a_row(model, arena);
     a->by_token = take_word_a_row(model, arena);
     if (learns_positions(c)) a->by_position = take_word_a_row(model, arena);
     if (c->rope.theta) a->rope = arena_take(arena, rope_bytes(model));
     a->window_rope = c->window_rope.theta ? arena_take(arena, rope_bytes(model)) : a->rope;
     a->lnf = take_normed(model, arena, NULL);
     for (int l = 0; l < c->L; l++) lay_out_block(model, arena, &a->blocks[l]);
-    a->blocks[c->L].input = take_rows(model, arena, c->C, true);
+    lay_out_inputs(model, arena, pinned);
 
     arena->kind = LOGITS;
+    a->picked = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)c->C));
     a->logits = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)c->Vp));
     a->results = arena_take(arena, ((size_t)model->B * (size_t)model->T + 1) * sizeof(float));
 
@@ -146,27 +185,4 @@ void model_free(Model *model) {
     free(model->host_order);
     free(model->host_counts);
     free(model->host_results);
-}
-
-// ---- Batches
-
-// A counting sort lets an embedding's backward pass sum each id's rows in a fixed order, with no atomics.
-static void upload_order(const Model *model, int32_t *device, const int32_t *ids, int limit) {
-    int N = model->B * model->T;
-    int32_t *before = model->host_counts; // how many rows sort before each id
-    memset(before, 0, ((size_t)limit + 1) * sizeof *before);
-    for (int i = 0; i < N; i++) before[ids[i] + 1]++;
-    for (int id = 1; id < limit; id++) before[id] += before[id - 1];
-    for (int i = 0; i < N; i++) model->host_order[before[ids[i]]++] = i;
-    model->ops->upload(device, model->host_order, (size_t)N * sizeof *ids);
-}
-
-void model_upload_batch(const Model *model, Batch batch) {
-    size_t bytes = (size_t)model->B * (size_t)model->T * sizeof(int32_t);
-    model->ops->upload(model->a.tokens, batch.inputs, bytes);
-    model->ops->upload(model->a.targets, batch.targets, bytes);
-    model->ops->upload(model->a.positions, batch.positions, bytes);
-    if (!model->trains) return;
-    upload_order(model, model->a.by_token, batch.inputs, model->config.V);
-    if (model->a.by_position) upload_order(model, model->a.by_position, batch.positions, model->T);
 }

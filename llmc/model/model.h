@@ -7,13 +7,15 @@
 #include "tensors.h"
 
 typedef enum { RECOMPUTE_NOTHING, RECOMPUTE_ACTIVATION, RECOMPUTE_NORMS, RECOMPUTE_BLOCKS } Recompute;
+// What waits in pinned host memory. Each has those before it too.
+typedef enum { OFFLOAD_NOTHING, OFFLOAD_STATE, OFFLOAD_INPUTS } Offload;
 
 // The choices that trade speed for memory. None changes what is learned.
 typedef struct {
     int slice;     // sequences at a time, out of a batch
     int head_rows; // tokens that the LM head takes at a time, so that the logits are never whole
     Recompute recompute;
-    bool offload; // keeps the optimizer's state in pinned host memory
+    Offload offload;
 } Fit;
 
 // A norm's place in the backward pass. Before a branch it keeps its output, and after one its input.
@@ -24,7 +26,8 @@ typedef struct {
 
 // What a block's forward pass keeps for its backward pass. What its features do not call for is NULL.
 typedef struct {
-    void *input; // (N, C) the residual stream
+    void *input;           // (N, C) the residual stream
+    void *offloaded_input; // where it waits on the host, since only two blocks' are on the device
     Normed ln1;
     void *qkv;       // (N, W)
     void *raw_qk;    // (N, (NH + NKV) * D) before their norm
@@ -35,21 +38,28 @@ typedef struct {
     Normed ln2;
     void *gate, *fc, *activated; // (N, F)
     Normed ln2_post;
+    void *low[(ROLES - FIRST_ADAPTER) / 2]; // (N, R) in the middle of each adapter
 } Block;
 
 typedef struct {
-    int32_t *tokens, *targets, *positions; // (N)
-    int32_t *by_token, *by_position;       // (N) the rows, sorted so
-    float *rope, *window_rope;             // (T, 2, D / 2)
-    Block *blocks;                         // (L + 1) the last has only an input: the output of the one before
+    int32_t *tokens, *positions;     // (N)
+    int32_t *by_token, *by_position; // (N) the rows, sorted so
+    int32_t *targets;                // of the rows that the head takes
+    int32_t *picks,
+        *unpicks; // (N) which those are, if not all; and each row's place among them, or their end
+    float *rope, *window_rope; // (T, 2, D / 2)
+    Block *blocks;             // (L + 1) the last has only an input: the output of the one before
     Normed lnf;
-    void *logits;   // (head_rows, Vp)
-    float *results; // (N + 1) each token's loss, then the gradient norm: one download fetches both
+    void *picked; // (head_rows, C)
+    void *logits; // (head_rows, Vp)
+    float
+        *results; // (N + 1) the losses of the head's rows, then the gradient norm: one download fetches both
 
     // Their gradients. Every block uses the same ones.
     void *dresidual, *dbranch; // (N, C) the second is before a post-norm
     void *dnarrow;             // (N, C) or (N, NH * D)
-    void *dwide, *dgate;       // (N, W) or (N, F)
+    void *dwide;               // (N, W) or (N, F)
+    void *dlow;                // (N, R)
     float *delta;              // (B, NH, Tp)
 } Activations;
 
@@ -58,30 +68,39 @@ typedef struct {
     Config config;
     int B, T, head_rows; // B is the slice
     Recompute recompute;
-    bool trains;
+    bool trains, offloads_inputs;
 
     Tensors tensors;
-    void *weights; // all their values, end to end
+    void *weights; // the parameters, end to end
     float *grads;  // likewise, or NULL
     Activations a;
     void *workspace;
 
-    int32_t *host_order, *host_counts; // to sort the rows
+    int32_t *host_order, *host_counts; // to sort and pick the rows
     float *host_results;
 } Model;
 
-Model model_describe(const Backend *ops, const Config *config, int T, Fit fit, bool trains);
+Model model_describe(const Backend *ops, const Config *config, Lora lora, int T, Fit fit, bool trains);
 // Each gives tensors their places. With no memory behind the arena, it measures them.
 void model_lay_out_tensors(Model *model, Arena *arena);
-void model_lay_out_activations(Model *model, Arena *arena);
+void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned);
 void model_ready(Model *model); // once they have memory
 void model_free(Model *model);
 
-// What a model learns from. A target may be NO_TARGET, and positions start again with each sequence.
+// Takes a piece of a frozen tensor as a WeightSink does.
+void model_store_frozen(const Model *model, const Tensor *tensor, size_t first, float *values, size_t count);
+
+// Whether every block keeps its own input on the device.
+static inline bool keeps_inputs(const Model *model) { return model->trains && !model->offloads_inputs; }
+
+// The rows that a forward pass computes: positions `first` to T - 1 of B sequences. Training does them all.
+// Sampling has one sequence, and finds the keys and values of earlier positions still in each block's qkv.
 typedef struct {
-    const int32_t *inputs, *targets, *positions; // (B, T)
-} Batch;
-void model_upload_batch(const Model *model, Batch batch);
+    int B, T, first;
+} Span;
+
+static inline int span_rows(Span span) { return span.B * span.T - span.first; }
+static inline Span whole_batch(const Model *model) { return (Span){model->B, model->T, 0}; }
 
 static inline const Tensor *tensor(const Model *model, Role role, int layer) {
     return tensor_at(&model->tensors, role, layer);

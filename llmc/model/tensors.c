@@ -1,12 +1,10 @@
 #include "tensors.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "../base/fail.h"
-#include "../base/random.h"
 
 // A vector has no columns.
 typedef struct {
@@ -15,8 +13,14 @@ typedef struct {
     int rows, columns;
 } Shape;
 
-static Shape shape_of(const Config *c, Role role) {
-    int C = c->C, F = c->F, W = qkv_width(c);
+int adapters_in(const Config *config, Role role) {
+    return (role == QKV_DOWN || role == QKV_UP) && !config_is_gpt2(config) ? 3 : 1;
+}
+
+// Ranks are padded, so that any takes the kernels' fast forms. Padding is zero on both sides, and so stays
+// zero.
+static Shape shape_of(const Config *c, Lora lora, Role role) {
+    int C = c->C, F = c->F, W = qkv_width(c), R = (adapters_in(c, role) * lora.rank + 7) / 8 * 8;
     bool centred = c->norm == NORM_LAYER;
     // clang-format off
     const Shape shapes[ROLES] = {
@@ -33,30 +37,47 @@ static Shape shape_of(const Config *c, Role role) {
         [LN2POST_W] = {"ln2postw", c->post_norms, C, 0},
         [LNF_W]     = {"lnfw", true, C, 0},           [LNF_B]     = {"lnfb", centred, C, 0},
         [HEAD_W]    = {"headw", !c->tied, c->Vp, C},
+
+        [QKV_DOWN]     = {"qkvdown", R, R, C},              [QKV_UP]     = {"qkvup", R, W, R},
+        [ATTPROJ_DOWN] = {"attprojdown", R, R, attention_width(c)}, [ATTPROJ_UP] = {"attprojup", R, C, R},
+        [GATE_DOWN]    = {"gatedown", R && c->gated, R, C}, [GATE_UP]    = {"gateup", R && c->gated, F, R},
+        [FC_DOWN]      = {"fcdown", R, R, C},               [FC_UP]      = {"fcup", R, F, R},
+        [FCPROJ_DOWN]  = {"fcprojdown", R, R, F},           [FCPROJ_UP]  = {"fcprojup", R, C, R},
     };
     // clang-format on
     return shapes[role];
 }
 
-Tensors tensors_of(const Config *config) {
-    Tensors tensors = {.items = host_allocate((size_t)ROLES * (size_t)config->L, sizeof(Tensor))};
+static Tensor describe(const Config *config, Lora lora, Role role, Shape shape) {
+    bool is_frozen = lora.rank && !is_adapter(role);
+    return (Tensor){.role = role,
+                    .rows = shape.rows,
+                    .columns = shape.columns ? shape.columns : 1,
+                    .used_rows = role == WTE || role == HEAD_W ? config->V
+                                 : is_down(role)               ? adapters_in(config, role) * lora.rank
+                                                               : shape.rows,
+                    .is_matrix = shape.columns,
+                    .is_frozen = is_frozen,
+                    .is_nf4 = is_frozen && lora.in_nf4 && shape.columns && is_in_block(role)};
+}
+
+Tensors tensors_of(const Config *config, Lora lora) {
+    Tensors tensors = {.items = host_allocate((size_t)ROLES * (size_t)config->L, sizeof(Tensor)),
+                       .lora = lora};
     for (Role role = WTE; role < ROLES; role++) {
-        Shape shape = shape_of(config, role);
+        Shape shape = shape_of(config, lora, role);
         tensors.first[role] = tensors.count;
         for (int layer = 0; shape.is_there && layer < (is_in_block(role) ? config->L : 1); layer++) {
             Tensor *tensor = &tensors.items[tensors.count++];
-            *tensor = (Tensor){.role = role,
-                               .rows = shape.rows,
-                               .columns = shape.columns ? shape.columns : 1,
-                               .used_rows = role == WTE || role == HEAD_W ? config->V : shape.rows,
-                               .is_matrix = shape.columns,
-                               .offset = tensors.parameters};
+            *tensor = describe(config, lora, role, shape);
+            tensor->layer = layer, tensor->offset = tensors.parameters;
             snprintf(tensor->name, sizeof tensor->name, is_in_block(role) ? "%s[%d]" : "%s", shape.name,
                      layer);
-            tensors.parameters += tensor_size(tensor);
+            *(tensor->is_frozen ? &tensors.frozen_values : &tensors.parameters) += tensor_size(tensor);
         }
     }
-    tensors.first[NO_BIAS] = tensors.first[NO_BIAS + 1] = tensors.count;
+    tensors.first[NONE] = tensors.first[NONE + 1] = tensors.count;
+    tensors.first_trained = lora.rank ? tensors.first[FIRST_ADAPTER] : 0;
     return tensors;
 }
 
@@ -78,40 +99,24 @@ const Tensor *tensor_named(const Tensors *tensors, const char *name) {
 }
 
 const Tensor *tensor_holding(const Tensors *tensors, size_t offset) {
-    const Tensor *tensor = &tensors->items[tensors->count - 1];
-    while (tensor->offset > offset) tensor--;
-    return tensor;
+    Role role = ROLES - 1;
+    while (!tensor_at(tensors, role, 0)->rows || tensor_at(tensors, role, 0)->offset > offset) role--;
+    const Tensor *first = tensor_at(tensors, role, 0);
+    return first + (offset - first->offset) / tensor_size(first);
 }
 
 Range role_range(const Tensors *tensors, Role role) {
     const Tensor *first = tensor_at(tensors, role, 0);
     size_t layers = (size_t)(tensors->first[role + 1] - tensors->first[role]);
-    return (Range){first->offset, first->offset + layers * tensor_size(first)};
+    return (Range){first->offset, first->offset + (first->is_frozen ? 0 : layers * tensor_size(first))};
 }
 
-static bool is_norm_weight(Role role) {
-    return role == LN1_W || role == LN2_W || role == LNF_W || role == QNORM_W || role == KNORM_W ||
-           role == LN1POST_W || role == LN2POST_W;
-}
-
-// A layer at a time, which for GPT-2 makes the same draws as llm.c and PyTorch.
-void initial_weights(const Config *config, const Tensors *tensors, uint32_t seed, WeightSink *sink,
-                     void *context) {
-    // The two projections of every layer add up in the residual stream, so they start smaller.
-    const float deviation = 0.02f, projection_deviation = deviation * (1 / sqrtf(2 * (float)config->L));
-    Mersenne generator = mersenne_seed(seed);
-    for (int layer = 0; layer < config->L; layer++)
-        for (Role role = WTE; role < ROLES; role++) {
-            const Tensor *tensor = tensor_at(tensors, role, layer);
-            size_t size = tensor_size(tensor);
-            if (!size) continue;
-            float *values = host_allocate(size, sizeof *values);
-            if (tensor->is_matrix)
-                fill_normal(&generator, values, (size_t)tensor->used_rows * (size_t)tensor->columns,
-                            role == ATTPROJ_W || role == FCPROJ_W ? projection_deviation : deviation);
-            for (size_t i = 0; i < size && is_norm_weight(role); i++)
-                values[i] = (float)(1 - config->norm_offset);
-            sink(context, tensor->offset, values, size);
-            free(values);
-        }
+size_t count_trained(const Config *config, const Tensors *tensors) {
+    if (!tensors->lora.rank) return tensors->parameters;
+    size_t count = 0;
+    for (const Tensor *each = tensors->items + tensors->first_trained; each < tensors->items + tensors->count;
+         each++)
+        count += (size_t)tensors->lora.rank *
+                 (size_t)(is_down(each->role) ? adapters_in(config, each->role) * each->columns : each->rows);
+    return count;
 }

@@ -5,7 +5,16 @@
 
 #include "config.h"
 
-// In the order of the forward pass. A model has those that its features call for.
+// With a rank, the model is frozen, and each matrix of its blocks has an adapter that is trained instead.
+typedef struct {
+    int rank;    // or 0
+    float alpha; // an adapter is scaled by alpha / rank
+    int in_nf4;  // those matrices are
+} Lora;
+
+enum { MAX_RANK = 1024 };
+
+// In the order of the forward pass, and then the adapters. A model has those that its features call for.
 typedef enum {
     WTE,
     WPE,
@@ -30,33 +39,50 @@ typedef enum {
     LNF_W,
     LNF_B,
     HEAD_W,
+    QKV_DOWN,
+    QKV_UP,
+    ATTPROJ_DOWN,
+    ATTPROJ_UP,
+    GATE_DOWN,
+    GATE_UP,
+    FC_DOWN,
+    FC_UP,
+    FCPROJ_DOWN,
+    FCPROJ_UP,
     ROLES,
-    NO_BIAS = ROLES,
+    NONE = ROLES,
     FIRST_IN_BLOCK = LN1_W,
     LAST_IN_BLOCK = LN2POST_W,
+    FIRST_ADAPTER = QKV_DOWN,
+    LAST_ADAPTER = FCPROJ_UP,
 } Role;
 
 typedef struct {
     char name[24]; // as in qkvw[3]
     Role role;
-    int rows, columns;
-    int used_rows;  // fewer, where a vocabulary is padded
+    int layer, rows, columns;
+    int used_rows;  // fewer, where a vocabulary or a rank is padded
     bool is_matrix; // and so is decayed
-    size_t offset;  // among all the parameters
+    bool is_frozen, is_nf4;
+    size_t offset; // among the parameters, unless it is frozen
 
-    void *value; // on the device, in its precision
-    float *grad; // or NULL, if it is not trained
+    void *value;   // on the device, in its precision or in NF4
+    float *scales; // in NF4; or NULL
+    float *grad;   // or NULL, if it is not trained
 } Tensor;
 
-// Sorted by role and then by layer, and stored in that order, so that one call can update all of a role.
+// Sorted by role and then by layer. The parameters are the values of those that are not frozen. They lie end
+// to end in that order, so that one call can update all of a role.
 typedef struct {
     Tensor *items;
     int count;
     int first[ROLES + 2]; // of each role, and then their end
-    size_t parameters;
+    int first_trained;
+    size_t parameters, frozen_values;
+    Lora lora;
 } Tensors;
 
-Tensors tensors_of(const Config *config); // with no memory yet
+Tensors tensors_of(const Config *config, Lora lora); // with no memory yet
 void tensors_free(Tensors *tensors);
 
 // One that the model lacks has no size, value or gradient.
@@ -67,7 +93,16 @@ const Tensor *tensor_holding(const Tensors *tensors, size_t offset);
 static inline size_t tensor_size(const Tensor *tensor) {
     return (size_t)tensor->rows * (size_t)tensor->columns;
 }
-static inline bool is_in_block(Role role) { return role >= FIRST_IN_BLOCK && role <= LAST_IN_BLOCK; }
+static inline bool is_adapter(Role role) { return role >= FIRST_ADAPTER && role <= LAST_ADAPTER; }
+static inline bool is_down(Role role) { return is_adapter(role) && (role - FIRST_ADAPTER) % 2 == 0; }
+static inline bool is_in_block(Role role) {
+    return (role >= FIRST_IN_BLOCK && role <= LAST_IN_BLOCK) || is_adapter(role);
+}
+
+// Queries, keys and values have one each, unless they are GPT-2's, which PEFT too takes as one matrix. The
+// three are stacked in `down`, and lie along the diagonal of `up`.
+int adapters_in(const Config *config, Role role);
+size_t count_trained(const Config *config, const Tensors *tensors); // less the zeros that adapters keep
 
 // Parameters from `first` up to `end`. It is empty unless first < end.
 typedef struct {
@@ -77,10 +112,8 @@ typedef struct {
 static inline Range overlap(Range a, Range b) {
     return (Range){a.first > b.first ? a.first : b.first, a.end < b.end ? a.end : b.end};
 }
-Range role_range(const Tensors *tensors, Role role); // over all its layers
+Range role_range(const Tensors *tensors, Role role); // over all its layers; empty if it is frozen
 
-// Is handed every parameter once, a piece at a time, and may overwrite the piece.
-typedef void WeightSink(void *context, size_t offset, float *values, size_t count);
-
-void initial_weights(const Config *config, const Tensors *tensors, uint32_t seed, WeightSink *sink,
-                     void *context);
+// Is handed a tensor's values from `first` on, and may overwrite them. Pieces are whole blocks of NF4, but
+// for a tensor's last.
+typedef void WeightSink(void *context, const Tensor *tensor, size_t first, float *values, size_t count);

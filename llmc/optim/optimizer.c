@@ -1,16 +1,40 @@
 #include "optimizer.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "../base/fail.h"
 
 static bool has_master(const Optimizer *optimizer) {
     return optimizer->model->ops->precision != PRECISION_FP32;
 }
 
-// Shares are equal, but for starting on an aligned element, or at the nearer end of a matrix that Muon takes.
+static bool has_blocks(const Optimizer *optimizer) { return optimizer->kind == OPTIMIZER_ADAMW8; }
+
+// Of 8-bit moments: the parameters that share a block with the one at `offset`.
+static Range block_around(const Tensors *tensors, size_t offset) {
+    Range role = role_range(tensors, tensor_holding(tensors, offset)->role);
+    size_t first = offset - (offset - role.first) % MOMENT_BLOCK;
+    return overlap((Range){first, first + MOMENT_BLOCK}, role);
+}
+
+// For a range that begins with a block.
+static size_t count_blocks(const Tensors *tensors, Range range) {
+    size_t count = 0;
+    for (Role role = WTE; role < ROLES; role++) {
+        Range part = overlap(role_range(tensors, role), range);
+        if (part.first < part.end) count += (part.end - part.first + MOMENT_BLOCK - 1) / MOMENT_BLOCK;
+    }
+    return count;
+}
+
+// Shares are equal, but for starting on an aligned element, on a block of moments, or at the nearer end of a
+// matrix that Muon takes.
 static size_t start_of_share(const Tensors *tensors, OptimizerKind kind, int rank, int ranks) {
     enum { ALIGNMENT = 64 };
     if (rank == ranks) return tensors->parameters;
     size_t start = tensors->parameters * (size_t)rank / (size_t)ranks / ALIGNMENT * ALIGNMENT;
+    if (kind == OPTIMIZER_ADAMW8) return block_around(tensors, start).first;
     const Tensor *cut = tensor_holding(tensors, start);
     size_t size = tensor_size(cut);
     return is_muons(kind, cut) ? cut->offset + (start - cut->offset + size / 2) / size * size : start;
@@ -21,10 +45,14 @@ Range share_of_rank(const Tensors *tensors, OptimizerKind kind, int rank, int ra
                    start_of_share(tensors, kind, rank + 1, ranks)};
 }
 
-static State take_state(const Optimizer *optimizer, Arena *arena, size_t count) {
+static State take_state(const Optimizer *optimizer, Arena *arena, size_t count, size_t blocks) {
     State state = {.master = has_master(optimizer) ? arena_take(arena, count * sizeof(float)) : NULL};
-    state.m = arena_take(arena, count * sizeof(float));
-    state.v = arena_take(arena, count * sizeof(float));
+    if (has_blocks(optimizer)) {
+        state.blocks = arena_take(arena, blocks * sizeof(MomentBlock));
+    } else {
+        state.m = arena_take(arena, count * sizeof(float));
+        state.v = arena_take(arena, count * sizeof(float));
+    }
     return state;
 }
 
@@ -32,16 +60,20 @@ void optimizer_lay_out(Optimizer *optimizer, Arena *device, Arena *pinned) {
     const Model *model = optimizer->model;
     size_t largest = 0; // of a block's matrices, which Muon needs whole
     int longest_short_side = 0;
-    for (Role role = FIRST_IN_BLOCK; role <= LAST_IN_BLOCK; role++) {
+    for (Role role = WTE; role < ROLES; role++) {
         const Tensor *each = tensor(model, role, 0);
+        if (!is_in_block(role) || each->is_frozen) continue;
         if (tensor_size(each) > largest) largest = tensor_size(each);
         longest_short_side = max(longest_short_side, min(each->rows, each->columns));
     }
     device->kind = OPTIMIZER_STATE;
     size_t count = optimizer->share.end - optimizer->share.first;
-    optimizer->state = take_state(optimizer, optimizer->offloaded ? pinned : device, count);
-    optimizer->piece_size = optimizer->offloaded ? largest : model->tensors.parameters;
-    if (optimizer->offloaded) optimizer->piece = take_state(optimizer, device, largest);
+    optimizer->state = take_state(optimizer, optimizer->offloaded ? pinned : device, count,
+                                  count_blocks(&model->tensors, optimizer->share));
+    size_t piece_blocks = (largest + MOMENT_BLOCK - 1) / MOMENT_BLOCK;
+    optimizer->piece_size = optimizer->offloaded ? piece_blocks * MOMENT_BLOCK : model->tensors.parameters;
+    if (optimizer->offloaded)
+        optimizer->piece = take_state(optimizer, device, optimizer->piece_size, piece_blocks);
 
     device->kind = SCRATCH;
     if (optimizer->kind == OPTIMIZER_MUON)
@@ -51,11 +83,16 @@ void optimizer_lay_out(Optimizer *optimizer, Arena *device, Arena *pinned) {
 }
 
 static State state_at(const Optimizer *optimizer, size_t offset) {
-    const State *state = &optimizer->state;
+    const State *all = &optimizer->state;
     size_t index = offset - optimizer->share.first;
-    return (State){has_master(optimizer) ? state->master + index
-                                         : (float *)optimizer->model->weights + offset,
-                   state->m + index, state->v + index};
+    State state = {.master = has_master(optimizer) ? all->master + index
+                                                   : (float *)optimizer->model->weights + offset};
+    if (has_blocks(optimizer))
+        state.blocks =
+            all->blocks + count_blocks(&optimizer->model->tensors, (Range){optimizer->share.first, offset});
+    else
+        state.m = all->m + index, state.v = all->v + index;
+    return state;
 }
 
 static float *array_at(const Optimizer *optimizer, StateArray array, size_t offset) {
@@ -63,19 +100,66 @@ static float *array_at(const Optimizer *optimizer, StateArray array, size_t offs
     return array == FIRST_MOMENT ? state.m : array == SECOND_MOMENT ? state.v : state.master;
 }
 
+// ---- To and from the host
+
 static bool is_on_host(const Optimizer *optimizer, StateArray array) {
     return optimizer->offloaded && (array != MASTER_WEIGHTS || has_master(optimizer));
 }
 
-void optimizer_zero_moments(const Optimizer *optimizer) {
-    size_t bytes = (optimizer->share.end - optimizer->share.first) * sizeof(float);
-    for (StateArray array = FIRST_MOMENT; array <= SECOND_MOMENT && bytes; array++) {
-        float *moment = array_at(optimizer, array, optimizer->share.first);
-        if (optimizer->offloaded)
-            memset(moment, 0, bytes);
-        else
-            optimizer->model->ops->zero(moment, bytes);
+static void put(const Optimizer *optimizer, StateArray array, void *to, const void *from, size_t bytes) {
+    if (is_on_host(optimizer, array))
+        memcpy(to, from, bytes);
+    else
+        optimizer->model->ops->upload(to, from, bytes);
+}
+
+static void get(const Optimizer *optimizer, StateArray array, void *to, const void *from, size_t bytes) {
+    const Model *model = optimizer->model;
+    if (is_on_host(optimizer, array)) {
+        model->ops->download(to, model->weights, 1); // waits for the copies of the last update
+        memcpy(to, from, bytes);
+    } else {
+        model->ops->download(to, from, bytes);
     }
+}
+
+static void zero(const Optimizer *optimizer, void *moments, size_t bytes) {
+    if (bytes && optimizer->offloaded)
+        memset(moments, 0, bytes);
+    else if (bytes)
+        optimizer->model->ops->zero(moments, bytes);
+}
+
+void optimizer_zero_moments(const Optimizer *optimizer) {
+    const State *state = &optimizer->state;
+    Range share = optimizer->share;
+    if (has_blocks(optimizer)) {
+        zero(optimizer, state->blocks, count_blocks(&optimizer->model->tensors, share) * sizeof(MomentBlock));
+    } else {
+        zero(optimizer, state->m, (share.end - share.first) * sizeof(float));
+        zero(optimizer, state->v, (share.end - share.first) * sizeof(float));
+    }
+}
+
+// Stores or fetches `range` of a moment in 8 bits, through the blocks that it touches.
+static void transfer_blocks(const Optimizer *optimizer, StateArray array, Range range, float *values,
+                            bool stores) {
+    const Tensors *tensors = &optimizer->model->tensors;
+    size_t first = block_around(tensors, range.first).first,
+           count = count_blocks(tensors, (Range){first, range.end});
+    MomentBlock *blocks = host_allocate(count, sizeof *blocks), *home = state_at(optimizer, first).blocks;
+    get(optimizer, array, blocks, home, count * sizeof *blocks);
+    for (MomentBlock *block = blocks; block < blocks + count; block++) {
+        Range whole = block_around(tensors, first), part = overlap(whole, range);
+        float decoded[MOMENT_BLOCK], *within = decoded + (part.first - whole.first),
+                                     *given = values + (part.first - range.first);
+        moments_decode(decoded, block, array, (int)(whole.end - whole.first));
+        memcpy(stores ? within : given, stores ? given : within, (part.end - part.first) * sizeof *values);
+        if (stores) moments_encode(block, decoded, array, (int)(whole.end - whole.first));
+        first = whole.end;
+    }
+    if (stores) put(optimizer, array, home, blocks, count * sizeof *blocks);
+    free(blocks);
 }
 
 void state_store(void *context, StateArray array, size_t offset, float *values, size_t count) {
@@ -83,38 +167,48 @@ void state_store(void *context, StateArray array, size_t offset, float *values, 
     const Model *model = optimizer->model;
     Range kept = overlap((Range){offset, offset + count}, optimizer->share);
     if (kept.first < kept.end && (array != MASTER_WEIGHTS || has_master(optimizer))) {
-        float *to = array_at(optimizer, array, kept.first), *from = values + (kept.first - offset);
-        size_t bytes = (kept.end - kept.first) * sizeof *values;
-        if (is_on_host(optimizer, array))
-            memcpy(to, from, bytes);
+        float *from = values + (kept.first - offset);
+        if (array != MASTER_WEIGHTS && has_blocks(optimizer))
+            transfer_blocks(optimizer, array, kept, from, true);
         else
-            model->ops->upload(to, from, bytes);
+            put(optimizer, array, array_at(optimizer, array, kept.first), from,
+                (kept.end - kept.first) * sizeof *values);
     }
     if (array != MASTER_WEIGHTS) return;
     narrow_from_fp32(model->ops->precision, values, count);
     model->ops->upload((char *)model->weights + bytes_of(model, offset), values, bytes_of(model, count));
 }
 
-void state_store_weights(void *context, size_t offset, float *values, size_t count) {
-    state_store(context, MASTER_WEIGHTS, offset, values, count);
+// `given` may be from a file's own table.
+void state_store_weights(void *context, const Tensor *given, size_t first, float *values, size_t count) {
+    const Model *model = ((const Optimizer *)context)->model;
+    const Tensor *own = tensor(model, given->role, given->layer);
+    if (own->is_frozen)
+        model_store_frozen(model, own, first, values, count);
+    else
+        state_store(context, MASTER_WEIGHTS, own->offset + first, values, count);
 }
 
 void state_fetch(void *context, StateArray array, size_t offset, float *values, size_t count) {
     const Optimizer *optimizer = context;
-    const Model *model = optimizer->model;
-    if (is_on_host(optimizer, array)) {
-        model->ops->download(values, model->weights, 1); // waits for the copies of the last update
-        memcpy(values, array_at(optimizer, array, offset), count * sizeof *values);
-    } else {
-        model->ops->download(values, array_at(optimizer, array, offset), count * sizeof *values);
-    }
+    if (array != MASTER_WEIGHTS && has_blocks(optimizer))
+        transfer_blocks(optimizer, array, (Range){offset, offset + count}, values, false);
+    else
+        get(optimizer, array, values, array_at(optimizer, array, offset), count * sizeof *values);
 }
+
+// ---- To and from the device, for an update
 
 static void copy_state(const Optimizer *optimizer, State to, State from, size_t count, bool to_device) {
     const Backend *ops = optimizer->model->ops;
     if (has_master(optimizer)) ops->copy_pinned(to.master, from.master, count * sizeof(float), to_device);
-    ops->copy_pinned(to.m, from.m, count * sizeof(float), to_device);
-    ops->copy_pinned(to.v, from.v, count * sizeof(float), to_device);
+    if (has_blocks(optimizer)) {
+        ops->copy_pinned(to.blocks, from.blocks,
+                         (count + MOMENT_BLOCK - 1) / MOMENT_BLOCK * sizeof(MomentBlock), to_device);
+    } else {
+        ops->copy_pinned(to.m, from.m, count * sizeof(float), to_device);
+        ops->copy_pinned(to.v, from.v, count * sizeof(float), to_device);
+    }
 }
 
 State state_borrow(const Optimizer *optimizer, size_t offset, size_t count) {

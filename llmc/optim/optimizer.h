@@ -3,14 +3,15 @@
 #pragma once
 
 #include "../model/model.h"
+#include "moments.h"
 #include "muon.h"
 
-typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerKind;
-typedef enum { FIRST_MOMENT, SECOND_MOMENT, MASTER_WEIGHTS } StateArray;
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON, OPTIMIZER_ADAMW8 } OptimizerKind;
 
-// In fp32. If the weights are fp32 too, `master` is the weights.
+// If the weights are fp32, `master` is the weights.
 typedef struct {
     float *master, *m, *v;
+    MomentBlock *blocks; // in place of m and v, in 8 bits. Each role begins a new one.
 } State;
 
 typedef struct {
@@ -41,10 +42,11 @@ void optimizer_zero_moments(const Optimizer *optimizer);
 // Fills `values`, or is handed them and may overwrite them.
 typedef void StateTransfer(void *context, StateArray array, size_t offset, float *values, size_t count);
 
-// The context of these three is the optimizer. They store only what this rank keeps.
+// The context of these three is the optimizer. They store only what this rank keeps. Moments in 8 bits come
+// back exactly if they are stored in whole blocks.
 WeightSink state_store_weights;
 StateTransfer state_store, state_fetch;
 
-// The state of up to piece_size parameters, on the device until it is returned.
+// The state of up to piece_size parameters of one role, on the device until it is returned.
 State state_borrow(const Optimizer *optimizer, size_t offset, size_t count);
 void state_return(const Optimizer *optimizer, size_t offset, size_t count);

@@ -27,13 +27,22 @@ static char *describe_fit(const Plan *plan) {
     const char *const recomputed[] = {"nothing", is_silu ? "SiLU" : "GELU",
                                       is_silu ? "SiLU and layer norms" : "GELU and layer norms",
                                       "whole blocks"};
+    static const char *const offloaded[] = {"on the device", "in host memory",
+                                            "and blocks' inputs in host memory"};
     Fit fit = plan->fit;
     return format_text(
         "%d of %d sequences at a time, logits for %d tokens at a time, recomputing %s, optimizer "
         "state %s (--slice %d --head-chunk %d -r %d --offload %d)",
-        fit.slice, plan->B, fit.head_rows, recomputed[fit.recompute],
-        fit.offload ? "in host memory" : "on the device", fit.slice, fit.head_rows, fit.recompute,
-        fit.offload);
+        fit.slice, plan->B, fit.head_rows, recomputed[fit.recompute], offloaded[fit.offload], fit.slice,
+        fit.head_rows, fit.recompute, fit.offload);
+}
+
+// As flags.
+static void print_economies(FILE *out, Economies economies) {
+    const char *space = "";
+    if (economies.lora) fprintf(out, "%s--lora %d", space, USUAL_RANK), space = " ";
+    if (economies.nf4) fprintf(out, "%s--base-bits 4", space), space = " ";
+    if (economies.adamw8) fprintf(out, "%s--optimizer adamw8", space);
 }
 
 static void print_json(const Plan *plan) {
@@ -45,7 +54,10 @@ static void print_json(const Plan *plan) {
            used[ACTIVATIONS] + used[LOGITS] + used[SCRATCH], plan->needs.host_bytes);
     for (MemoryKind kind = WEIGHTS; kind < MEMORY_KINDS; kind++)
         printf("\"%s\":%zu,", kinds[kind].key, used[kind]);
-    printf("\"tokens_per_pass\":%d,", plan->fit.slice * plan->T);
+    printf("\"tokens_per_pass\":%d,\"offload_inputs\":%s,\"would_fit_with\":\"", plan->fit.slice * plan->T,
+           plan->fit.offload == OFFLOAD_INPUTS ? "true" : "false");
+    print_economies(stdout, plan->economies);
+    printf("\",");
     printf("\"free_bytes\":%zu,\"headroom_bytes\":%zu,\"slice\":%d,\"head_chunk\":%d,\"recompute\":%d,"
            "\"offload\":%s}\n",
            plan->free_bytes, plan->headroom, plan->fit.slice, plan->fit.head_rows, plan->fit.recompute,
@@ -90,11 +102,16 @@ void report_nothing_fits(const Plan *plan) {
     if (plan->fits_unpinned)
         fputs("\n  It fits without --slice, --head-chunk, -r and --offload, which pin the plan's choices.",
               text);
+    bool can_economize = plan->economies.adamw8 || plan->economies.lora || plan->economies.nf4;
+    if (can_economize) {
+        fputs("\n  The least drastic change to what is learned that fits is: ", text);
+        print_economies(text, plan->economies);
+    }
     if (plan->longest_T) fprintf(text, "\n  The longest context that fits is -t %d.", plan->longest_T);
     if (plan->most_layers)
         fprintf(text, "\n  The deepest model of this width that fits has layers=%d.", plan->most_layers);
     if (plan->largest_gpt2) fprintf(text, "\n  The largest GPT-2 that fits is -e %s.", plan->largest_gpt2);
-    if (!plan->longest_T && !plan->most_layers && !plan->largest_gpt2)
+    if (!can_economize && !plan->longest_T && !plan->most_layers && !plan->largest_gpt2)
         fputs("\n  Free some memory, or choose a narrower model, such as -e layers=2,channels=128,heads=2.",
               text);
     fclose(text);

@@ -8,6 +8,13 @@ typedef struct {
     size_t host_bytes;
 } Footprint;
 
+// Savings that change what is learned, so that only the user may choose them.
+typedef struct {
+    bool adamw8, lora, nf4;
+} Economies;
+
+enum { USUAL_RANK = 16 };
+
 typedef struct {
     const Backend *device;
     int B, T;
@@ -19,6 +26,7 @@ typedef struct {
 
     // If none fits, what would. Each is 0 or NULL if it is no way out.
     size_t host_bytes_refused; // for offloading
+    Economies economies;
     int longest_T, most_layers;
     const char *largest_gpt2;
     bool fits_unpinned;

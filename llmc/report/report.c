@@ -91,6 +91,11 @@ void report_sample(const char *text, const int32_t *tokens, int count, double se
     end_line(as_json ? "\"}" : "\n---");
 }
 
+void report_reply(int tokens, int cached, bool stopped, double seconds) {
+    fprintf(out, "{\"event\":\"reply\",\"tokens\":%d,\"cached\":%d,\"stopped\":%s,\"ms\":%.3f}\n", tokens,
+            cached, stopped ? "true" : "false", 1e3 * seconds);
+}
+
 void report_saved(const char *path) { print_event("saved", "path", "saved ", path); }
 
 void report_best(const char *path, int step, double loss) {
@@ -119,8 +124,10 @@ void report_start(const RunSummary *summary) {
     fputs(as_json ? "{\"event\":\"start\",\"device\":\"" : "device: ", out);
     report_text(run.backend->name);
     if (as_json)
-        fprintf(out, "\",\"ranks\":%d,\"first_step\":%d,\"total_bytes\":%zu,\"host_bytes\":%zu", run.ranks,
-                run.first_step, run.memory_bytes, run.host_bytes);
+        fprintf(out,
+                "\",\"ranks\":%d,\"first_step\":%d,\"total_bytes\":%zu,\"host_bytes\":%zu,\"trained_"
+                "parameters\":%zu",
+                run.ranks, run.first_step, run.memory_bytes, run.host_bytes, run.trained);
     else if (run.ranks > 1)
         fprintf(out, " on each of %d ranks", run.ranks);
     fprintf(
@@ -134,13 +141,18 @@ void report_start(const RunSummary *summary) {
               "run:    %d steps of %lld tokens, in batches of %d x %d\n",
         precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T,
         run.steps, (long long)run.tokens_per_step, run.B, run.T);
+    if (run.lora.rank && run.steps > run.first_step)
+        report_note("Training %zu parameters in adapters of rank %d and alpha %g, on a frozen model%s.",
+                    run.trained, run.lora.rank, run.lora.alpha, run.lora.in_nf4 ? " in 4 bits" : "");
 }
 
-// llm.c's formula, and its -100 for a device whose peak is unknown.
+// llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two products, not
+// three.
 static double percent_of_peak(double tokens_per_second) {
     if (run.backend->peak_flops == 0) return -100;
     double weights = (double)run.parameters;
-    double flops_per_token = 6 * weights + 6.0 * run.config.L * attention_width(&run.config) * run.T;
+    double flops_per_token =
+        (run.lora.rank ? 4 : 6) * weights + 6.0 * run.config.L * attention_width(&run.config) * run.T;
     return 100 * flops_per_token * tokens_per_second / run.ranks / run.backend->peak_flops;
 }
 

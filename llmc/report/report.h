@@ -4,7 +4,7 @@
 #include <stdbool.h>
 
 #include "../machine/machine.h"
-#include "../model/config.h"
+#include "../model/tensors.h"
 #include "../ops.h"
 
 typedef struct {
@@ -12,7 +12,9 @@ typedef struct {
     Config config;
     int B, T, ranks, first_step, steps;
     int64_t tokens_per_step;
-    size_t parameters, memory_bytes, host_bytes;
+    size_t parameters, memory_bytes, host_bytes; // the first leaves adapters out
+    Lora lora;
+    size_t trained;
 } RunSummary;
 
 typedef struct {
@@ -45,6 +47,7 @@ void report_validation(int step, double loss);
 void report_hellaswag(int step, int correct, int total);
 void report_token(int token);
 void report_sample(const char *text, const int32_t *tokens, int count, double seconds);
+void report_reply(int tokens, int cached, bool stopped, double seconds);
 void report_profile(const ProfileRow *rows, int count, int steps);
 void report_saved(const char *path);
 void report_best(const char *path, int step, double loss);

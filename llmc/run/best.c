@@ -12,6 +12,7 @@
 
 typedef struct {
     Trainer *trainer;
+    const Base *base;
     RunPath path;
     Score score;
 } Best;
@@ -21,7 +22,12 @@ static void load(void *context) {
     ModelFile file = model_file_open(best->path.text);
     model_file_close(&file);
     best->score = file.score;
-    if (!config_equal(&file.config, &best->trainer->model.config) || !(file.score.step || file.score.loss))
+    const Config *config = &best->trainer->model.config;
+    Lora lora = best->base->lora;
+    bool suits = file.lora.rank == lora.rank && file.lora.alpha == lora.alpha &&
+                 file.base_checksum == best->base->checksum &&
+                 (lora.rank ? config_equal_but_for_padding : config_equal)(&file.config, config);
+    if (!suits || !(file.score.step || file.score.loss))
         fail(EXIT_BAD_INPUT, "%s: is not from this run's --keep-best.", best->path.text);
     model_file_read(best->path.text, state_store_weights, &best->trainer->optimizer);
 }
@@ -47,7 +53,7 @@ static bool load_on_all_ranks(Best *best) {
 }
 
 bool best_review(Trainer *trainer, Job *job, const Options *options, ValidationLoss *validation_loss) {
-    Best best = {.trainer = trainer, .path = run_folder_best(options->output)};
+    Best best = {.trainer = trainer, .base = &job->base, .path = run_folder_best(options->output)};
     if (!options->keep_best) {
         if (ranks.rank == 0 && job->steps > job->first_step)
             run_folder_set_aside(best.path, "Without --keep-best, later models are not compared with");

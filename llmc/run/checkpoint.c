@@ -15,7 +15,8 @@
 
 uint32_t save_model(const Model *model, const Job *job, const char *path, int step, Score score) {
     uint32_t checksum = 0;
-    const Tensor *fault = model_file_write(path, model, job->origin, score, &checksum);
+    const Tensor *fault =
+        model_file_write(path, model, (ModelNotes){job->origin, score, job->base.checksum}, &checksum);
     if (fault)
         fail(EXIT_BAD_INPUT,
              "step %d: a weight is not finite, in %s, so the run has diverged. Lower -l or -c.", step,
@@ -95,8 +96,8 @@ typedef struct {
 static void verify(void *context) {
     Candidate *candidate = context;
     RunPath model_path = run_folder_model(candidate->folder, candidate->step);
-    Config config = model_file_config(model_path.text);
-    Tensors tensors = tensors_of(&config);
+    ModelFile model = model_file_open(model_path.text);
+    const Tensors tensors = model.tensors;
     size_t covered = 0;
     for (int rank = 0, count = 1; rank < count; rank++) {
         RunPath path = run_folder_state(candidate->folder, candidate->step, rank);
@@ -121,7 +122,7 @@ static void verify(void *context) {
         covered = record.range.end;
         state_record_free(&record);
     }
-    tensors_free(&tensors);
+    model_file_close(&model);
 }
 
 // The latest whole one below `limit`. Its step is -1 if there never was any.
@@ -178,6 +179,7 @@ static StateRecord read_record(const Trainer *trainer, const Job *job, const Opt
 // Any rank may need any file, since the ranks that saved them may have been more or fewer.
 static void restore_arrays(Trainer *trainer, const Job *job, const Options *options,
                            const StateRecord *first) {
+    optimizer_zero_moments(&trainer->optimizer); // a block of 8-bit ones may come in two parts
     if (!first->has_master) model_file_read(options->model, state_store_weights, &trainer->optimizer);
     bool are_copies = !first->settings && !first->is_interleaved;
     for (int rank = 0; rank < (are_copies ? 1 : first->ranks); rank++) {

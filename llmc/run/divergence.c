@@ -31,6 +31,7 @@ static char *blame_parameters(const Model *model, bool gradients) {
             int home = role > LAST_IN_BLOCK ? model->config.L - 1 : 0; // of a tensor outside the blocks
             if (!is_in_block((Role)role) && layer != home) continue;
             const Tensor *each = tensor(model, (Role)role, is_in_block((Role)role) ? layer : 0);
+            if (each->is_frozen) continue; // and was checked as it was read
             float fault = find_fault(model, gradients ? (void *)each->grad : each->value, tensor_size(each),
                                      gradients ? PRECISION_FP32 : model->ops->precision);
             if (fault != 0)
@@ -43,7 +44,7 @@ static char *blame_parameters(const Model *model, bool gradients) {
 // Only the last batch's activations are still there.
 static char *blame_activations(const Model *model) {
     size_t count = (size_t)model->B * (size_t)model->T * (size_t)model->config.C;
-    for (int l = 0; l <= model->config.L; l++) {
+    for (int l = keeps_inputs(model) ? 0 : model->config.L; l <= model->config.L; l++) {
         float fault = find_fault(model, model->a.blocks[l].input, count, model->ops->precision);
         if (fault != 0)
             return l ? format_text("the output of block %d holds %g", l - 1, fault)

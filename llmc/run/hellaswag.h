@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../formats/eval_file.h"
-#include "../model/model.h"
+#include "../model/batch.h"
 
 // Each token's loss in a batch of the model's shape.
 typedef const float *TokenLosses(const Model *model, Batch batch);

@@ -141,7 +141,8 @@ static void note_what_has_no_effect(const Job *job, const Options *options) {
     if (job->T > job->config.max_T)
         report_note("-t %d is past the context of %d that the model was made for.", job->T,
                     job->config.max_T);
-    if (job->T < job->config.max_T && learns_positions(&job->config) && options->steps != 0 && !options->plan)
+    if (job->T < job->config.max_T && learns_positions(&job->config) && !job->base.lora.rank &&
+        options->steps != 0 && !options->plan)
         report_note("-t %d is below the context of %d, so later positions are not trained.", job->T,
                     job->config.max_T);
 }
@@ -166,14 +167,16 @@ static ModelFile describe_model(const char *name) {
     return model;
 }
 
-Job job_open(const Options *options, int first_step) {
+Job job_open(const Options *options, int resumed_step) {
     ModelFile model = describe_model(options->model);
     Job job = {.config = model.config,
                .origin = model.origin,
-               .first_step = first_step,
+               .base = base_open(options, &model, resumed_step >= 0),
+               .first_step = max(resumed_step, 0),
                .schedule = options->schedule,
                .best_loss = INFINITY,
                .trains = options->steps != 0 || options->dump_state};
+    if (job.base.has_adapters && job.base.source) job.config = base_config(&job.base, &model);
     job.shards_state = job.trains && options->zero_stage == 1 && ranks.count > 1;
     if (options->demo)
         report_note(
@@ -204,6 +207,25 @@ void job_close(Job *job) {
     eval_set_free(&job->hellaswag);
     free(job->prompt.tokens);
     free(job->origin);
+    free(job->base.source);
+}
+
+void job_report_start(const Job *job, const Trainer *trainer) {
+    const Tensors *tensors = &trainer->model.tensors;
+    report_start(
+        &(RunSummary){.backend = trainer->model.ops,
+                      .config = job->config,
+                      .B = job->B,
+                      .T = job->T,
+                      .ranks = ranks.count,
+                      .first_step = job->first_step,
+                      .steps = job->steps,
+                      .tokens_per_step = job->tokens_per_step,
+                      .parameters = tensors->lora.rank ? tensors->frozen_values : tensors->parameters,
+                      .memory_bytes = trainer->arena.used,
+                      .host_bytes = trainer->pinned.used,
+                      .lora = tensors->lora,
+                      .trained = count_trained(&job->config, tensors)});
 }
 
 void job_slice(Job *job, int slice) {

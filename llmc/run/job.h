@@ -5,12 +5,15 @@
 #include "../formats/eval_file.h"
 #include "../formats/state_file.h"
 #include "../formats/tokenizer.h"
+#include "base.h"
 #include "options.h"
 #include "prompt.h"
+#include "trainer.h"
 
 typedef struct {
     Config config;
     char *origin; // from the model file, for those that the run writes; or NULL
+    Base base;
     int B, T;
     int first_step, steps;
     int batches_per_step;    // of this rank
@@ -26,16 +29,18 @@ typedef struct {
     Prompt prompt;
     History history;
     Health health;
-    float best_loss;       // that best.bin has, on rank 0
-    int targets_on_device; // of a step's last slice
-    int steps_not_finite;  // in a row
+    float best_loss;      // that best.bin has, on rank 0
+    Scored on_device;     // a step's last slice
+    int steps_not_finite; // in a row
 } Job;
 
 // Says which of several processes this is, before anything else is printed.
 void job_take_rank(const Options *options);
 
-Job job_open(const Options *options, int first_step);
+Job job_open(const Options *options, int resumed_step); // which is -1 for a new run
 void job_close(Job *job);
+
+void job_report_start(const Job *job, const Trainer *trainer);
 
 // From now on the loaders serve each batch in slices of this many sequences, and the counts are of slices.
 void job_slice(Job *job, int slice);

@@ -33,6 +33,10 @@ static const Flag flags[] = {
     {"-i", "--train-data", TEXT, FIELD(train_data), "GLOB", NULL, "training shards (" DEFAULT_TRAIN_DATA ")", 0},
     {"-j", "--val-data", TEXT, FIELD(val_data), "GLOB", NULL, "validation shards (" DEFAULT_VAL_DATA ")", 0},
     {"-e", "--model", TEXT, FIELD(model), "MODEL", NULL, "a .bin or .safetensors file, or a descriptor such as d12 (" DEFAULT_MODEL ")", 0},
+    {NULL, "--lora", INTEGER, FIELD(lora.rank), "RANK", NULL, "train adapters on the blocks' matrices, and freeze the rest (none, or those of -e)", 0},
+    {NULL, "--lora-alpha", NUMBER, FIELD(lora.alpha), "X", NULL, "adapters are scaled by this over their rank (the rank)", 0},
+    {NULL, "--base-bits", CHOICE, FIELD(lora.in_nf4), "16|4", NULL, "4 keeps the frozen matrices in NF4 (16, which is --precision)", 0},
+    {NULL, "--base", TEXT, FIELD(base), "FILE", NULL, "the model that the adapters of -e go with (the one in their run)", 0},
     {"-o", "--output", TEXT, FIELD(output), "DIR", NULL, "folder for the final model, checkpoints and main.log", 0},
     {"-n", "--checkpoint-every", INTEGER, FIELD(checkpoint_every), "N", "0", "steps between checkpoints; 0 is none", 0},
     {"-nk", "--keep-checkpoints", INTEGER, FIELD(keep_checkpoints), "N", "0", "how many of the latest to keep; 0 is all", 0},
@@ -67,16 +71,18 @@ static const Flag flags[] = {
     {NULL, "--top-k", INTEGER, FIELD(sampling.top_k), "N", "0", "draw among this many likeliest tokens; 0 is all", 0},
     {NULL, "--top-p", NUMBER, FIELD(sampling.top_p), "X", "1", "and among the fewest that hold this much probability", 0},
     {NULL, "--stream", SWITCH, FIELD(stream), "", NULL, "with --json, print each token as it is drawn", 0},
+    {NULL, "--converse", SWITCH, FIELD(converse), "", NULL, "with --json and -x 0, reply to each line of token ids on standard input", 0},
+    {NULL, "--stop-tokens", TEXT, FIELD(stop_tokens), "ID,ID,...", NULL, "that end such a reply (the end of text)", 0},
     {"-a", "--overfit", CHOICE, FIELD(overfit), "0|1", "0", "1 trains on the start of the -j data at every step", 0},
     {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2|3", NULL, "1 GELU or SiLU, 2 layer norms too, 3 whole blocks (1, or more to fit)", 0},
     {NULL, "--slice", INTEGER, FIELD(slice), "N", NULL, "sequences of a batch at a time (all, or fewer to fit)", 1},
     {NULL, "--head-chunk", INTEGER, FIELD(head_rows), "N", NULL, "tokens whose logits exist at a time (up to 4096, or fewer to fit)", 1},
-    {NULL, "--offload", CHOICE, FIELD(offload), "0|1", NULL, "1 keeps a GPU's optimizer state in host memory (0, or 1 to fit)", 0},
+    {NULL, "--offload", CHOICE, FIELD(offload), "0|1|2", NULL, "1 keeps a GPU's optimizer state in host memory, 2 blocks' inputs too (0, or more to fit)", 0},
     {NULL, "--memory", SIZE, FIELD(memory), "SIZE", NULL, "use at most this much of the device, as in 8GiB", 0},
     {NULL, "--plan", SWITCH, FIELD(plan), "", NULL, "print the memory plan and exit; with --memory, for any card", 0},
     {NULL, "--device", DEVICE, FIELD(device), "auto|cpu|gpu|gpu:N", "auto", "where to train", 0},
     {NULL, "--precision", CHOICE, FIELD(precision), "fp32|bf16", NULL, "(bf16 on a GPU, fp32 on the CPU)", 0},
-    {NULL, "--optimizer", CHOICE, FIELD(optimizer), "adamw|muon", "adamw", "muon takes the blocks' matrices from AdamW", 0},
+    {NULL, "--optimizer", CHOICE, FIELD(optimizer), "adamw|muon|adamw8", "adamw", "muon takes the blocks' matrices from AdamW; adamw8 has moments of 8 bits", 0},
     {NULL, "--seed", INTEGER, FIELD(seed), "N", "42", "for initial weights, data order and samples", 0},
     {NULL, "--threads", INTEGER, FIELD(threads), "N", "0", "CPU threads; 0 is one a core", 0},
     {NULL, "--tokenizer", TEXT, FIELD(tokenizer), "FILE", NULL, "(tokenizer.bin beside the shards or the model, or " DEFAULT_TOKENIZER ")", 0},
@@ -195,6 +201,13 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--epochs and -x: each says how long to train. Leave one out.");
     if (options->prompt && options->prompt_tokens)
         fail(EXIT_USAGE, "--prompt and --prompt-tokens: each gives the whole prompt. Leave one out.");
+    if (options->lora.rank > MAX_RANK)
+        fail(EXIT_USAGE, "--lora %d: the rank can be at most %d. 16 suits most jobs.", options->lora.rank,
+             MAX_RANK);
+    if (options->lora.alpha == 0)
+        fail(EXIT_USAGE, "--lora-alpha 0: would leave the adapters no effect. Leave it out, or raise it.");
+    if (options->converse && (!options->json || options->steps != 0))
+        fail(EXIT_USAGE, "--converse: needs --json and -x 0. To talk to a model yourself, use llmhip chat.");
     if (options->sampling.top_p > 1)
         fail(EXIT_USAGE, "--top-p %g: is a probability, so it can be at most 1.", options->sampling.top_p);
 }
@@ -231,6 +244,7 @@ const char *options_tokenizer(const Options *options) {
 
 Options options_parse(int argc, char **argv) {
     Options defaults = {.T = UNSET,
+                        .lora = {UNSET, UNSET, UNSET},
                         .val_batches = NOT_GIVEN,
                         .precision = UNSET,
                         .slice = UNSET,

@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #include "../base/parse.h"
+#include "../model/tensors.h"
 #include "../optim/schedule.h"
 #include "../ranks/ranks.h"
 #include "sampler.h"
@@ -25,12 +26,14 @@ typedef struct {
     Schedule schedule;
     const char *earlier_steps; // or NULL
     int optimizer;             // an OptimizerKind
+    Lora lora;                 // UNSET in what was not given
+    const char *base;          // or NULL
     float weight_decay, skip_loss, skip_norm;
     int checkpoint_every, keep_checkpoints, keep_every, keep_best, resume;
     int val_every, val_batches, eval_hellaswag, gpu_status_every;
     const char *hellaswag;
-    int sample_every, sample_length, stream;
-    const char *prompt, *prompt_tokens; // or NULL
+    int sample_every, sample_length, stream, converse;
+    const char *prompt, *prompt_tokens, *stop_tokens; // or NULL
     int markers_as_text;
     Sampling sampling;
     int overfit, headerless, master_weights, zero_stage;

@@ -21,7 +21,7 @@ typedef struct {
 
 // An integrated GPU's memory is the host's, so moving state between them frees nothing.
 static bool can_offload(const Task *task) {
-    return task->model.ops->allocate_pinned && !task->is_integrated && task->options->offload != 0;
+    return task->model.ops->allocate_pinned && !task->is_integrated && task->options->offload == UNSET;
 }
 
 // Each chunk of the head rewrites wte's whole gradient: 3% of a GPU step at 4,096 tokens, and 12% at 1,024.
@@ -35,7 +35,11 @@ static void set_slice(const Task *task, Fit *fit, int slice) {
     fit->head_rows = min(rows, pinned != UNSET ? pinned : usual_head_rows(task, rows));
 }
 
-static Fit fastest_fit(const Task *task, bool offload) {
+static Offload least_offload(const Options *options) {
+    return options->offload == UNSET ? OFFLOAD_NOTHING : (Offload)options->offload;
+}
+
+static Fit fastest_fit(const Task *task, Offload offload) {
     const Options *options = task->options;
     Fit fit = {.recompute =
                    options->recompute != UNSET ? (Recompute)options->recompute : RECOMPUTE_ACTIVATION,
@@ -55,9 +59,10 @@ static bool make_leaner(const Task *task, Fit *fit) {
         fit->head_rows = (fit->head_rows + 1) / 2;
     } else if (options->recompute == UNSET && fit->recompute < RECOMPUTE_BLOCKS) {
         fit->recompute++;
-        set_slice(task, fit, fastest_fit(task, false).slice); // what this frees goes back to the first two
-    } else if (!fit->offload && can_offload(task)) {
-        *fit = fastest_fit(task, true); // and what this frees, to all three
+        set_slice(task, fit,
+                  fastest_fit(task, fit->offload).slice); // what this frees goes back to the first two
+    } else if (fit->offload < OFFLOAD_INPUTS && can_offload(task)) {
+        *fit = fastest_fit(task, fit->offload + 1); // and what this frees, to all three
     } else {
         return false;
     }
@@ -67,13 +72,13 @@ static bool make_leaner(const Task *task, Fit *fit) {
 // The first fit that has room, or else the leanest that the host has room for.
 static Plan make_plan(const Task *task) {
     Plan plan = {0};
-    Fit fit = fastest_fit(task, task->options->offload == 1);
+    Fit fit = fastest_fit(task, least_offload(task->options));
     do {
         Footprint needs = trainer_measure(&task->model, fit);
         bool host_has_room = needs.host_bytes <= task->host_room;
         if (host_has_room || !plan.fit.slice) plan.fit = fit, plan.needs = needs;
         plan.fits = host_has_room && needs.device.used <= task->room;
-        if (!host_has_room) plan.host_bytes_refused = needs.host_bytes;
+        if (!host_has_room && !plan.host_bytes_refused) plan.host_bytes_refused = needs.host_bytes;
     } while (!plan.fits && make_leaner(task, &fit));
     return plan;
 }
@@ -98,7 +103,28 @@ static const char *largest_gpt2_that_fits(Task task) {
     return NULL;
 }
 
+// Of those that change what is learned, from the least drastic to the most.
+static Economies least_economies_that_fit(const Task *task) {
+    static const Economies all[] = {{.adamw8 = true},
+                                    {.lora = true},
+                                    {.lora = true, .adamw8 = true},
+                                    {.lora = true, .nf4 = true},
+                                    {.lora = true, .nf4 = true, .adamw8 = true}};
+    const Blueprint *given = &task->model;
+    for (const Economies *each = all; each < all + sizeof all / sizeof *all && given->trains; each++) {
+        Economies added = {each->adamw8 && given->optimizer != OPTIMIZER_ADAMW8,
+                           each->lora && !given->lora.rank, each->nf4 && !given->lora.in_nf4};
+        Task leaner = *task;
+        if (added.adamw8) leaner.model.optimizer = OPTIMIZER_ADAMW8;
+        if (added.lora) leaner.model.lora.rank = USUAL_RANK;
+        if (added.nf4) leaner.model.lora.in_nf4 = true;
+        if (make_plan(&leaner).fits) return added;
+    }
+    return (Economies){0};
+}
+
 static void find_ways_out(Task task, Plan *plan) {
+    plan->economies = least_economies_that_fit(&task);
     plan->longest_T = largest_that_fits(&task, &task.model.T);
     plan->most_layers = largest_that_fits(&task, &task.model.config.L);
     plan->largest_gpt2 = config_is_gpt2(&task.model.config) ? largest_gpt2_that_fits(task) : NULL;
@@ -116,12 +142,13 @@ static size_t headroom_of(size_t free_bytes) {
 static Task task_for(const Device *device, const Job *job, const Options *options) {
     if (options->slice != UNSET && job->B % options->slice)
         fail(EXIT_USAGE, "--slice %d: must divide the %d sequences of a batch (-b).", options->slice, job->B);
-    if (options->offload == 1 && !device->ops->allocate_pinned)
+    if (options->offload > 0 && !device->ops->allocate_pinned)
         fail(EXIT_USAGE,
-             "--offload 1: moves state from a GPU to the host, but this run is on the CPU. Leave it out.");
+             "--offload %d: moves state from a GPU to the host, but this run is on the CPU. Leave it out.",
+             options->offload);
     size_t host_bytes = device->is_imaginary ? SIZE_MAX : usable_host_bytes() / (size_t)ranks.local_count;
-    return (Task){.model = {device->ops, job->config, job->T, (OptimizerKind)options->optimizer, job->trains,
-                            job->shards_state},
+    return (Task){.model = {device->ops, job->config, job->base.lora, job->T,
+                            (OptimizerKind)options->optimizer, job->trains, job->shards_state},
                   .B = job->B,
                   .options = options,
                   .room = device->free_bytes - headroom_of(device->free_bytes),
@@ -166,7 +193,7 @@ void plan_and_allocate(Trainer *trainer, const Device *device, Job *job, const O
         if (leaner.needs.device.used >= refused.needs.device.used) report_allocation_refused(&refused);
         plan.fit = leaner.fit, plan.needs = leaner.needs;
     }
-    Fit fastest = fastest_fit(&task, options->offload == 1);
+    Fit fastest = fastest_fit(&task, least_offload(options));
     if (plan.needs.device.used != trainer_measure(&task.model, fastest).device.used) report_fit(&plan);
     job_slice(job, plan.fit.slice);
 }

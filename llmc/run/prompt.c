@@ -142,24 +142,24 @@ static void add_text(Prompt *prompt, const Tokenizer *tokenizer, const char *tex
     free((void *)dictionary.sorted);
 }
 
-static void add_ids(Prompt *prompt, const char *ids, int V) {
+Prompt prompt_of_ids(const char *source, const char *ids, int V) {
+    Prompt prompt = {.tokens = host_allocate(strlen(ids) + 1, sizeof(int32_t))};
     char *copy = format_text("%s", ids);
     for (char *rest = copy; rest;)
-        prompt->tokens[prompt->count++] = parse_integer("--prompt-tokens", strsep(&rest, ","), 0, V - 1);
+        prompt.tokens[prompt.count++] = parse_integer(source, strsep(&rest, ","), 0, V - 1);
     free(copy);
+    return prompt;
 }
 
 Prompt prompt_open(const Options *options, const Tokenizer *tokenizer, int V) {
-    const char *given = options->prompt          ? options->prompt
-                        : options->prompt_tokens ? options->prompt_tokens
-                                                 : "";
+    if (options->prompt_tokens && *options->prompt_tokens)
+        return prompt_of_ids("--prompt-tokens", options->prompt_tokens, V);
+    const char *given = options->prompt ? options->prompt : "";
     Prompt prompt = {.tokens = host_allocate(strlen(given) + 1, sizeof(int32_t))};
-    if (!*given)
-        prompt.tokens[prompt.count++] = tokenizer->count ? tokenizer->end_of_text : V - 1;
-    else if (options->prompt)
+    if (*given)
         add_text(&prompt, tokenizer, given, options->markers_as_text);
     else
-        add_ids(&prompt, given, V);
+        prompt.tokens[prompt.count++] = tokenizer->count ? tokenizer->end_of_text : V - 1;
     for (int i = 0; i < prompt.count; i++)
         if (prompt.tokens[i] >= V)
             fail(EXIT_BAD_INPUT, "--prompt: has token %d, but the model's vocabulary has only %d.",

@@ -60,6 +60,7 @@ static RunPath path_in(const char *folder, Entry entry) {
     }
 }
 
+RunPath run_folder_file(const char *folder, const char *name) { return path_of("%s/%s", folder, name); }
 RunPath run_folder_model(const char *folder, int step) {
     return with_model_suffix(path_of("%s/model_%08d", folder, step));
 }
@@ -200,7 +201,9 @@ void run_folder_prune(const Options *options, int step, int spared) {
 
 // ---- Starting
 
-void run_folder_choose_format(const Config *config) { writes_safetensors = !config_is_gpt2(config); }
+void run_folder_choose_format(const Config *config, Lora lora) {
+    writes_safetensors = lora.rank || !config_is_gpt2(config);
+}
 
 // The kernel lets go of a lock however the run ends.
 static void lock(int descriptor, const char *folder) {

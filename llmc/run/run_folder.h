@@ -15,12 +15,13 @@ typedef struct {
     char text[PATH_MAX];
 } RunPath;
 
+RunPath run_folder_file(const char *folder, const char *name);
 RunPath run_folder_model(const char *folder, int step);
 RunPath run_folder_state(const char *folder, int step, int rank);
 RunPath run_folder_best(const char *folder);
 
 // From now on, the names of models are those for this one.
-void run_folder_choose_format(const Config *config);
+void run_folder_choose_format(const Config *config, Lora lora);
 
 // The highest step below `limit` with a whole checkpoint, or -1.
 int run_folder_latest(const char *folder, int limit);

@@ -10,18 +10,18 @@
 
 static char *settings_of_job(const Job *job, const Options *options) {
     static const char *const schedules[] = {"cosine", "linear", "constant", "wsd"};
+    static const char *const optimizers[] = {"adamw", "muon", "adamw8"};
     const Schedule *schedule = &options->schedule;
-    return format_text("the training data=%lld tokens in %d shard%s with checksum %08x\n"
-                       "the number of ranks=%d\n-b=%d\n-t=%d\n-d=%lld\n-x=%d\n-a=%d\n--seed=%d\n"
-                       "-k=%s\n-l=%.7g\n-u=%d\n-q=%.7g\n-c=%.7g\n-sl=%.7g\n-sg=%.7g\n--optimizer=%s\n"
-                       "the validation data=%lld tokens with checksum %08x\n-m=%d\n",
-                       (long long)job->train.shards.tokens, job->train.shards.count,
-                       job->train.shards.count == 1 ? "" : "s", job->data_checksum, ranks.count, job->B,
-                       job->T, (long long)job->tokens_per_step, job->steps, options->overfit, options->seed,
-                       schedules[schedule->kind], schedule->peak, schedule->warmup_steps,
-                       schedule->final_fraction, options->weight_decay, options->skip_loss,
-                       options->skip_norm, options->optimizer == OPTIMIZER_MUON ? "muon" : "adamw",
-                       (long long)job->val.shards.tokens, job->val_checksum, job->val_limit);
+    return format_text(
+        "the training data=%lld tokens in %d shard%s with checksum %08x\n"
+        "the number of ranks=%d\n-b=%d\n-t=%d\n-d=%lld\n-x=%d\n-a=%d\n--seed=%d\n"
+        "-k=%s\n-l=%.7g\n-u=%d\n-q=%.7g\n-c=%.7g\n-sl=%.7g\n-sg=%.7g\n--optimizer=%s\n"
+        "the validation data=%lld tokens with checksum %08x\n-m=%d\n",
+        (long long)job->train.shards.tokens, job->train.shards.count, job->train.shards.count == 1 ? "" : "s",
+        job->data_checksum, ranks.count, job->B, job->T, (long long)job->tokens_per_step, job->steps,
+        options->overfit, options->seed, schedules[schedule->kind], schedule->peak, schedule->warmup_steps,
+        schedule->final_fraction, options->weight_decay, options->skip_loss, options->skip_norm,
+        optimizers[options->optimizer], (long long)job->val.shards.tokens, job->val_checksum, job->val_limit);
 }
 
 char *settings_of_device(const Job *job, const Options *options, const Model *model) {
@@ -69,6 +69,7 @@ uint32_t settings_job_checksum(const Job *job, const Options *options, Precision
     char *text = settings_of_job(job, options);
     uint32_t checksum = checksum_add(0, text, strlen(text));
     free(text);
+    checksum = checksum_add(checksum ^ job->base.checksum, &job->base.lora, sizeof job->base.lora);
     checksum = checksum_add(checksum, &job->schedule, sizeof job->schedule);
     return checksum_add(checksum_add(checksum, numbers, sizeof numbers), &job->config, sizeof job->config);
 }

@@ -1,6 +1,7 @@
 #include "trainer.h"
 
 #include "../formats/model_file.h"
+#include "../model/initial.h"
 #include "../ranks/ranks.h"
 
 static void lay_out(Trainer *trainer, void *device_memory, void *pinned_memory) {
@@ -9,12 +10,12 @@ static void lay_out(Trainer *trainer, void *device_memory, void *pinned_memory) 
     trainer->arena = (Arena){.memory = device_memory, .guard = model->ops->guard};
     model_lay_out_tensors(model, &trainer->arena);
     if (model->trains) optimizer_lay_out(&trainer->optimizer, &trainer->arena, &trainer->pinned);
-    model_lay_out_activations(model, &trainer->arena);
+    model_lay_out_activations(model, &trainer->arena, &trainer->pinned);
 }
 
 static void measure(Trainer *trainer, const Blueprint *plan, Fit fit) {
     Model *model = &trainer->model;
-    *model = model_describe(plan->ops, &plan->config, plan->T, fit, plan->trains);
+    *model = model_describe(plan->ops, &plan->config, plan->lora, plan->T, fit, plan->trains);
     Range all = {0, plan->trains ? model->tensors.parameters : 0};
     trainer->optimizer = (Optimizer){
         .model = model,
@@ -54,12 +55,22 @@ void trainer_free(Trainer *trainer) {
     model_free(&trainer->model);
 }
 
-void trainer_start(Trainer *trainer, const char *model, uint32_t seed) {
-    Optimizer *optimizer = &trainer->optimizer;
+static void load(Trainer *trainer, const char *model, uint32_t seed) {
     if (is_model_path(model))
-        model_file_read(model, state_store_weights, optimizer);
+        model_file_read(model, state_store_weights, &trainer->optimizer);
     else
         initial_weights(&trainer->model.config, &trainer->model.tensors, seed, state_store_weights,
-                        optimizer);
-    optimizer_zero_moments(optimizer);
+                        &trainer->optimizer);
+}
+
+void trainer_load_base(Trainer *trainer, const Base *base, uint32_t seed) {
+    if (base->source) load(trainer, base->source, seed);
+}
+
+void trainer_start(Trainer *trainer, const char *model, const Base *base, uint32_t seed) {
+    if (base->lora.rank && !base->has_adapters)
+        initial_adapters(&trainer->model.tensors, seed, state_store_weights, &trainer->optimizer);
+    else
+        load(trainer, model, seed);
+    optimizer_zero_moments(&trainer->optimizer);
 }

@@ -3,11 +3,13 @@
 
 #include "../optim/optimizer.h"
 #include "../report/plan_report.h"
+#include "base.h"
 
 // What the memory is for.
 typedef struct {
     const Backend *ops;
     Config config;
+    Lora lora;
     int T;
     OptimizerKind optimizer;
     bool trains, shards_state;
@@ -25,5 +27,7 @@ Footprint trainer_measure(const Blueprint *blueprint, Fit fit);
 bool trainer_allocate(Trainer *trainer, const Blueprint *blueprint, Fit fit);
 void trainer_free(Trainer *trainer);
 
-// From a model file or a descriptor, with moments of zero.
-void trainer_start(Trainer *trainer, const char *model, uint32_t seed);
+// The frozen tensors, if there are any.
+void trainer_load_base(Trainer *trainer, const Base *base, uint32_t seed);
+// The others, from a model file or a descriptor, with moments of zero.
+void trainer_start(Trainer *trainer, const char *model, const Base *base, uint32_t seed);

@@ -225,9 +225,9 @@ def as_bytes(values: Array, dtype: np.dtype[Any]) -> Iterator[bytes]:
     return (piece.astype(dtype, copy=False).tobytes() for piece in in_pieces(values))
 
 
-def require_finite(model: Model, origin: str) -> None:
-    for name in model.weights:
-        for piece in in_pieces(model.weights[name]):
+def require_finite(weights: Mapping[str, Array], origin: str) -> None:
+    for name in weights:
+        for piece in in_pieces(weights[name]):
             if not (is_finite := np.isfinite(piece)).all():
                 raise UserError(
                     f"{origin}: the weight {name} holds {piece[~is_finite][0]}. "

@@ -77,7 +77,7 @@ def read_best_score(path: Path) -> tuple[int, float]:
         step_text, loss = read_safetensors(path).metadata.get("score", "0 0").split()
         return int(step_text), float(np.float32(loss))
     except ValueError as error:
-        raise _damaged(path, "its score is no score") from error
+        raise damaged(path, "its score is no score") from error
 
 
 def _state_header(model: Path) -> tuple[int, ...] | None:
@@ -96,7 +96,7 @@ def require_undamaged(path: Path) -> None:
     """The trainer's files have a checksum of their shape and weights, or else their checkpoint has one."""
     if is_safetensors(path):
         _, metadata, start = read_safetensors(path)
-        stored, shape = metadata.get("checksum"), metadata["llmhip"].encode()
+        stored, shape = metadata.get("checksum"), (metadata["llmhip"] + metadata.get("adapters", "")).encode()
     elif (header := read_header(path, Format.MODEL_FILE, *_VERSIONS.values()))[9]:
         stored, shape, start = f"{header[10] % 2**32:08x}", next(blocks_of(path))[:32], HEADER_BYTES
     elif state := _state_header(path):
@@ -107,15 +107,21 @@ def require_undamaged(path: Path) -> None:
     for block in blocks_of(path, start) if stored else ():
         checksum = zlib.crc32(block, checksum)
     if stored and stored != f"{checksum:08x}":
-        raise _damaged(path, "its checksum is wrong")
+        raise damaged(path, "its checksum is wrong")
 
 
-def _damaged(path: Path, cause: object) -> UserError:
+def damaged(path: Path, cause: object) -> UserError:
     return UserError(f"{path}: is damaged: {cause}. Restore it from a copy, or use another model of its run.")
 
 
 def _read_safetensors(path: Path) -> Model:
-    stored, metadata, _ = read_safetensors(path)
+    config, origin = read_described(path)
+    return Model(config, read_weights(path, config, config.tensors()), origin)
+
+
+def read_described(path: Path) -> tuple[Config, dict[str, Any] | None]:
+    """A .safetensors file's config and origin."""
+    metadata = read_safetensors(path).metadata
     if "llmhip" not in metadata:
         raise UserError(f"{path}: is one part of a Hugging Face model. Give its folder, {path.parent}.")
     try:
@@ -123,13 +129,19 @@ def _read_safetensors(path: Path) -> Model:
         if not config.is_valid or not isinstance(origin, dict):
             raise ValueError("it describes no possible model")
     except (ValueError, RecursionError) as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
+    return config, origin or None
+
+
+def read_weights(path: Path, config: Config, tensors: list[Tensor]) -> LazyWeights:
+    """Of a .safetensors file, which must have just those."""
+    stored = read_safetensors(path).tensors
     stored.pop(_TOKENIZER, None)
-    expected = {tensor.name: tensor.shape for tensor in config.tensors()}
+    expected = {tensor.name: tensor.shape for tensor in tensors}
     found = {name: tensor.shape for name, tensor in stored.items() if tensor.type in ("float32", "bfloat16")}
     if wrong := [name for name in (*expected, *stored) if expected.get(name, ()) != found.get(name)]:
-        raise _damaged(path, f"its tensor {wrong[0][:40]} does not fit {config.descriptor}")
-    return Model(config, LazyWeights({name: stored[name].read for name in expected}), origin or None)
+        raise damaged(path, f"its tensor {wrong[0][:40]} does not fit {config.descriptor}")
+    return LazyWeights({name: stored[name].read for name in expected})
 
 
 # ---- llm.c's

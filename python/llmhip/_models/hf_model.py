@@ -12,7 +12,6 @@ from llmhip._models import families
 from llmhip._models.pickled import as_arrays, read_pickled
 from llmhip._models.state_dict import as_stored, assemble_model, take_apart
 
-_ADAPTER = "adapter_config.json"
 # GPT-2's sizes, with their keys in config.json and the values that Transformers assumes.
 _SIZES = {
     "layers": ("n_layer", 12),
@@ -41,13 +40,7 @@ _OPTIONS: dict[str, list[Any]] = {
 
 def read_hf_config(source: str) -> tuple[Config, dict[str, Any] | None]:
     """With the settings that an export is to keep."""
-    path = fetch_folder(source, "config.json", _ADAPTER) / "config.json"
-    for adapter in (path.with_name(_ADAPTER), *path.parent.glob("adapter_model.*")):
-        if adapter.exists():
-            raise UserError(
-                f"{Path(source, adapter.name)}: is a LoRA or other adapter, which llmhip cannot load. "
-                "Merge it with PEFT's merge_and_unload and save that, or move it away to use the base alone."
-            )
+    path = fetch_folder(source, "config.json") / "config.json"
     if not path.exists():
         raise UserError(
             f"{source}: holds neither config.json nor model_<step>.bin. "

@@ -1,14 +1,18 @@
 """Finds the model and the tokenizer that a user's name for a model stands for."""
 
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._base.terminal import printable
-from llmhip._formats.model import Model, require_finite
+from llmhip._formats.adapters import Lora, adapt, find_base, holds_adapters, read_adapters
+from llmhip._formats.model import Config, Model, require_finite
 from llmhip._formats.model_file import (
     SUFFIXES,
     has_blown_up,
@@ -22,7 +26,15 @@ from llmhip._models.families import FAMILIES, features_of
 from llmhip._models.hf_model import read_hf_config, read_hf_model
 from llmhip._models.hf_tokenizer import named_tokenizer, read_hf_tokenizer
 from llmhip._models.nanogpt import read_nanogpt
+from llmhip._models.peft_folder import CONFIG as PEFT_CONFIG
+from llmhip._models.peft_folder import (
+    Described,
+    describe_peft_folder,
+    read_peft_folder,
+)
+from llmhip._models.tokenizer_files import GENERATION, MODEL_IDS
 
+BASE_NAME = "name.txt"  # beside a run's first model: what Transformers knows it by
 _NANOGPT_SUFFIXES = (".pt", ".pth")
 _GPT2_VOCABS = (GPT2_VOCAB, 50304)  # nanoGPT rounds it up
 _EXACT_GELU = "nanoGPT computes GELU exactly and the trainer through tanh, so the logits differ slightly."
@@ -36,19 +48,83 @@ class Loaded(NamedTuple):
 
 
 def load(source: str) -> Loaded:
-    """`source` is a model file, a run folder, a nanoGPT checkpoint, a Hugging Face folder or a hub name."""
+    """`source` is a model file, a run folder, a nanoGPT checkpoint, a Hugging Face folder or a hub name.
+
+    Any may hold adapters, and then the model is an `Adapted`.
+    """
     path = _single_file(Path(source))
-    if path is None:
-        model = read_hf_model(source)
-        require_finite(model, source)
-        return Loaded(model, read_hf_tokenizer(source), source)
+    if path:
+        return _load_adapters(path) if holds_adapters(path) else _load_file(path)
+    described = describe_peft_folder(source)
+    return _load_peft_folder(source, described) if described else _load_folder(source)
+
+
+def _load_folder(source: str) -> Loaded:
+    model = read_hf_model(source)
+    require_finite(model.weights, source)
+    return Loaded(model, read_hf_tokenizer(source), source)
+
+
+def _load_file(path: Path) -> Loaded:
     from_nanogpt = path.suffix.lower() in _NANOGPT_SUFFIXES
     model = read_nanogpt(path) if from_nanogpt else read_model(path)
-    require_finite(model, str(path))
+    require_finite(model.weights, str(path))
     if not from_nanogpt:
         require_undamaged(path)
     tokenizer = read_tokenizer_inside(path) or _tokenizer_for(path, model.config.vocab)
     return Loaded(model, tokenizer, str(path), _EXACT_GELU if from_nanogpt else "")
+
+
+def _load_adapters(path: Path) -> Loaded:
+    adapters = read_adapters(path)
+    require_finite(adapters.weights, str(path))
+    require_undamaged(path)
+    base = _load_file(find_base(path))
+    name = Path(base.origin).with_name(BASE_NAME)
+    model = adapt(
+        base.model, adapters, base.origin, os.fsdecode(name.read_bytes()) if name.exists() else None
+    )
+    in_run = path.with_name(DATA_TOKENIZER).exists()  # whose own may have gained a template
+    return Loaded(model, (in_run and _tokenizer_for(path, model.config.vocab)) or base.tokenizer, str(path))
+
+
+def _load_peft_folder(source: str, described: Described) -> Loaded:
+    with _naming_the_adapters(source):
+        path = _single_file(Path(described.base))
+        base = _load_file(path) if path else _load_folder(described.base)
+    adapters = read_peft_folder(source, base.model.config, described.settings)
+    require_finite(adapters.weights, source)
+    tokenizer = read_hf_tokenizer(source) or base.tokenizer
+    if tokenizer and base.tokenizer:  # stop tokens are in the model's files, not the tokenizer's
+        kept = {
+            name: base.tokenizer.files[name]
+            for name in (GENERATION, MODEL_IDS)
+            if name in base.tokenizer.files
+        }
+        tokenizer = replace(tokenizer, files=kept | tokenizer.files)
+    return Loaded(
+        adapt(base.model, adapters, base.origin, name_for_transformers(base.origin)),
+        tokenizer,
+        source,
+        described.caveat,
+    )
+
+
+@contextmanager
+def _naming_the_adapters(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, FileNotFoundError) as error:
+        raise UserError(
+            f"{source}: its base model cannot be used. {error}\n"
+            f"To use another copy of it, change base_model_name_or_path in {PEFT_CONFIG}."
+        ) from error
+
+
+def name_for_transformers(origin: str) -> str | None:
+    """From anywhere. It cannot load a single file."""
+    path = Path(origin)
+    return None if path.is_file() else str(path.resolve()) if path.is_dir() else origin
 
 
 def is_descriptor(name: str) -> bool:
@@ -58,18 +134,29 @@ def is_descriptor(name: str) -> bool:
     )
 
 
-def descriptor_of(source: str) -> str:
-    """As the trainer's -e takes it, without reading or fetching any weights."""
-    if is_descriptor(source):
-        family, _, rest = source.partition(":")
-        features = (
-            [f"{key}={value}" for key, value in features_of(family).items()] if family in FAMILIES else []
-        )
-        return ",".join([*features, *filter(None, [rest])]) if features else source
-    path = _single_file(Path(source).parent if Path(source).name == "config.json" else Path(source))
-    if path is None:
-        return read_hf_config(source.removesuffix("config.json") or ".")[0].descriptor
-    return (read_nanogpt if path.suffix.lower() in _NANOGPT_SUFFIXES else read_model)(path).config.descriptor
+def descriptor_of(name: str) -> str:
+    """For one that `is_descriptor`, as the trainer's -e takes it."""
+    family, _, rest = name.partition(":")
+    features = [f"{key}={value}" for key, value in features_of(family).items()] if family in FAMILIES else []
+    return ",".join([*features, *filter(None, [rest])]) if features else name
+
+
+def describe_source(source: str) -> tuple[Config, Lora | None]:
+    """What `load` would give, from headers alone."""
+    if Path(source).name in ("config.json", PEFT_CONFIG):
+        source = str(Path(source).parent)
+    path = _single_file(Path(source))
+    if path and holds_adapters(path):
+        adapters = read_adapters(path)
+        return adapters.config, adapters.settings
+    described = None if path else describe_peft_folder(source)
+    with _naming_the_adapters(source) if described else nullcontext():
+        if described:
+            source, path = described.base, _single_file(Path(described.base))
+        reader = read_nanogpt if path and path.suffix.lower() in _NANOGPT_SUFFIXES else read_model
+        return reader(path).config if path else read_hf_config(source)[
+            0
+        ], described.settings if described else None
 
 
 def numbered_models(run: Path) -> list[Path]:
@@ -102,7 +189,7 @@ def model_of_run(run: Path) -> Path | None:
 
 def _is_sound(path: Path) -> bool:
     try:
-        read_model(path)
+        (read_adapters if holds_adapters(path) else read_model)(path)
         require_undamaged(path)
         return not has_blown_up(path)
     except UserError:
@@ -112,7 +199,11 @@ def _is_sound(path: Path) -> bool:
 def _single_file(path: Path) -> Path | None:
     if path.is_dir():
         return model_of_run(path) or next(path.glob("ckpt.pt"), None)
-    if path.match("pytorch_model*.bin") or path.name == "config.json":
+    if (
+        path.match("pytorch_model*.bin")
+        or path.match("adapter_model.*")
+        or path.name in ("config.json", PEFT_CONFIG)
+    ):
         raise UserError(f"{path}: is one part of a Hugging Face model. Give its folder, {path.parent}.")
     if path.exists() or path.suffix.lower() in (*SUFFIXES, *_NANOGPT_SUFFIXES):
         path.stat()  # a missing file is named before PyTorch is asked for

@@ -28,7 +28,7 @@ _HEAD = "lm_head.weight"
 # Left by DistributedDataParallel, by torch.compile, and by the class that adds the head.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|transformer\.|model\.)+")
 _DERIVED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def parts_of(config: Config, tensor: Tensor) -> dict[str, tuple[int, ...]]:
@@ -46,6 +46,15 @@ def parts_of(config: Config, tensor: Tensor) -> dict[str, tuple[int, ...]]:
     return {f"{block}{modules[module]}.{field}": tensor.shape}
 
 
+def unwrapped(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
+def wrapped(config: Config, key: str) -> str:
+    """As the class with the head has it."""
+    return key if key == _HEAD else f"{'transformer' if config.is_gpt2 else 'model'}.{key}"
+
+
 def as_stored(arrays: Mapping[str, Array]) -> dict[str, Stored]:
     return {
         key: Stored(values.shape, values.dtype.name, partial(arrays.__getitem__, key))
@@ -57,7 +66,7 @@ def assemble_model(
     source: str, config: Config, state: dict[str, Stored], *, flipped: bool, has_biases: bool = True
 ) -> Model:
     """Uses every tensor in `state`, or refuses the model. `flipped` blocks hold matrices as (in, out)."""
-    stored = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
+    stored = {unwrapped(key): tensor for key, tensor in state.items()}
     if not config.is_valid or config.layers > len(stored):
         raise UserError(f"{source}: its tensors cannot make up {config.descriptor}. Correct its sizes.")
     if _HEAD in stored and config.tied:  # a saver may keep either name of a tied pair
@@ -67,7 +76,7 @@ def assemble_model(
         found = stored.pop(key, None)
         if found is None and key.endswith(".bias") and not has_biases:
             return partial(np.zeros, shape, np.float32)
-        if found and found.type not in _FLOATS:
+        if found and found.type not in FLOATS:
             raise UserError(f"{source}: {key} is quantized, as {found.type}. Choose the original model.")
         if found is None or found.shape != (shape[::-1] if is_flipped else shape):
             raise UserError(
@@ -93,7 +102,6 @@ def assemble_model(
 def take_apart(model: Model, type_: str) -> dict[str, Stored]:
     """As Transformers saves it."""
     config, state = model.config, {}
-    prefix = "transformer." if config.is_gpt2 else "model."
 
     def read(tensor: Tensor, rows: slice, is_flipped: bool) -> Array:
         values = model.weights[tensor.name][rows]
@@ -103,9 +111,7 @@ def take_apart(model: Model, type_: str) -> dict[str, Stored]:
         first, is_flipped = 0, config.is_gpt2 and tensor.layer is not None
         for key, shape in parts_of(config, tensor).items():
             reader = partial(read, tensor, slice(first, first + shape[0]), is_flipped)
-            state[key if key == _HEAD else prefix + key] = Stored(
-                shape[:: -1 if is_flipped else 1], type_, reader
-            )
+            state[wrapped(config, key)] = Stored(shape[:: -1 if is_flipped else 1], type_, reader)
             first += shape[0]
     return state
 
@@ -115,6 +121,6 @@ def _stacked(parts: list[Callable[[], Array]]) -> Array:
 
 
 def _is_equal(stored: Stored, values: Array) -> bool:
-    if stored.type not in _FLOATS or stored.shape != values.shape:
+    if stored.type not in FLOATS or stored.shape != values.shape:
         return False
     return all(map(np.array_equal, in_pieces(stored.read()), in_pieces(values)))

@@ -9,6 +9,7 @@ Settings = dict[str, Any]
 # Handed on as they are, with their short names. A test holds this list to the trainer's --help.
 PASSED = {
     "checkpoint_every": "-n", "keep_checkpoints": "-nk", "keep_every": "-nm",
+    "lora": None, "lora_alpha": None, "base_bits": None,
     "tokens_per_step": "-d", "schedule": "-k", "warmup": "-u", "final_lr_fraction": "-q",
     "weight_decay": "-c", "skip_loss": "-sl", "skip_norm": "-sg", "optimizer": None, "seed": None,
     "val_every": "-v", "val_batches": "-m", "hellaswag": None, "overfit": "-a", "dump_state": None,
@@ -26,6 +27,7 @@ SHARED = ("steps", "batch_size", "seq_len", "learning_rate", "device")
 NOT_SAVED = ("out", "json", "dump_state", "hellaswag", *SWITCHES)
 # What the trainer and other trainers call these, where the spelling gives no hint.
 SYNONYMS = {
+    "lora_r": "lora", "lora_rank": "lora", "load_in_4bit": "base_bits",
     "lr": "learning_rate", "block_size": "seq_len", "output": "out",
     "model": "init", "e": "init", "data": "inputs", "i": "inputs",
 }  # fmt: skip

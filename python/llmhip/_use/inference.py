@@ -3,15 +3,16 @@
 import os
 import tempfile
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from llmhip import _build
 from llmhip._base.errors import UserError
+from llmhip._formats.adapters import Adapted, write_adapters
 from llmhip._formats.header import format_of
-from llmhip._formats.model import Config, Precision
+from llmhip._formats.model import Config, Model, Precision
 from llmhip._formats.model_file import SAFETENSORS, is_safetensors, suffix_for, write_model
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer
 from llmhip._models.sources import load
@@ -76,19 +77,33 @@ class Runner:
 @contextmanager
 def open_runner(source: str | Path, device: str, precision: Precision | None = None) -> Iterator[Runner]:
     model, tokenizer, origin, _ = load(str(source))
-    path = Path(origin)
-    is_model_file = path.is_file() and (is_safetensors(path) or format_of(path))
-    name = _MODEL_STEM + (SAFETENSORS if is_safetensors(path) else suffix_for(model.config))
-    # The trainer reads the model through a file held open here. So a run in progress can replace or prune
-    # its own, and a converted one has no name under which a kill could leave it behind.
-    with (
-        tempfile.TemporaryDirectory(prefix="llmhip-") as folder,
-        path.open("rb") if is_model_file else tempfile.TemporaryFile() as held,
-    ):
-        scratch = Path(folder)
-        (scratch / name).symlink_to(f"/proc/{os.getpid()}/fd/{held.fileno()}")
-        if not is_model_file:
-            write_model(scratch / name, model, model.precision)
-        runner = Runner(origin, model.config, tokenizer, device, precision, scratch, name)
+    with tempfile.TemporaryDirectory(prefix="llmhip-") as folder, ExitStack() as held:
+        if isinstance(
+            model, Adapted
+        ):  # which stays apart from its base, so that it runs where it was trained
+            base = _hold(held, Path(folder, "base"), model.base, Path(model.base_origin))
+            file = Path(folder, _MODEL_STEM + SAFETENSORS)
+            write_adapters(held.enter_context(_linked(file, None)), model.adapters, base)
+        else:
+            file = _hold(held, Path(folder, _MODEL_STEM), model, Path(origin))
+        runner = Runner(origin, model.config, tokenizer, device, precision, Path(folder), file.name)
         del model  # the trainer is about to hold its own copy
         yield runner
+
+
+def _hold(held: ExitStack, stem: Path, model: Model, origin: Path) -> Path:
+    """The trainer reads a model through a file held open here. So a run in progress can replace or prune its
+    own, and a converted one has no name under which a kill could leave it behind."""
+    path = stem.with_suffix(SAFETENSORS if is_safetensors(origin) else suffix_for(model.config))
+    if origin.is_file() and (is_safetensors(origin) or format_of(origin)):
+        return held.enter_context(_linked(path, origin))
+    write_model(held.enter_context(_linked(path, None)), model, model.precision)
+    return path
+
+
+@contextmanager
+def _linked(path: Path, existing: Path | None) -> Iterator[Path]:
+    """To that file, or to a new one."""
+    with existing.open("rb") if existing else tempfile.TemporaryFile() as file:
+        path.symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        yield path

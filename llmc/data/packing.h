@@ -1,0 +1,24 @@
+// Records, packed into rows. One takes a place for each of its tokens but the last, which is only a target.
+#pragma once
+
+#include "../formats/shards.h"
+
+typedef struct {
+    int64_t first; // among the tokens of the shards
+    int places, targets;
+} Record;
+
+typedef struct {
+    Record *records; // from the longest to the shortest
+    int *longer;     // (T + 1) how many take more than so many places
+    int *slots;      // the records of each row in turn
+    int *starts;     // (rows + 1) of each row, in slots
+    int rows;
+} Packing;
+
+// Reads all the shards. Exits if a record does not fit in T places, or has an id of V or more.
+Packing packing_of(Shards *shards, int T, int V);
+void packing_free(Packing *packing);
+
+// Records of one length trade slots as `key` says, so that each pass has other rows. With NULL, none do.
+Record packed_record(const Packing *packing, int slot, const uint64_t *key);

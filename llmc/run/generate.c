@@ -1,0 +1,98 @@
+#include "generate.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/clock.h"
+#include "../base/fail.h"
+#include "../base/random.h"
+#include "../report/report.h"
+
+typedef struct {
+    const Passes *passes;
+    const Model *model;
+    Sampling sampling;
+    uint64_t random;
+    int cached; // tokens that the model has already been through
+} Generator;
+
+static Generator start(const Passes *passes, const Model *model, const Options *options) {
+    for (int t = 0; t < model->T; t++) model->host_order[t] = t;
+    model->ops->upload(model->a.positions, model->host_order, (size_t)model->T * sizeof(int32_t));
+    return (Generator){passes, model, options->sampling,
+                       .random = (uint64_t)options->seed + 1295}; // the default seed gives llm.c's 1337
+}
+
+// The token that follows these.
+static int draw(Generator *g, const int32_t *tokens, int count) {
+    const Model *model = g->model;
+    Span span = {1, count, g->cached};
+    model->ops->upload(model->a.tokens + span.first, tokens + span.first,
+                       (size_t)span_rows(span) * sizeof *tokens);
+    g->passes->forward(model, span);
+    g->cached = model->recompute == RECOMPUTE_BLOCKS ? 0 : count; // then blocks share one qkv
+    float *logits = g->passes->logits(model, count - 1, 1);
+    int token = sample_token(logits, model->config.V, g->sampling, xorshift_uniform(&g->random));
+    free(logits);
+    return token;
+}
+
+void generate_sample(const Passes *passes, const Model *model, const Job *job, const Options *options) {
+    int given = job->prompt.count, drawn = options->sample_length - 1;
+    double began = seconds_now();
+    Generator generator = start(passes, model, options);
+    int32_t *tokens = host_allocate((size_t)given + (size_t)drawn, sizeof *tokens);
+    memcpy(tokens, job->prompt.tokens, (size_t)given * sizeof *tokens);
+    for (int count = given, first_seen = given - min(given, model->T); count - given < drawn; count++) {
+        // Positions are absolute, so a full window restarts from its later half.
+        if (count - first_seen > model->T) first_seen = count - (model->T + 1) / 2, generator.cached = 0;
+        tokens[count] = draw(&generator, tokens + first_seen, count - first_seen);
+        if (options->stream) report_token(tokens[count]);
+    }
+    int hidden = options->prompt || options->prompt_tokens ? 0 : given; // the start token
+    char *text = tokenizer_decode(&job->tokenizer, tokens + hidden, given - hidden + drawn);
+    report_sample(text, tokens + given, drawn, seconds_now() - began);
+    free(text);
+    free(tokens);
+}
+
+static bool is_among(int token, Prompt list) {
+    for (int i = 0; i < list.count; i++)
+        if (list.tokens[i] == token) return true;
+    return false;
+}
+
+// `tokens` are those of the last turn, and become this one's.
+static void reply(Generator *g, int32_t *tokens, Prompt turn, Prompt stops, int most) {
+    double began = seconds_now();
+    int T = g->model->T, shared = 0, count = turn.count;
+    if (count > T)
+        fail(EXIT_BAD_INPUT, "standard input: has a line of %d tokens, more than -t %d. Raise -t.", count, T);
+    while (shared < min(g->cached, count - 1) && tokens[shared] == turn.tokens[shared]) shared++;
+    memcpy(tokens, turn.tokens, (size_t)count * sizeof *tokens);
+    g->cached = shared;
+    bool has_stopped = false;
+    for (; !has_stopped && count - turn.count < most && count <= T; count++) {
+        report_token(tokens[count] = draw(g, tokens, count));
+        has_stopped = is_among(tokens[count], stops);
+    }
+    report_reply(count - turn.count, shared, has_stopped, seconds_now() - began);
+}
+
+void generate_replies(const Passes *passes, const Model *model, const Job *job, const Options *options) {
+    int V = model->config.V;
+    Prompt stops = options->stop_tokens ? prompt_of_ids("--stop-tokens", options->stop_tokens, V)
+                                        : prompt_open(&(Options){0}, &job->tokenizer, V);
+    Generator generator = start(passes, model, options);
+    int32_t *tokens = host_allocate((size_t)model->T + 1, sizeof *tokens);
+    char *line = NULL;
+    for (size_t room = 0; getline(&line, &room, stdin) > 0;) {
+        line[strcspn(line, "\r\n")] = '\0';
+        Prompt turn = prompt_of_ids("standard input: the token", line, V);
+        reply(&generator, tokens, turn, stops, options->sample_length - 1);
+        free(turn.tokens);
+    }
+    free(line);
+    free(tokens);
+    free(stops.tokens);
+}

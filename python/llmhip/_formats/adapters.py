@@ -1,0 +1,145 @@
+"""LoRA adapters, the model that they make of their base, and the file that holds them."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from llmhip._base.errors import UserError
+from llmhip._base.files import blocks_of
+from llmhip._formats.model import Array, Config, LazyWeights, Model, Tensor
+from llmhip._formats.model_file import SUFFIXES, damaged, is_safetensors, read_described, read_weights
+from llmhip._formats.nf4 import rounded_to_nf4
+from llmhip._formats.safetensors_file import Stored, read_safetensors, write_safetensors
+
+MAX_RANK = 1024
+_BASES = ("base", "init/model")  # where a run keeps it
+
+
+class Lora(NamedTuple):
+    """Under the names of the settings."""
+
+    lora: int
+    lora_alpha: float
+    base_bits: int = 16
+
+
+class Pair(NamedTuple):
+    """A matrix gains up @ down, scaled. Those of queries, keys and values are blocks along a diagonal."""
+
+    matrix: Tensor
+    down: Tensor
+    up: Tensor  # whose columns are padded with zeros
+
+
+@dataclass(frozen=True)
+class Adapters:
+    config: Config
+    settings: Lora
+    weights: Mapping[str, Array]  # by Tensor.name
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return list(pairs_of(self.config, self.settings.lora))
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(down.shape) + up.shape[0] * self.settings.lora for _, down, up in self.pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapted(Model):
+    """Its weights are the merged ones."""
+
+    base: Model
+    adapters: Adapters
+    base_origin: str  # the file, folder or hub name that the base was read from
+    base_name: str | None  # what Transformers would load it by, if anything
+
+
+def pairs_of(config: Config, rank: int) -> Iterator[Pair]:
+    for matrix in config.tensors():
+        if matrix.layer is not None and len(matrix.shape) == 2:
+            stem, (rows, columns) = matrix.kind.removesuffix("w"), matrix.shape
+            ranks = rank * (3 if stem == "qkv" and not config.is_gpt2 else 1)
+            down = Tensor(f"{stem}down", matrix.layer, (ranks, columns))
+            yield Pair(matrix, down, Tensor(f"{stem}up", matrix.layer, (rows, -(-ranks // 8) * 8)))
+
+
+def adapt(base: Model, adapters: Adapters, base_origin: str, base_name: str | None) -> Adapted:
+    rank, alpha, base_bits = adapters.settings
+
+    def merged(pair: Pair) -> Array:
+        frozen = base.weights[pair.matrix.name]
+        down, up = (adapters.weights[tensor.name].astype(np.float32) for tensor in pair[1:])
+        values: Array = (up[:, : len(down)] * np.float32(alpha / rank)) @ down
+        values += rounded_to_nf4(frozen) if base_bits == 4 else frozen.astype(np.float32, copy=False)
+        return values
+
+    readers = {name: partial(base.weights.__getitem__, name) for name in base.weights}
+    weights = LazyWeights({**readers, **{pair.matrix.name: partial(merged, pair) for pair in adapters.pairs}})
+    return Adapted(
+        base.config, weights, base.origin,
+        base=base, adapters=adapters, base_origin=base_origin, base_name=base_name,
+    )  # fmt: skip
+
+
+# ---- The file
+
+
+def holds_adapters(path: Path) -> bool:
+    return is_safetensors(path) and "adapters" in read_safetensors(path).metadata
+
+
+def read_adapters(path: Path) -> Adapters:
+    config, settings = read_described(path)[0], _read_settings(path)[0]
+    tensors = [tensor for pair in pairs_of(config, settings.lora) for tensor in pair[1:]]
+    return Adapters(config, settings, read_weights(path, config, tensors))
+
+
+def write_adapters(path: Path, adapters: Adapters, base: Path) -> None:
+    tensors = {
+        tensor.name: Stored(tensor.shape, "float32", partial(adapters.weights.__getitem__, tensor.name))
+        for pair in adapters.pairs
+        for tensor in pair[1:]
+    }
+    described = "rank={},alpha={},base_bits={},base={}".format(*adapters.settings, _checksum(base))
+    write_safetensors(path, tensors, {"llmhip": adapters.config.descriptor, "adapters": described})
+
+
+def find_base(path: Path) -> Path:
+    """The model file that these adapters were trained on."""
+    places = [path.parent / (stem + suffix) for stem in _BASES for suffix in reversed(SUFFIXES)]
+    base = next(filter(Path.exists, places), None)
+    if base is None:
+        raise UserError(
+            f"{path}: holds only adapters, and their base model is not beside it as base.* or init/model.*. "
+            "Put that back, or use the file in its run folder."
+        )
+    if _checksum(base) != _read_settings(path)[1]:
+        raise UserError(
+            f"{base}: is not the model that {path} was trained on: it has changed, or is another. Restore it."
+        )
+    return base
+
+
+def _read_settings(path: Path) -> tuple[Lora, str]:
+    """With the base's checksum."""
+    pattern = r"rank=([1-9]\d{0,3}),alpha=(\d+\.?\d*(?:e[+-]\d\d)?),base_bits=(4|16),base=([0-9a-f]{8})"
+    found = re.fullmatch(pattern, read_safetensors(path).metadata["adapters"])
+    if not found:
+        raise damaged(path, "its adapters are of no known kind")
+    return Lora(int(found[1]), float(str(np.float32(found[2]))), int(found[3])), found[4]
+
+
+def _checksum(path: Path) -> str:
+    checksum = 0
+    for block in blocks_of(path):
+        checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"

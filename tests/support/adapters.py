@@ -1,0 +1,127 @@
+"""PEFT's adapters on small models, records to train them on, and what PyTorch makes of both."""
+
+import copy
+import struct
+
+import bitsandbytes
+import numpy as np
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from llmhip._parity import torch_model
+from tests.support.families import SETTINGS, family_model
+from tests.support.helpers import transformers_model
+
+FAMILIES = ["gpt2", *SETTINGS]
+
+
+def base_model(family, size="aligned"):
+    if family != "gpt2":
+        return family_model(family, size)
+    model = transformers_model(n_embd=64 if size == "aligned" else 66, n_head=2, n_positions=64)
+    for weight in model.parameters():
+        weight.data *= 0.4
+    return model
+
+
+def with_adapters(base, **options):
+    """Both halves of each matter."""
+    torch.manual_seed(1)
+    usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    usual["fan_in_fan_out"] = base.config.model_type == "gpt2"
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**usual | options))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    return model.eval()
+
+
+def round_to_nf4(model):
+    """The blocks' matrices, by bitsandbytes, in place."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and "lora_" not in name and "lm_head" not in name:
+            matrix = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+            coded = bitsandbytes.functional.quantize_4bit(matrix.contiguous(), blocksize=64, quant_type="nf4")
+            matrix.copy_(bitsandbytes.functional.dequantize_4bit(*coded))
+    return model
+
+
+def random_records(lengths, vocab=65, seed=0):
+    """Each is its ids, and which of them are scored."""
+    generator, records = np.random.default_rng(seed), []
+    for length in lengths:
+        scored = generator.random(length) < 0.4
+        scored[0], scored[generator.integers(1, length)] = False, True
+        records.append((generator.integers(vocab, size=length), scored))
+    return records
+
+
+def write_records(path, records):
+    words = np.concatenate([ids | scored.astype(np.int64) << 31 for ids, scored in records]).astype(np.uint32)
+    lengths = np.array([len(ids) for ids, _ in records], np.uint32)
+    header = struct.pack("<4i1008x", 20261230, 1, len(words), len(records))
+    path.write_bytes(header + words.tobytes() + lengths.tobytes())
+
+
+def loss_of(model, records):
+    """One record at a time, with no packing: the sum over targets, divided by their count."""
+    losses = []
+    for ids, scored in records:
+        tokens = torch.tensor(ids)
+        logits = model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
+        logits = logits.float() if logits.dtype == torch.bfloat16 else logits
+        losses.append(torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")[scored[1:]])
+    return torch.cat(losses).mean()
+
+
+def train_in_pytorch(model, records, steps, dtype=torch.float64, rate=1e-2, decay=0.1):
+    """Each step's loss, and the first one's gradients."""
+    model = copy.deepcopy(model).to(dtype)
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer, losses, gradients = torch_model.Optimizer(weights, rate, decay), [], {}
+    for _ in range(steps):
+        losses.append(loss_of(model, records))
+        losses[-1].backward()
+        gradients = gradients or {
+            name: weight.grad.double().numpy().copy() for name, weight in weights.items()
+        }
+        optimizer.step()
+    return [loss.item() for loss in losses], gradients
+
+
+def dumped_gradients(path, model, batch_tokens):
+    """Of adapters, from --dump-state, under PEFT's names. Whatever else is stored with them must be zero."""
+    modules = [
+        name.removesuffix(".lora_A.default.weight")
+        for name, _ in model.named_parameters()
+        if "lora_A" in name
+    ]
+    kinds = [["c_attn"], ["attn.c_proj"], ["c_fc"], ["mlp.c_proj"]]
+    if model.config.model_type != "gpt2":
+        kinds = [["q_proj", "k_proj", "v_proj"], ["o_proj"], ["gate_proj"], ["up_proj"], ["down_proj"]]
+    values = np.fromfile(
+        path, np.float32, offset=1024 + 4 * (batch_tokens * (2 + model.config.vocab_size) + 1)
+    )
+    gradients, rank = {}, model.peft_config["default"].r
+    for kind in kinds:
+        layers = list(zip(*([name for name in modules if name.endswith(part)] for part in kind), strict=True))
+        shapes = [model.get_submodule(name) for name in layers[0]]
+        R, C, rows = (
+            -(-rank * len(kind) // 8) * 8,
+            shapes[0].in_features,
+            [each.out_features for each in shapes],
+        )
+        downs, ups, values = np.split(values, np.cumsum([R * C * len(layers), sum(rows) * R * len(layers)]))
+        for names, down, up in zip(
+            layers, downs.reshape(-1, R, C), ups.reshape(-1, sum(rows), R), strict=True
+        ):
+            for index, name in enumerate(names):
+                ranks = slice(index * rank, (index + 1) * rank)
+                for half, block in (("A", down[ranks]), ("B", up[sum(rows[:index]) :][: rows[index], ranks])):
+                    gradients[f"{name}.lora_{half}.default.weight"] = block.copy()
+                    block[:] = 0
+            assert not down.any()
+            assert not up.any()
+    assert not len(values)
+    return gradients
