@@ -500,8 +500,7 @@ static const float *download_losses(const Model *model) {
 
 typedef struct {
     double loss, norm;
-    int64_t targets; // of all ranks
-    bool must_stop;  // a rank has had a signal
+    bool must_stop; // a rank has had a signal
 } Results;
 
 // The one place where a step waits for the device. `targets` are those that this rank has scored.
@@ -512,7 +511,7 @@ static Results download_results(const Model *model, int64_t targets) {
     for (int i = 0; i < N; i++) sum += losses[i];
     double all[] = {sum, (double)targets, stop_signal()};
     ranks_sum(all, 3);
-    return (Results){all[0] / fmax(all[1], 1), losses[N], (int64_t)all[1], all[2] > 0};
+    return (Results){all[0] / fmax(all[1], 1), losses[N], all[2] > 0};
 }
 
 // The loss is the mean over the step's targets, however slices and ranks share them. Returns this rank's.
@@ -672,13 +671,13 @@ static bool train_step(const Optimizer *optimizer, Job *job, const Options *opti
     if (options->overfit) loader_rewind(&job->train);
     bool is_warm_up = step == job->first_step && step + 1 < job->steps;
     if (!is_warm_up) profile_begin_step();
-    int64_t targets = compute_gradients(optimizer, job);
+    int64_t targets = compute_gradients(optimizer, job), tokens = job->train.step_tokens;
     if (!may_skip) update(optimizer, step, rate, options->weight_decay);
     if (!options->overfit && step + 1 < job->steps) loader_prefetch(&job->train); // while the device works
     Results results = download_results(model, targets);
 
     StepSummary summary = {step,
-                           results.targets,
+                           tokens,
                            results.loss,
                            results.norm,
                            zscore_add(&job->history.losses, results.loss),

@@ -19,7 +19,9 @@ FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
 collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_code.py"]
 
-sys.modules["kernels"] = None  # or importing bitsandbytes asks the hub for code to run
+# Or Transformers and bitsandbytes may ask the hub for code to run.
+os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "0", None
+
 torch.set_num_threads(1)  # each core has a worker, and more threads only spin
 
 

@@ -74,7 +74,7 @@ static void read_whole_batch(Loader *loader) {
     int64_t number = (int64_t)take_batch(loader) * loader->settings.ranks + loader->settings.rank;
     int64_t first = current_shard(loader, &loader->cursor)->first + number * batch_tokens(loader);
     read_tokens(loader, first, batch_tokens(loader), 0);
-    loader->step_targets = step_rows(loader) * loader->settings.T;
+    loader->step_tokens = loader->step_targets = step_rows(loader) * loader->settings.T;
 }
 
 // ---- Rows of one text, or of records
@@ -134,21 +134,21 @@ static void read_row(Loader *loader, Row row, int place) {
         loader->inputs[place] = loader->positions[place] = 0, loader->targets[place] = NO_TARGET;
 }
 
-static int64_t count_targets(const Loader *loader, int64_t step) {
-    int64_t count = 0;
+static void count_step(Loader *loader, int64_t step) {
+    loader->step_tokens = loader->step_targets = 0;
     for (int64_t slot = 0; slot < step_rows(loader); slot++) {
         Row row = row_at(loader, step, slot);
-        for (int index = 0, targets; (targets = document_in(loader, row, index).targets); index++)
-            count += targets;
+        Record document;
+        for (int index = 0; (document = document_in(loader, row, index)).places; index++)
+            loader->step_tokens += document.places, loader->step_targets += document.targets;
     }
-    return count;
 }
 
 static void read_rows(Loader *loader) {
     const LoaderSettings *settings = &loader->settings;
     int64_t step = loader->batches_read / settings->batches_per_step;
     int64_t batch = loader->batches_read++ % settings->batches_per_step;
-    if (batch == 0) loader->step_targets = count_targets(loader, step);
+    if (batch == 0) count_step(loader, step);
     for (int b = 0; b < settings->B; b++)
         read_row(loader, row_at(loader, step, (batch * settings->ranks + settings->rank) * settings->B + b),
                  b * settings->T);

@@ -26,8 +26,8 @@ typedef struct {
     int64_t batches_read; // the place in one text
 
     int32_t *inputs, *targets, *positions;
-    int64_t step_targets; // that are scored in the step of the current batch, on all ranks
-    int slice, served;    // sequences that a call returns, and that the current batch has given
+    int64_t step_tokens, step_targets; // in the step of the current batch, on all ranks; padding is neither
+    int slice, served;                 // sequences that a call returns, and that the current batch has given
 } Loader;
 
 Loader loader_open(Shards shards, LoaderSettings settings);

@@ -165,7 +165,7 @@ static void print_number(const char *key, double value) {
 }
 
 void report_step(const StepSummary *s) {
-    double rate = (double)s->targets / s->seconds, shown_rate = rate;
+    double rate = (double)s->tokens / s->seconds, shown_rate = rate;
     if (steps_taken == 0) seconds_of_first_step = s->seconds;
     if (steps_taken++ > 0) { // the first step pays for warming up
         seconds_after_first_step += s->seconds;

@@ -18,8 +18,8 @@ typedef struct {
 } RunSummary;
 
 typedef struct {
-    int step;        // counts from 0
-    int64_t targets; // that were scored
+    int step;       // counts from 0
+    int64_t tokens; // but for padding
     double loss, norm, loss_z, norm_z, learning_rate, seconds;
 } StepSummary;
 

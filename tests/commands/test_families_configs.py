@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from llmhip._models.families import config_from
+from llmhip._models.hf_model import read_hf_config
 from tests.support.families import SETTINGS, family_config, family_model
 from tests.support.helpers import llmhip
 
@@ -210,6 +211,59 @@ def test_smollm_360m_fits_16_gib_at_64_by_8192():
     assert answer["total_bytes"] + answer["headroom_bytes"] <= 16 * GIB
     assert answer["tokens_per_pass"] == 8192 * answer["slice"]
     assert answer["weight_bytes"] == pytest.approx(2 * 361_821_120, rel=1e-4)
+
+
+LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
+            "max_position_embeddings": 131072}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("job", "gib", "bits"),
+    [
+        ("-b4 -t2048", 20, 16),
+        ("-b4 -t2048 --base-bits 4 --optimizer adamw8", 8, 4.5),
+        ("-b1 -t49152 --base-bits 4", 16, 4.5),
+    ],
+)
+def test_llama_8b_fits_with_lora(job, gib, bits):
+    write_config(LLAMA_8B)
+    answer = plan("--lora", "16", *job.split(), "--memory", f"{gib}GiB")
+    assert answer["fits"]
+    assert answer["total_bytes"] + answer["headroom_bytes"] <= gib * GIB
+    assert answer["offload_inputs"] == (answer["host_bytes"] > 0) == ("49152" in job)
+    frozen = 6_979_321_856 * bits / 8 + 2 * 1_050_939_392
+    assert answer["weight_bytes"] == frozen + answer["gradient_bytes"] / 2
+    assert 1 <= answer["gradient_bytes"] / (4 * 41_943_040) < 1.2  # PEFT's count, and the zeros beside it
+
+
+@pytest.mark.parametrize(
+    ("job", "way_out"),
+    [
+        ("--device cpu --memory 100GiB", "--optimizer adamw8"),
+        ("--memory 20GiB", "--lora 16"),
+        ("--memory 12GiB", "--lora 16 --base-bits 4"),
+        ("--memory 12GiB --lora 8", "--base-bits 4"),
+        ("--memory 7300MiB --offload 0", "--lora 16 --base-bits 4 --optimizer adamw8"),
+        ("--memory 4GiB", ""),
+    ],
+)
+def test_the_plan_names_the_least_drastic_way_to_fit(make, job, way_out):
+    write_config(LLAMA_8B)
+    command = [
+        make("build/train_gpt2"),
+        "--plan",
+        "--json",
+        "-e",
+        read_hf_config("model")[0].descriptor,
+        *job.split(),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, json.loads(result.stdout)["would_fit_with"]) == (3, way_out)
+    assert (f"that fits is: {way_out}\n" in result.stderr) == bool(way_out)
+    assert subprocess.run([*command, *way_out.split()], capture_output=True).returncode == (
+        0 if way_out else 3
+    )
 
 
 def test_all_of_gemma_2_2b_fits_20_gib_with_offload():

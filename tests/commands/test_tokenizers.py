@@ -1,7 +1,6 @@
 """A model's own tokenizer gives Transformers' ids, and comes through runs and exports whole."""
 
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 
 import llmhip as api
 from llmhip._base import decoding
@@ -365,15 +363,3 @@ def test_a_broken_tokenizer_file_gets_a_message(name):
     save_source(save_added_words)
     write({f"source/{name}": "[1"})
     assert "source: its tokenizer cannot be used" in llmhip("convert", "source", "export", status=1)
-
-
-@pytest.mark.parametrize("has_base", [True, False])
-@pytest.mark.parametrize(
-    "command", ["convert source out", "sample source", "train a.txt --init source -o out"]
-)
-def test_an_adapter_is_refused_by_name(command, has_base):
-    if has_base:
-        transformers_model(vocab_size=50257).save_pretrained("source")
-        shutil.copy(hf_hub_download(GPT2, "tokenizer.json"), "source")
-    write({"source/adapter_config.json": '{"peft_type": "LORA"}', "a.txt": "a"})
-    assert "source/adapter_config.json: is a LoRA" in llmhip(*command.split(), status=1)

@@ -9,11 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from llmhip._formats.adapters import Adapters, Lora, pairs_of, write_adapters
 from llmhip._formats.model import Config
 from llmhip._formats.model_file import write_model
 from llmhip._formats.shards import stream_shard, write_shard
 from llmhip._formats.tokenizer import byte_tokenizer, write_tokenizer
 from llmhip._parity.synthetic import random_model
+from tests.support.adapters import random_records, write_records
 from tests.support.tiny_run import DataOrder, eval_file, llm_c_state
 
 EXAMPLES = [(2, [10, 11], [20], [21, 22], [23], [24]), (0, [1], [2], [3], [4], [5, 6])]
@@ -32,6 +34,9 @@ def write_seeds(tiny, folder):
     write_tokenizer(
         folder / "added", replace(byte_tokenizer(), added={1: False, 256: True}, files={"a": b"b"})
     )
+    write_records(folder / "records", random_records([3, 9, 3, 5, 2]))
+    adapters = {tensor.name: np.ones(tensor.shape) for pair in pairs_of(modern, 1) for tensor in pair[1:]}
+    write_adapters(folder / "b.safetensors", Adapters(modern, Lora(1, 2.0, 4), adapters), folder / "model")
     stream_shard(folder / "one text", [tiny.val[:50]], one_text=True)
     shard, arrays = (tiny.folder / "train_2.bin").read_bytes(), [[np.ones(86, np.float32)]] * 3
     state = llm_c_state(arrays, 3, DataOrder([range(40)], batch_tokens=8))
@@ -65,6 +70,8 @@ def test_libfuzzer_finds_nothing_under_the_sanitizers(make, require_tool, tiny):
     covered = [line for line in result.stderr.splitlines() if line.startswith("COVERED_FUNC")]
     for reader in (
         "loader_next",
+        "packed_record",
+        "read_adapters",
         "prompt_open",
         "model_file_read",
         "eval_file_read",

@@ -236,6 +236,7 @@ def test_a_run_that_is_killed_resumes_bit_for_bit(make, tiny, trainer, flags):
 def test_decoding_with_a_cache_is_pefts(job, tiny):
     folder, model, _ = job("qwen3", "aligned", 4)
     shutil.copytree(folder, tiny.folder, dirs_exist_ok=True)
-    flags = "-e adapters.safetensors --base-bits 4 -x 0 -s 1 -t 32 -g 21 --temperature 0 --prompt-tokens 5,6,7,8,9,10"
+    flags = "-e adapters.safetensors --base-bits 4 -x 0 -s 1 -t 32 -g 21 --temperature 0"
+    flags += " --prompt-tokens 5,6,7,8,9,10"
     expected = model.generate(input_ids=torch.arange(5, 11)[None], max_new_tokens=20, do_sample=False)
     assert tiny(flags).of("sample", "tokens") == [expected[0, 6:].tolist()]

@@ -97,6 +97,8 @@ def test_choices_are_made_in_order(plan):
         ("gpu", []),
         ("gpu", ["--offload", 1, "--optimizer", "muon"]),
         ("gpu", ["--memory", "2MiB"]),
+        ("cpu", ["--lora", 4, "--base-bits", 4, "--optimizer", "adamw8"]),
+        ("gpu", ["--lora", 16, "--base-bits", 4, "--optimizer", "adamw8", "--offload", 2, "-r", 3]),
     ],
 )
 def test_the_plan_is_what_the_run_allocates(run, stand_in, tmp_path, device, flags):
@@ -172,7 +174,7 @@ def test_slices_and_chunks_change_only_the_order_of_sums(learned, target):
 @pytest.mark.parametrize("target", ["cpu", "fp32", "bf16"])
 def test_recomputing_and_offloading_change_no_bit(learned, target, optimizer):
     plain = learned(target, "--optimizer", optimizer, "-r", 0)
-    for flags in (["-r", 2], ["-r", 3], *[["--offload", 1]] * (target != "cpu")):
+    for flags in (["-r", 2], ["-r", 3], *[["--offload", 1], ["--offload", 2]] * (target != "cpu")):
         assert_same(learned(target, "--optimizer", optimizer, *flags), plain, 0)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from llmhip._cli.group import main, say
+from llmhip._cli.lora import lora_options
 from llmhip._cli.values import COUNT, DEVICE_OPTION, JSON_FLAG, PATH, PRECISION
 
 
@@ -20,12 +21,15 @@ from llmhip._cli.values import COUNT, DEVICE_OPTION, JSON_FLAG, PATH, PRECISION
     type=click.Choice(["fp32", "bf16", "fp16", "q8_0", "q4_0"]),
     help="How DST stores the weights. The last three are for GGUF.  [default: fp32, or fp16 for GGUF]",
 )
-def convert(source: str, destination: Path, precision: str | None) -> None:
+@click.option(
+    "--adapter", is_flag=True, help="Write LoRA's adapters as a PEFT folder. Without it they are merged."
+)
+def convert(source: str, destination: Path, precision: str | None, adapter: bool) -> None:
     """Convert a model to or from Hugging Face's form, or to GGUF.
 
-    SRC is a hub name, a Hugging Face folder, a nanoGPT .pt, a model file or a run folder. DST is a model file
-    if its name ends in .safetensors, or for GPT-2 in .bin; a file for llama.cpp and Ollama if it ends in
-    .gguf; and otherwise a Hugging Face folder.
+    SRC is a hub name, a Hugging Face or PEFT folder, a nanoGPT .pt, a model file or a run folder. DST is a
+    model file if its name ends in .safetensors, or for GPT-2 in .bin; a file for llama.cpp and Ollama if it
+    ends in .gguf; and otherwise a Hugging Face folder.
 
     \b
       llmhip convert gpt2 gpt2_124M.bin
@@ -34,7 +38,7 @@ def convert(source: str, destination: Path, precision: str | None) -> None:
     """
     from llmhip._models import conversion
 
-    say(conversion.convert(source, destination, precision))
+    say(conversion.convert(source, destination, precision, adapter))
 
 
 @main.command()
@@ -47,7 +51,8 @@ def convert(source: str, destination: Path, precision: str | None) -> None:
 @click.option(
     "--memory", metavar="SIZE", help="A GPU with this much free, as in 16GiB.  [default: this machine's]"
 )
-@click.option("--optimizer", metavar="NAME", help="adamw or muon.  [default: adamw]")
+@lora_options
+@click.option("--optimizer", metavar="NAME", help="adamw, adamw8 or muon.  [default: adamw]")
 @click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]")
 @DEVICE_OPTION
 @JSON_FLAG

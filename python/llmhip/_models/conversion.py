@@ -4,18 +4,25 @@ from pathlib import Path
 
 from llmhip._base.errors import UserError
 from llmhip._base.files import publish, staging
+from llmhip._base.terminal import as_word
+from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Model, Precision
 from llmhip._formats.model_file import SUFFIXES, is_safetensors, write_model
 from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
 from llmhip._models.hf_model import caveat_for_export, write_hf_model
 from llmhip._models.hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
+from llmhip._models.peft_folder import write_peft_folder
 from llmhip._models.sources import load, to_lie_beside
 
 _OTHER_FORMATS = (".pt", ".pth", ".onnx", ".zip")
 
 
-def convert(source: str, destination: Path, precision: str | None = None) -> str:
+def convert(source: str, destination: Path, precision: str | None = None, adapter: bool = False) -> str:
     """Returns a summary for the user. With no precision, a GGUF file is in fp16 and all else in fp32."""
+    if adapter and destination.suffix.lower() in (*SUFFIXES, ".gguf"):
+        raise UserError(
+            f"{destination}: --adapter writes a PEFT folder. Name a folder, or leave the option out.", 2
+        )
     if destination.suffix.lower() == ".gguf":
         return _to_gguf(source, destination, precision or "fp16")
     if precision not in (None, "fp32", "bf16"):
@@ -24,11 +31,14 @@ def convert(source: str, destination: Path, precision: str | None = None) -> str
             "End the name in .gguf, or set '--precision' to fp32 or bf16.",
             status=2,
         )
-    return _to_trainable(source, destination, "bf16" if precision == "bf16" else "fp32")
+    return (_to_peft_folder if adapter else _to_trainable)(
+        source, destination, "bf16" if precision == "bf16" else "fp32"
+    )
 
 
 def _headline(destination: Path, model: Model, precision: str, origin: str) -> str:
-    return f"{destination}: {model.parameters:,} parameters in {precision}, from {origin}"
+    merged = ", merged with its base" * isinstance(model, Adapted)
+    return f"{destination}: {model.parameters:,} parameters in {precision}, from {origin}{merged}"
 
 
 def _to_gguf(source: str, path: Path, precision: str) -> str:
@@ -41,12 +51,44 @@ def _to_gguf(source: str, path: Path, precision: str) -> str:
     return "\n".join(filter(None, [_headline(path, model, precision, origin), caveat, *advice]))
 
 
+def _require_empty(folder: Path) -> None:
+    if folder.is_dir() and any(folder.iterdir()):
+        raise UserError(
+            f"{folder}: is not empty. Give a new folder, or a name that ends in .safetensors or .bin."
+        )
+
+
+def _to_peft_folder(source: str, folder: Path, precision: Precision) -> str:
+    _require_empty(folder)
+    model, tokenizer, origin, _ = load(source)
+    if not isinstance(model, Adapted):
+        raise UserError(f"{origin}: has no adapters. Train with --lora 16, or leave out --adapter.")
+    base, (rank, _, base_bits) = (
+        model.base_name or str(Path(model.base_origin).resolve()),
+        model.adapters.settings,
+    )
+    with staging(folder) as scratch:
+        write_peft_folder(scratch, model.adapters, base, precision)
+        if tokenizer:
+            write_hf_tokenizer(scratch, tokenizer, model.config)
+        publish(scratch)
+    lines = [f"{folder}: {model.adapters.parameters:,} parameters in adapters of rank {rank} for {base}"]
+    if not model.base_name:
+        lines.append(
+            f"To load that base in Transformers, first: llmhip convert {as_word(Path(base))} base-model"
+        )
+    if base_bits == 4:
+        lines.append(
+            "They were trained on that base in NF4. In Transformers, load it with load_in_4bit and "
+            'bnb_4bit_quant_type="nf4", or leave out --adapter to merge them with it.'
+        )
+    return "\n".join(lines)
+
+
 def _to_trainable(source: str, destination: Path, precision: Precision) -> str:
     to_model_file = destination.suffix.lower() in SUFFIXES
-    if not to_model_file and destination.is_dir() and any(destination.iterdir()):
-        raise UserError(
-            f"{destination}: is not empty. Give a new folder, or a name that ends in .safetensors or .bin."
-        )
+    if not to_model_file:
+        _require_empty(destination)
 
     model, tokenizer, origin, caveat = load(source)
     (_save_model_file if to_model_file else _save_folder)(destination, model, tokenizer, precision)

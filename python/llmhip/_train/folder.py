@@ -38,6 +38,10 @@ class RunFolder:
         return model_named(self.init / "model")
 
     @property
+    def first_adapters(self) -> Path:
+        return self.init / "adapters.safetensors"
+
+    @property
     def best(self) -> Path:
         return model_named(self.path / "best")
 
@@ -47,7 +51,13 @@ class RunFolder:
 
     @property
     def _trainers_files(self) -> list[Path]:
-        return [self.path / LOG_NAME, self.tokenizer, self.best, self._untrained]
+        return [
+            self.path / LOG_NAME,
+            self.tokenizer,
+            self.best,
+            self._untrained,
+            model_named(self.path / "base"),
+        ]
 
     @contextmanager
     def claim(self) -> Iterator[None]:

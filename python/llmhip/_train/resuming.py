@@ -6,7 +6,7 @@ from llmhip._train import data, recipe, stages
 from llmhip._train.flags import Settings, flag, overlay
 from llmhip._train.folder import RunFolder
 
-FIXED = ("init", "tokenizer", *data.READING)
+FIXED = ("init", "tokenizer", "lora", "lora_alpha", "base_bits", *data.READING)
 
 
 def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: data.Identified) -> None:
