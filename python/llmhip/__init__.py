@@ -5,14 +5,17 @@ Each imports its work when it is called, which keeps `llmhip --help` quick.
 
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from llmhip._base.errors import UserError
 from llmhip._train.result import Run
 
-__all__ = ["Run", "UserError", "convert", "prepare", "sample", "train"]
+if TYPE_CHECKING:
+    from llmhip._use.chatting import Conversation
+
+__all__ = ["Run", "UserError", "chat", "convert", "prepare", "sample", "train"]
 
 _Path = str | os.PathLike[str]
 
@@ -71,6 +74,31 @@ def sample(
     drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     settings = _checked("sample", tokens=tokens, past_end=past_end, markers=markers, device=device, **drawing)
     return sampling.sample(os.fspath(model), prompt, **settings)
+
+
+@overload
+def chat(model: _Path, prompt: str | Sequence[dict[str, Any]], **options: Any) -> Iterator[str]: ...
+@overload
+def chat(model: _Path, **options: Any) -> "Conversation": ...
+def chat(
+    model: _Path,
+    prompt: str | Sequence[dict[str, Any]] | None = None,
+    *,
+    system: str | None = None,
+    on_note: Callable[[str], None] | None = None,
+    **options: Any,
+) -> "Iterator[str] | Conversation":
+    """Yields the reply to `prompt`, a message or a list of them, as it is drawn. `options` are the command's.
+
+    With no prompt, returns a conversation for a `with` block, whose `reply(message)` does the same.
+    `on_note` takes what the command would print to standard error.
+    """
+    from llmhip._use.chatting import Conversation, one_reply
+
+    settings: dict[str, Any] = _checked("chat", system=system, **options) | {"on_note": on_note}
+    if prompt is None:
+        return Conversation(os.fspath(model), **settings)
+    return one_reply(os.fspath(model), prompt, **settings)
 
 
 def prepare(

@@ -1,6 +1,8 @@
 """Talks to a trainer binary, through its flags, JSON lines and files."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import subprocess
@@ -44,17 +46,24 @@ def trainer_command(trainer: Path, flags: Mapping[str, object]) -> list[str]:
     return [str(trainer), "--json", "-m", "0", "-s", "0", *pairs]
 
 
+def as_glob(path: Path) -> str:
+    """The trainer takes globs for its shards."""
+    return re.sub(r"[\\*?\[]", r"\\\g<0>", str(path))
+
+
 class RunFailed(UserError):
     def __init__(self, message: str, status: int = 1, events: Sequence[Event] = ()) -> None:
         super().__init__(message, status)
         self.events = list(events)  # as far as it came
 
 
-def stream_events(command: Sequence[str], folder: Path | None = None) -> Generator[Event, None, None]:
+def stream_events(
+    command: Sequence[str], folder: Path | None = None, stdin: int = subprocess.DEVNULL
+) -> Generator[Event, None, None]:
     """Yields the events as they come. Closing the iterator ends the trainer."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as errors:  # a pipe could fill up
         with subprocess.Popen(
-            command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+            command, cwd=folder, stdin=stdin, stdout=subprocess.PIPE, stderr=errors
         ) as process:
             try:
                 started = False
@@ -68,6 +77,31 @@ def stream_events(command: Sequence[str], folder: Path | None = None) -> Generat
             raise failure(command[0], process.returncode, errors)
     if not started:
         raise UserError(f"{command[0]}: did not answer --json with JSON lines. Name an llmhip trainer.")
+
+
+class Dialogue:
+    """A trainer that answers lines on its standard input. Close it to end the trainer."""
+
+    def __init__(self, command: Sequence[str], folder: Path) -> None:
+        theirs, ours = os.pipe()
+        self._lines, self.events = os.fdopen(ours, "wb"), stream_events(command, folder, theirs)
+        try:
+            next(event for event in self.events if event["event"] == "start")
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            os.close(theirs)
+
+    def send(self, line: str) -> None:
+        with suppress(BrokenPipeError):  # its events will tell why
+            self._lines.write(f"{line}\n".encode())
+            self._lines.flush()
+
+    def close(self) -> None:
+        self.events.close()
+        with suppress(BrokenPipeError):
+            self._lines.close()
 
 
 def read_events(process: subprocess.Popen[bytes]) -> Iterator[Event]:

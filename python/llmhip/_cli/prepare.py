@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from llmhip._cli.group import Command, main, say
-from llmhip._cli.values import MARKERS_OPTION, PATH, TEXT, Number, text_encoding
+from llmhip._cli.values import MARKERS_OPTION, PATH, TEXT, Number, iso_date, text_encoding
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,6 +37,17 @@ def reading_options(command: _Function) -> _Function:
             help="Share to validate on; 0 is none.  [default: 0.1, or less of large data]",
         ),
         click.option("--val-data", metavar="INPUT", multiple=True, help="Validate on this. May be repeated."),
+        click.option(
+            "--task",
+            type=click.Choice(["text", "chat"]),
+            help="Learn all of a text, or the replies in chats.  [default: as the data is]",
+        ),
+        click.option(
+            "--date",
+            metavar="YYYY-MM-DD",
+            callback=iso_date,
+            help="For a chat template that writes one.  [default: today]",
+        ),
         MARKERS_OPTION,
         click.option("--tokenizer", default="gpt2", help="gpt2, bytes, or a model's folder or hub name."),
         click.option("--encoding", default="utf-8", callback=text_encoding, help="Encoding of the files."),
@@ -62,10 +73,10 @@ def reading_options(command: _Function) -> _Function:
 @click.option("-o", "--out", metavar="DIR", required=True, type=PATH, help="Folder for the shards.")
 @reading_options
 def prepare(inputs: tuple[str, ...], out: Path, **settings: Any) -> None:
-    """Turn text, JSON, CSV, Parquet or Arrow into token shards.
+    """Turn texts or chats into token shards.
 
-    INPUT is a file, which may be compressed; a folder; a glob; - for standard input; or OWNER/NAME of a
-    Hugging Face data set.
+    INPUT is a text, JSON, CSV, Parquet or Arrow file, which may be compressed; a folder; a glob; - for
+    standard input; or OWNER/NAME of a Hugging Face data set.
 
     Writes train_*.bin, val_*.bin and tokenizer.bin, in place of the shards that it wrote to DIR before.
     """

@@ -95,6 +95,7 @@ def train(context: click.Context, /, config: Path | None, **options: Any) -> Non
 
     \b
       llmhip train notes/ --init HuggingFaceTB/SmolLM2-135M -o run
+      llmhip train chats.jsonl --init HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 -o run
       llmhip train notes/ --init layers=4,channels=256,heads=4 --tokenizer bytes -o small
       llmhip train -o run --steps 500
     """

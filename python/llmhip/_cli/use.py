@@ -1,15 +1,18 @@
-"""`llmhip sample` and `llmhip eval`."""
+"""`llmhip sample`, `llmhip chat` and `llmhip eval`."""
 
 import io
 import json
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from llmhip._base.terminal import without_control_codes
-from llmhip._cli.group import main
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import as_utf8, without_control_codes
+from llmhip._cli.group import main, say
 from llmhip._cli.values import (
     COUNT,
     DEVICE_OPTION,
@@ -25,21 +28,47 @@ from llmhip._cli.values import (
 _FROM_THE_HUB = "\0"  # no file has this name
 _LARGEST = 2**31 - 2  # that the trainer can count to
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _Function]:
+    options = [
+        click.option(
+            "--tokens", default=tokens, type=click.IntRange(1, _LARGEST), help="The most tokens to draw."
+        ),
+        click.option(
+            "--temperature",
+            default=temperature,
+            type=Number(min=0),
+            help="0 always takes the likeliest token.",
+        ),
+        click.option(
+            "--top-k",
+            type=click.IntRange(0, _LARGEST),
+            help="Draw from this many likeliest tokens; 0 is all.",
+        ),
+        click.option(
+            "--top-p",
+            type=Number(0, 1, min_open=True),
+            help="Draw from the likeliest that make up this share.",
+        ),
+        click.option("--seed", type=click.IntRange(0, _LARGEST + 1), help="[default: a new one each time]"),
+    ]
+
+    def add(command: _Function) -> _Function:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
 
 @main.command()
 @click.argument("model")
 @click.option(
     "--prompt", default="", type=TEXT, help="The text to continue.  [default: start a new document]"
 )
-@click.option("--tokens", default=100, type=click.IntRange(1, _LARGEST), help="The most tokens to draw.")
-@click.option("--temperature", default=1.0, type=Number(min=0), help="0 always takes the likeliest token.")
-@click.option(
-    "--top-k", type=click.IntRange(0, _LARGEST), help="Draw from this many likeliest tokens; 0 is all."
-)
-@click.option(
-    "--top-p", type=Number(0, 1, min_open=True), help="Draw from the likeliest that make up this share."
-)
-@click.option("--seed", type=click.IntRange(0, _LARGEST + 1), help="[default: a new one each time]")
+@_drawing_options(tokens=100, temperature=1.0)
 @click.option("--past-end", is_flag=True, help="Go on after the model ends its document.")
 @MARKERS_OPTION
 @DEVICE_OPTION
@@ -53,12 +82,69 @@ def sample(model: str, prompt: str, **settings: Any) -> None:
     """
     from llmhip._use import sampling
 
+    _stream(sampling.sample(model, prompt, **settings), without_control_codes(prompt))
+
+
+@main.command()
+@click.argument("model")
+@click.option("--prompt", type=TEXT, help="Print the reply to this alone.  [default: a message a line]")
+@click.option("--system", type=TEXT, help="The system message.  [default: the template's own, if any]")
+@_drawing_options(tokens=1024, temperature=0.7)
+@click.option(
+    "-t", "--seq-len", type=COUNT, help="Tokens to remember.  [default: the model's context, up to 4096]"
+)
+@click.option("--past-end", is_flag=True, help="Go on after the model ends its turn.")
+@click.option(
+    "--markers",
+    default="text",
+    type=click.Choice(["token", "text"]),
+    help="What a special token such as <|im_end|> in a message becomes.",
+)
+@DEVICE_OPTION
+def chat(model: str, prompt: str | None, **settings: Any) -> None:
+    """Talk with a model, in its own chat template.
+
+    MODEL is as for sample. Each line of standard input is a message, and Ctrl-D ends the conversation.
+
+    \b
+      llmhip chat run
+      llmhip chat run --prompt "What is a llama?" --temperature 0
+    """
+    from llmhip._use.chatting import Conversation
+
+    is_typed = prompt is None and bool(sys.stdin) and sys.stdin.isatty()
+    notes: list[str] = []  # which wait for the end of the line
+    with Conversation(model, on_note=notes.append, is_one_reply=prompt is not None, **settings) as talk:
+        for message in _messages(is_typed) if prompt is None else [prompt]:
+            try:
+                _stream(talk.reply(message))
+            except UserError as error:
+                if not (is_typed and talk.is_open):
+                    raise
+                notes.append(f"error: {error}")
+            while notes:
+                say(notes.pop(0), err=True)
+
+
+def _messages(is_typed: bool) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=None if is_typed else "utf-8-sig", errors="surrogateescape")
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives input() editing and a history
+    with suppress(EOFError):
+        while sys.stdin:
+            if (line := input("> " * is_typed)).strip():
+                yield as_utf8(line.removesuffix("\r"))
+    click.echo(nl=is_typed)
+
+
+def _stream(pieces: Iterator[str], before: str = "") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can draw what this locale cannot show
-    pieces = sampling.sample(model, prompt, **settings)
     first = next(pieces, "")  # so that an error comes before any text
     try:
-        click.echo(without_control_codes(prompt) + first, nl=False)
+        click.echo(before + first, nl=False)
         for piece in pieces:
             click.echo(piece, nl=False)
     finally:
@@ -89,7 +175,7 @@ def sample(model: str, prompt: str, **settings: Any) -> None:
 def evaluate(model: str, text: Path | None, hellaswag: str | None, as_json: bool, **settings: Any) -> None:
     """Give a model's perplexity on a file, or its HellaSwag accuracy.
 
-    MODEL is as for sample. FILE is plain text or a token shard.
+    MODEL is as for sample. FILE is plain text, chats, of which the replies are scored, or a shard.
 
     \b
       llmhip eval run held-out.txt

@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,13 @@ def text_encoding(_ctx: click.Context, _param: click.Parameter, name: str) -> st
     except LookupError as error:
         raise click.BadParameter(f"{name} is not a text encoding. Try utf-8, utf-16 or cp1252.") from error
     return name
+
+
+def iso_date(_ctx: click.Context, _param: click.Parameter, text: str | None) -> str | None:
+    try:
+        return text and str(date.fromisoformat(text))
+    except ValueError as error:
+        raise click.BadParameter(f"{text} is not a date like 2025-07-26.") from error
 
 
 def _device_name(_ctx: click.Context, _param: click.Parameter, name: str) -> str:

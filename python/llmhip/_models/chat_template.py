@@ -7,16 +7,16 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._formats.tokenizer import Tokenizer
-from llmhip._models.tokenizer_files import TokenizerFiles
+from llmhip._models.tokenizer_files import TEMPLATE, TokenizerFiles
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -27,16 +27,31 @@ _ASKED, _REPLIED = "Asked0", "Replied0"
 EXCHANGE = ({"role": "user", "content": _ASKED}, {"role": "assistant", "content": _REPLIED})
 
 
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: Tools = None
+
+
+class BadChat(UserError):
+    """Its message reads on from the name of the chat."""
+
+
 class Refused(UserError):
     """The template does not take this conversation, though it may take others."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the model's chat template refuses a conversation ({reason}). Use another model.")
+        self.reason = reason
 
 
 class ChatTemplate:
     """`today` is the date that a template writes, if it writes one."""
 
-    def __init__(self, tokenizer: Tokenizer, read: TokenizerFiles, today: date) -> None:
-        self._tokenizer, self._today = tokenizer, today
-        self._sources, self._named_tokens = read.chat_templates, read.named_tokens
+    def __init__(self, tokenizer: Tokenizer, read: TokenizerFiles, today: date | None) -> None:
+        self._tokenizer, self.today = tokenizer, today or date.today()
+        end = tokenizer.pieces[tokenizer.end_of_text].decode(errors="replace")
+        usual = ["eos_token", "bos_token", "unk_token"] if read.is_of_gpt2s_class else ["eos_token"]
+        self._sources, self._named_tokens = read.chat_templates, dict.fromkeys(usual, end) | read.named_tokens
         self.source = self._sources["default"]
         self._sandbox: _Sandbox | None = None
         self._lock = threading.Lock()
@@ -44,6 +59,10 @@ class ChatTemplate:
     @property
     def sources(self) -> list[str]:
         return list(self._sources.values())
+
+    @property
+    def writes_the_date(self) -> bool:
+        return any("strftime_now" in source for source in self.sources)
 
     def render(
         self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = False
@@ -56,7 +75,7 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         source = self.source if tools is None else self._sources.get("tool_use", self.source)
-        request = {"source": source, "variables": variables, "today": str(self._today), "seconds": SECONDS}
+        request = {"source": source, "variables": variables, "today": str(self.today), "seconds": SECONDS}
         with self._lock:
             sandbox, self._sandbox = self._sandbox or _Sandbox(), None  # an interrupted one is not used again
             answer = sandbox.ask(request)
@@ -64,7 +83,7 @@ class ChatTemplate:
         if "broken" in answer:
             raise UserError(f"the model's chat template {answer['broken']}. Repair it, or use another model.")
         if "refused" in answer:
-            raise Refused(f"the model's chat template refuses this conversation ({answer['refused']}).")
+            raise Refused(answer["refused"])
         return answer["text"]
 
     @cached_property
@@ -72,8 +91,7 @@ class ChatTemplate:
         """The token that follows a reply, last or not. There is none if only plain text does."""
         pieces = self._tokenizer.pieces
         ids = {pieces[id_].decode(errors="replace"): id_ for id_ in self._tokenizer.added}
-        markers = sorted(filter(str.strip, ids), key=len, reverse=True)
-        any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        any_marker = any_of(filter(str.strip, ids))
         texts = (self.render(messages) for messages in (EXCHANGE, [*EXCHANGE, EXCHANGE[0]]))
         found = [any_marker.search(text.partition(_REPLIED)[2].partition(_ASKED)[0]) for text in texts]
         return list(dict.fromkeys(ids[match[0]] for match in found if match))
@@ -85,7 +103,17 @@ def template_of(tokenizer: Tokenizer, today: date | None = None) -> ChatTemplate
         has_one = "default" in read.chat_templates
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"the model's chat template cannot be read ({error}). Repair it.") from error
-    return ChatTemplate(tokenizer, read, today or date.today()) if has_one else None
+    return ChatTemplate(tokenizer, read, today) if has_one else None
+
+
+def has_template(tokenizer: Tokenizer) -> bool:
+    """Whether or not it can be read."""
+    return TEMPLATE in tokenizer.files or bool(TokenizerFiles(tokenizer.files).settings.get("chat_template"))
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest, as its one group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def _as_templates_expect(message: Message) -> Message:

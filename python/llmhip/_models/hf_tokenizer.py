@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,16 @@ def without_idle_files(tokenizer: Tokenizer) -> Tokenizer:
     return Tokenizer(tokenizer.pieces, end) if is_plain else tokenizer
 
 
+def with_files(tokenizer: Tokenizer) -> Tokenizer:
+    """For a bare table, those that give the same tokens."""
+    if tokenizer.files:
+        return tokenizer
+    special = tokenizer.unmerged
+    named = _named_ends(tokenizer) | {"additional_special_tokens": list(filter(None, special.values()))}
+    files = _table_as_files(tokenizer) | {"special_tokens_map.json": json.dumps(named).encode()}
+    return replace(tokenizer, files=files, added={id_: True for id_, text in special.items() if text})
+
+
 def token_ids_for_config(tokenizer: Tokenizer) -> dict[str, Any]:
     """The model's own if it had any, and otherwise the tokenizer's."""
     ids: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.end_of_text)
@@ -173,21 +184,29 @@ def _write_own_files(folder: Path, tokenizer: Tokenizer, context: int) -> None:
 
 
 def _usual_settings(tokenizer: Tokenizer, context: int, kind: str) -> dict[str, Any]:
+    return {"tokenizer_class": kind, "model_max_length": context, **_named_ends(tokenizer)}
+
+
+def _named_ends(tokenizer: Tokenizer) -> dict[str, Any]:
     end = tokenizer.pieces[tokenizer.end_of_text].decode(errors="replace")
-    named = dict.fromkeys(["bos_token", "eos_token", "unk_token"], end)
-    return {"tokenizer_class": kind, "model_max_length": context, **named}
+    return dict.fromkeys(["bos_token", "eos_token", "unk_token"], end)
 
 
 def _spell(piece: bytes) -> str:
     return piece.decode("latin-1").translate(_TO_VISIBLE)
 
 
-def _write_from_table(folder: Path, tokenizer: Tokenizer, context: int) -> None:
+def _table_as_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     special = tokenizer.unmerged
     words = (special.get(id_) or _spell(piece) for id_, piece in enumerate(tokenizer.pieces))
-    write_json(folder / "vocab.json", {word: id_ for id_, word in enumerate(words)})
+    vocab = json.dumps({word: id_ for id_, word in enumerate(words)}, indent=2) + "\n"
     merges = "".join(f"{_spell(left)} {_spell(right)}\n" for left, right in tokenizer.merges)
-    (folder / "merges.txt").write_text("#version: 0.2\n" + merges, "utf-8")
-    added = {id_: {"content": text, "special": True} for id_, text in special.items()}
+    return {"vocab.json": vocab.encode(), "merges.txt": f"#version: 0.2\n{merges}".encode()}
+
+
+def _write_from_table(folder: Path, tokenizer: Tokenizer, context: int) -> None:
+    for name, content in _table_as_files(tokenizer).items():
+        (folder / name).write_bytes(content)
+    added = {id_: {"content": text, "special": True} for id_, text in tokenizer.unmerged.items()}
     settings = _usual_settings(tokenizer, context, "GPT2Tokenizer") | {"added_tokens_decoder": added}
     write_json(folder / SETTINGS, settings)

@@ -78,6 +78,11 @@ class TokenizerFiles:
         return {"default": listed} if isinstance(listed, str) else dict(listed or {})
 
     @property
+    def is_of_gpt2s_class(self) -> bool:
+        """Which names the end-of-text token wherever the settings name none."""
+        return str(self.settings.get("tokenizer_class", "GPT2")).startswith("GPT2")
+
+    @property
     def named_tokens(self) -> dict[str, str]:
         """What a template knows as bos_token, eos_token and so on."""
         named = {f"{name}_token": self.settings.get(f"{name}_token") for name in _NAMED}

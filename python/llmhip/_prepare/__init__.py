@@ -1,4 +1,4 @@
-"""`llmhip prepare`: text to token shards."""
+"""`llmhip prepare`: texts or chats to shards."""
 
 import fcntl
 from collections.abc import Sequence
@@ -7,13 +7,27 @@ from pathlib import Path
 from llmhip._base.errors import UserError
 from llmhip._base.files import refuse_to_replace, staging
 from llmhip._base.own_files import OwnFiles
-from llmhip._formats.tokenizer import DATA_TOKENIZER, write_tokenizer
+from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, write_tokenizer
+from llmhip._models.chat_template import has_template
 from llmhip._models.hf_tokenizer import named_tokenizer, without_idle_files
+from llmhip._prepare.chat_splitting import ChatSplitter
+from llmhip._prepare.corpus import Corpus, settle_by_folders
 from llmhip._prepare.inputs import File, find_sources
 from llmhip._prepare.settings import Settings
+from llmhip._prepare.sides import Sides, sides_of
 from llmhip._prepare.splitting import Splitter, Summary
+from llmhip._prepare.tasks import TaskChoice
 
-__all__ = ["Settings", "Splitter", "Summary", "earlier_shards", "input_files", "prepare"]
+__all__ = [
+    "Settings",
+    "Splitter",
+    "Summary",
+    "earlier_shards",
+    "input_files",
+    "prepare",
+    "sides_of",
+    "splitter_for",
+]
 
 
 def input_files(inputs: Sequence[str]) -> list[Path]:
@@ -24,15 +38,28 @@ def input_files(inputs: Sequence[str]) -> list[Path]:
 
 
 def prepare(inputs: Sequence[str], out: Path, settings: Settings) -> Summary:
-    splitter, own = Splitter(inputs, settings), OwnFiles(out, "prepare")
+    sides, own = sides_of(inputs, settings), OwnFiles(out, "prepare")
     earlier_shards(own, out)  # a refusal is better before an hour of tokenizing
-    tokenizer = without_idle_files(named_tokenizer(settings.tokenizer))
+    splitter = splitter_for(sides, settings, without_idle_files(named_tokenizer(settings.tokenizer)))
     with staging(out) as scratch:
-        write_tokenizer(scratch / DATA_TOKENIZER, tokenizer)
+        write_tokenizer(scratch / DATA_TOKENIZER, splitter.tokenizer)
         refuse_to_replace(out / DATA_TOKENIZER, scratch / DATA_TOKENIZER)  # a model may depend on it
-        summary = splitter.write(scratch, tokenizer)
+        summary = splitter.write(scratch)
         own.add(scratch, instead_of=earlier_shards(own, out))
     return summary
+
+
+def splitter_for(sides: Sides, settings: Settings, tokenizer: Tokenizer, seq_len: int = 0) -> Splitter:
+    """Of texts or of chats, as the inputs turn out to be. `seq_len` limits a chat."""
+    choice = TaskChoice(settings, has_template(tokenizer))
+    settle_by_folders(sides.train.sources, settings, choice)
+    corpora = [Corpus(found, settings, choice) for found in (sides.train, sides.val)]
+    for corpus in reversed(corpora):  # in the order of reading
+        if not choice.task:
+            corpus.look_ahead()
+    if choice.task == "chat":
+        return ChatSplitter(sides, settings, tokenizer, corpora, seq_len)
+    return Splitter(sides, settings, tokenizer, corpora)
 
 
 def earlier_shards(own: OwnFiles, folder: Path, prefix: str = "") -> list[Path]:

@@ -1,37 +1,43 @@
-"""Reads every kind of source as one stream of documents."""
+"""Reads every kind of source as one stream of documents, or of chats."""
 
 import io
 import re
 import sys
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from copy import copy
+from functools import partial
+from itertools import chain, islice
 from typing import cast
 
 from llmhip._base.decoding import read_blocks
 from llmhip._base.errors import UserError
+from llmhip._prepare.chat_records import ChatRecord
 from llmhip._prepare.compression import unpacked
 from llmhip._prepare.delimited import read_delimited
 from llmhip._prepare.hub import read_data_set
-from llmhip._prepare.inputs import DataSet, File, Found, format_by_suffix, holds_a_model
+from llmhip._prepare.inputs import DataSet, File, Found, Source, format_by_suffix, holds_a_model
 from llmhip._prepare.json_records import read_json
 from llmhip._prepare.records import MissingColumn, Records, Template
 from llmhip._prepare.settings import Settings
+from llmhip._prepare.sniffing import is_json_of_chats, unnamed_format
+from llmhip._prepare.tasks import OtherTask, TaskChoice
 
 Document = str | Iterator[str]  # a text file comes in blocks, as it may be of any size
 
 _NOTES_SHOWN = 5
 _PEEKED = 4096
-# First lines that name the usual column.
-_JSON_WITH_TEXT = re.compile(r'\[?\{.*"text"[:,\]]')
-_HEADER_WITH_TEXT = re.compile(r'(.*[,;\t|])?"?text"?([,;\t|](?! )|\r|\n)')
 _ENDS_IN_LINE_FEED = re.compile(r"[^\r\n]*\r?\n")
 
 
 class Corpus:
     """Iterate once, and use up each document before taking the next. A record without text gives ""."""
 
-    def __init__(self, found: Found, settings: Settings) -> None:
+    def __init__(self, found: Found, settings: Settings, choice: TaskChoice | None = None) -> None:
         self._settings, self._template = settings, Template(settings)
+        self._choice = choice or TaskChoice(settings)
+        self._items = self._read()
+        self._ahead: list[Document | ChatRecord] = []
         self._sources, self._skipped = found.sources, found.skipped
         self._open_file: io.BufferedReader | None = None
         self._finished_bytes = 0
@@ -42,24 +48,18 @@ class Corpus:
         self.counts: list[int] = []  # of each source's documents that have text
 
     def __iter__(self) -> Iterator[Document]:
-        for source in self._sources:
-            self.counts.append(0)
-            if isinstance(source, DataSet):
-                yield from self._texts(source, read_data_set(source, self._settings, self._template.columns))
-                continue
-            started = False
-            try:
-                for document in self._read_file(source):
-                    started = True
-                    yield document
-            except OSError as error:
-                error.filename = error.filename or str(source)
-                raise
-            except UserError as error:
-                if started or not self._may_pass_over(source, error):
-                    raise
-                self.unread_tables.append(error)
-            self._finished_bytes += _size(source) or 0
+        return (item for item in chain(self._ahead, self._items) if not isinstance(item, ChatRecord))
+
+    def chats(self) -> Iterator[ChatRecord]:
+        """The caller adds those that it keeps to `counts`."""
+        return (item for item in chain(self._ahead, self._items) if isinstance(item, ChatRecord))
+
+    def look_ahead(self) -> None:
+        """To the first document or chat, which settles the task."""
+        self._ahead = list(islice(filter(None, self._items), 1))
+
+    def close(self) -> None:
+        self._items.close()
 
     def total_bytes(self) -> int | None:
         sizes = [_size(source) for source in self._sources]
@@ -78,65 +78,111 @@ class Corpus:
             notes.append(f"Skipped {len(others):,} without a text suffix, such as {others[0]}.")
         if self._empty_records:
             notes.append(f"Skipped {self._empty_records:,} without any text, such as {self._first_empty}.")
+        notes += self._choice.take_notes()
         if self._settings.names_columns and not self._read_a_table:
             notes.append("No columns were read. If a text file holds a table, name its --format.")
         return notes
 
-    def _may_pass_over(self, file: File, error: UserError) -> bool:
-        """A folder of notes may also hold a package.json or a budget.csv."""
-        unasked = file.in_folder and not (self._settings.names_columns or self._settings.format)
-        return unasked and (isinstance(error, MissingColumn) or file.format in ("json", "csv", "tsv"))
+    def _read(self) -> Generator[Document | ChatRecord, None, None]:
+        for source in self._sources:
+            self.counts.append(0)
+            started = False
+            try:
+                for item in self._read_source(source):
+                    started = True
+                    yield item
+            except OSError as error:
+                error.filename = error.filename or str(source)
+                raise
+            except UserError as error:
+                reworded = self._choice.reworded(error)
+                if started or not self._may_pass_over(source, reworded):
+                    raise reworded from error.__cause__
+                self.unread_tables.append(reworded)
+            self._finished_bytes += _size(source) or 0
 
-    def _read_file(self, file: File) -> Iterator[Document]:
-        name, columns = str(file), self._template.columns
-        with _open(file) as self._open_file, unpacked(self._open_file, name) as (stream, inner_name):
-            named = self._settings.format or file.format or (inner_name and format_by_suffix(inner_name))
+    def _may_pass_over(self, source: Source, error: UserError) -> bool:
+        """A folder of notes may also hold a package.json or a budget.csv, and one of chats a README."""
+        if not (isinstance(source, File) and source.in_folder):
+            return False
+        unasked = not (self._settings.names_columns or self._settings.format)
+        is_other = isinstance(error, MissingColumn) or source.format in ("json", "csv", "tsv")
+        return isinstance(error, OtherTask) or (unasked and is_other)
+
+    def _read_source(self, source: Source) -> Iterator[Document | ChatRecord]:
+        name, columns, settings = str(source), self._template.columns, self._settings
+        of_chats = partial(self._choice.chat_columns, name)
+        if isinstance(source, DataSet):
+            yield from self._records(
+                name, read_data_set(source, settings, columns, of_chats), is_columnar=True
+            )
+            return
+        with _open(source) as self._open_file, unpacked(self._open_file, name) as (stream, inner_name):
+            named = settings.format or source.format or (inner_name and format_by_suffix(inner_name))
             start = stream.peek(_PEEKED)[:_PEEKED]
-            text = start.decode(self._settings.encoding, "ignore").lstrip("\ufeff")
-            format_ = named or self._unnamed_format(start, text)
+            text = start.decode(settings.encoding, "ignore").lstrip("\ufeff")
+            format_ = named or unnamed_format(start, text, settings)
             # Where rows end in a line feed, pandas does not quote a cell for a carriage return.
             keep_returns = format_ in ("csv", "tsv", "unquoted") and bool(_ENDS_IN_LINE_FEED.match(text))
-            blocks = read_blocks(stream, name, self._settings.encoding, keep_returns=keep_returns)
+            blocks = read_blocks(stream, name, settings.encoding, keep_returns=keep_returns)
             if format_ == "text":
-                if first := next(blocks, ""):
-                    self.counts[-1] += 1
-                    yield chain([first], blocks)
+                if not (first := next(blocks, "")):
+                    return
+                blocks = chain([first], blocks)
+                format_ = "json" if not (named or settings.task) and is_json_of_chats(first) else "text"
+            if format_ == "text":
+                self._choice.admit("text", name)
+                self.counts[-1] += 1
+                yield blocks
             elif format_ in ("parquet", "arrow"):
                 from llmhip._prepare.columnar import read_columnar
 
-                yield from self._texts(file, read_columnar(stream, name, columns, format_))
+                rows = read_columnar(stream, name, columns, of_chats, format_)
+                yield from self._records(name, rows, is_columnar=True)
             elif format_ in ("json", "jsonl"):
-                yield from self._texts(file, read_json(blocks, name, columns, by_line=format_ == "jsonl"))
+                yield from self._records(name, read_json(blocks, name, columns, of_chats, format_ == "jsonl"))
             else:
-                rows = read_delimited(blocks, name, columns, format_ != "unquoted", self._headers.append)
-                yield from self._texts(file, rows)
+                rows = read_delimited(
+                    blocks, name, columns, of_chats, format_ != "unquoted", self._headers.append
+                )
+                yield from self._records(name, rows)
 
-    def _unnamed_format(self, start: bytes, text: str) -> str:
-        """With no suffix to go by, it is text unless it has a text column or the user asks for columns."""
-        if start.startswith(b"PAR1\x15"):
-            return "parquet"
-        if start.startswith(b"ARROW1\0\0"):
-            return "arrow"
-        if not self._settings.names_columns:
-            return (
-                "json" if _JSON_WITH_TEXT.match(text) else "csv" if _HEADER_WITH_TEXT.match(text) else "text"
-            )
-        return "json" if text.lstrip().startswith(("{", "[")) else "csv"
-
-    def _texts(self, source: File | DataSet, records: Records) -> Iterator[str]:
+    def _records(self, name: str, records: Records, is_columnar: bool = False) -> Iterator[str | ChatRecord]:
         self._read_a_table = True
-        name = str(source)
         for place, record in records:
             where = f"{name}: {place}"
-            text = self._template.fill(where, record)
-            self.counts[-1] += bool(text)
-            if not text:
+            if isinstance(record, dict) and self._choice.chat_columns(name, record):
+                self._choice.admit("chat", where)
+                yield ChatRecord(where, record, is_columnar)
+                continue
+            if text := self._template.fill(where, record):
+                self._choice.admit("text", where)
+                self.counts[-1] += 1
+            else:
                 self._empty_records += 1
                 self._first_empty = self._first_empty or where
             yield text
 
 
-def _size(source: File | DataSet) -> int | None:
+def settle_by_folders(sources: list[Source], settings: Settings, choice: TaskChoice) -> None:
+    """Folders give their texts if they have any but a README, wherever those lie among their chats."""
+    firsts: dict[str, str] = {}
+    for source in sources:
+        if choice.task or "text" in firsts:
+            break
+        if isinstance(source, File) and source.in_folder and not source.is_about_its_folder:
+            with (
+                suppress(UserError),
+                closing(Corpus(Found([source]), settings, trial := copy(choice))) as corpus,
+            ):
+                corpus.look_ahead()
+            firsts.setdefault(trial.task or "", str(source))
+    for task in ("text", "chat"):
+        if task in firsts and not choice.task:
+            choice.admit(task, firsts[task])
+
+
+def _size(source: Source) -> int | None:
     path = source.path if isinstance(source, File) else None
     return path.stat().st_size if path and path.is_file() else None
 

@@ -8,7 +8,8 @@ from itertools import accumulate, chain, islice
 
 from llmhip._base.errors import UserError
 from llmhip._prepare import records
-from llmhip._prepare.records import MissingColumn, Records, TooLong, find_column, matching
+from llmhip._prepare.chat_records import shape_in
+from llmhip._prepare.records import ChatColumns, MissingColumn, Records, TooLong, find_column, matching
 
 HEADER_WITHIN_LINES = 30
 _LONGEST_NAME = 256
@@ -20,13 +21,19 @@ _QUOTED_CELL = re.compile(f'{_CELL_START}[^"]*(?:""[^"]*)*"(?!")')
 
 
 def read_delimited(
-    blocks: Iterator[str], name: str, columns: list[str], quoted: bool, note: Callable[[str], None]
+    blocks: Iterator[str],
+    name: str,
+    columns: list[str],
+    of_chats: ChatColumns,
+    quoted: bool,
+    note: Callable[[str], None],
 ) -> Records:
     csv.field_size_limit(sys.maxsize)  # `_Lines` holds the whole row to our own limit
     lines = _split_lines(blocks)
     head = _head(lines)
     if not any(map(str.strip, head)):
         return
+    columns = of_chats(_telling_names(head)) or columns
     start, length, separator = _find_header(head, name, columns, quoted)
     if any(_filled(line, separator) for line in head[:start]):
         note(f"{name}: took line {start + 1} for the header, and passed over what is above it.")
@@ -144,6 +151,15 @@ def _rows_of(head: list[str]) -> list[list[str]]:
         rows.append(head[:length])
         head = head[length:]
     return rows
+
+
+def _telling_names(head: list[str]) -> list[str]:
+    """Of the first line that could be the header of texts or of chats. A lone "Messages" may be a title."""
+    rows = (_filled(line, max(_SEPARATORS, key=line.count)) for line in head)
+    headers = [names for names in rows if shape_in(names) or matching("text", names)]
+    return min(
+        headers, key=lambda names: (len(names) == 1, len(names) == 1 and bool(shape_in(names))), default=[]
+    )
 
 
 def _find_header(lines: list[str], name: str, columns: list[str], quoted: bool) -> tuple[int, int, str]:

@@ -49,7 +49,7 @@ def content_key(spool: Spool, start: int, end: int) -> int:
 
 
 def is_record(spool: Spool, document: Span) -> bool:
-    return document.size <= LONGEST_RECORD and spool.counts[document.source] > 1
+    return spool.holds_chats or (document.size <= LONGEST_RECORD and spool.counts[document.source] > 1)
 
 
 def _pools_files(spool: Spool) -> bool:
@@ -104,7 +104,8 @@ class Chooser:
         self._file_sizes.clear()
         for document in self._spool.documents():
             is_whole = is_record(self._spool, document)
-            if self._pools_files and not is_whole and document.size <= LONGEST_RECORD:
+            is_lone_chat = self._spool.holds_chats and self._spool.counts[document.source] == 1
+            if is_lone_chat or (self._pools_files and not is_whole and document.size <= LONGEST_RECORD):
                 document, is_whole = document._replace(source=_POOL), True
             self._file_sizes[document.source] += document.size
             if is_whole or document.size < min(_SHORTEST_CUT, self._spool.size):

@@ -38,6 +38,10 @@ class File:
         return str(self.path or "standard input")
 
     @property
+    def is_about_its_folder(self) -> bool:
+        return _stem(self.path).name.lower() in ("readme", "license", "licence") if self.path else False
+
+    @property
     def format(self) -> str | None:
         return format_by_suffix(self.path) if self.path else None
 

@@ -8,17 +8,18 @@ from typing import Any
 from llmhip._base.errors import UserError
 from llmhip._prepare import records
 from llmhip._prepare.json_tables import rows_in
-from llmhip._prepare.records import Record, Records, TooLong
+from llmhip._prepare.records import ChatColumns, Number, Record, Records, TooLong
 
 MAX_TABLE_CHARACTERS = 1_000_000_000
 
-# Numbers keep their spelling, as they do in a CSV file.
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str)
+_DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number)
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")  # files that were joined keep their byte-order marks
 _LONGEST_WORD = len(r"\ud83d\ude42")
 
 
-def read_json(blocks: Iterator[str], name: str, columns: list[str], by_line: bool) -> Records:
+def read_json(
+    blocks: Iterator[str], name: str, columns: list[str], of_chats: ChatColumns, by_line: bool
+) -> Records:
     """A .json file may be one object that holds a whole table, so its objects may be far larger."""
     scanner = _Scanner(blocks, name)
     first = True
@@ -29,12 +30,25 @@ def read_json(blocks: Iterator[str], name: str, columns: list[str], by_line: boo
             place, value = scanner.record(records.MAX_RECORD_CHARACTERS if by_line else MAX_TABLE_CHARACTERS)
             is_whole_file = first and not scanner.peek()
             where = f"{name}: {place}"
-            rows = rows_in(where, value, columns, is_whole_file, by_line) if isinstance(value, dict) else None
+            wanted = _table_columns(value, columns, of_chats) if isinstance(value, dict) else []
+            rows = rows_in(where, value, wanted, is_whole_file, by_line) if wanted else None
             if rows is None:
                 yield place, "" if value is None else value
             else:
                 yield from ((f"{place}, item {number}", row) for number, row in enumerate(rows, 1))
         first = False
+
+
+def _table_columns(value: dict[str, Any], columns: list[str], of_chats: ChatColumns) -> list[str]:
+    """Those to look for if it is a whole table. None for one chat, whose messages would pass for rows."""
+    if not (found := of_chats(value)):
+        return columns
+    match value[found[0]]:
+        case [{"text": _} as first, *_] if "content" not in first:  # as messengers export their texts
+            return columns
+        case [dict() | None, *_] | []:
+            return []
+    return found[:1]
 
 
 def _items(scanner: "_Scanner") -> Records:

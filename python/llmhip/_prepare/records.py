@@ -1,7 +1,7 @@
 """Picks the text out of a record: a table's row, or a JSON object."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llmhip._base.decoding import has_surrogate
@@ -10,20 +10,31 @@ from llmhip._prepare.settings import Settings
 
 Record = dict[str, Any] | str  # a bare string is its own text
 Records = Iterator[tuple[str, Record]]  # each with its place, as in "line 3"
+# From a table's columns to those of its chats, with the ones that tell their shape first; none if it is text.
+ChatColumns = Callable[[Iterable[str]], list[str]]
 
 MAX_RECORD_CHARACTERS = 16_000_000
 
 _ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 _ESCAPE_OR_COLUMN = re.compile(r"(\{\{|\}\}|\\[nt\\]|\{[^{}]+\})")
 _LISTED_COLUMNS = 12
+_MOST_DIGITS = 4300  # that Python converts
+
+
+class Number(str):
+    """Of a JSON file. It keeps its spelling, as it does in a CSV file."""
+
+    def parsed(self) -> int | float:
+        return int(self) if self.lstrip("-").isdigit() and len(self) < _MOST_DIGITS else float(self)
 
 
 class MissingColumn(UserError):
     def __init__(self, where: str, column: str, names: Iterable[str]) -> None:
         shown = [repr(name[:40]) for name in names]
         listed = ", ".join(shown[:_LISTED_COLUMNS]) + ", ..." * (len(shown) > _LISTED_COLUMNS)
+        self.where, self.listed = where, listed or "none"
         super().__init__(
-            f"{where} has no column {column!r}; it has {listed or 'none'}. "
+            f"{where} has no column {column!r}; it has {self.listed}. "
             "Choose with --column or --template, or read the whole file with --format text."
         )
 

@@ -9,6 +9,7 @@ from llmhip._prepare.settings import Settings
 
 
 class Sides(NamedTuple):
+    inputs: Sequence[str]  # as they were named
     train: Found
     val: Found  # with no sources, if validation is to be taken from the training text
     notes: list[str]
@@ -39,7 +40,7 @@ def sides_of(inputs: Sequence[str], settings: Settings) -> Sides:
         *_counted(left_out, "Left out the data's own test or validation data"),
         *_counted(repeated, "Read only once, though named or linked twice"),
     ]
-    return Sides(Found(train, found.skipped), Found(val, given.skipped), notes)
+    return Sides(inputs, Found(train, found.skipped), Found(val, given.skipped), notes)
 
 
 def _identity(source: Source) -> Hashable:

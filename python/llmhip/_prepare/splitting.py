@@ -14,7 +14,7 @@ from llmhip._prepare.holding_out import Chooser, HeldOut, Part, usual_size
 from llmhip._prepare.inputs import FORMATS, Found
 from llmhip._prepare.overlap import Overlap
 from llmhip._prepare.settings import Settings
-from llmhip._prepare.sides import sides_of
+from llmhip._prepare.sides import Sides
 from llmhip._prepare.spool import Span, Spool, open_spool
 from llmhip._prepare.tokenizing import progress_bar, tokenize
 
@@ -27,35 +27,44 @@ class Summary:
     val_tokens: int
     notes: tuple[str, ...]
     digest: str  # of all the tokens, as they were read
+    # Of chats:
+    records: tuple[int, int] = (0, 0)
+    has_cut: bool = False
+    date: str | None = None  # that their template wrote
 
     def describe(self, out: Path) -> str:
-        counts = {"train": self.train_tokens, "val": self.val_tokens}
-        lines = [f"{out / split}_*.bin: {count:,} tokens" for split, count in counts.items() if count]
+        sizes = zip(("train", "val"), (self.train_tokens, self.val_tokens), self.records, strict=True)
+        lines = [
+            f"{out / split}_*.bin: {tokens:,} tokens" + f" in {chats:,} chat{'s' * (chats > 1)}" * bool(chats)
+            for split, tokens, chats in sizes
+            if tokens
+        ]
         return "\n".join([*lines, *self.notes])
 
 
 class Splitter:
-    """Use it once."""
+    """Use it once. `corpora` are those of the two sides, and `tokenizer` is to lie beside the shards."""
 
-    def __init__(self, inputs: Sequence[str], settings: Settings) -> None:
-        self._inputs, self._settings = inputs, settings
-        self._sides = sides_of(inputs, settings)
-        self._corpora = [Corpus(found, settings) for found in (self._sides.train, self._sides.val)]
-        self._notes = list(self._sides.notes)
+    def __init__(
+        self, sides: Sides, settings: Settings, tokenizer: Tokenizer, corpora: Sequence[Corpus]
+    ) -> None:
+        self._sides, self._settings, self._corpora = sides, settings, corpora
+        self._notes = list(sides.notes)
+        self.tokenizer = tokenizer
 
-    def digest(self, tokenizer: Tokenizer) -> str:
-        encoder = Encoder(tokenizer, self._settings.markers)
+    def digest(self) -> str:
+        encoder = Encoder(self.tokenizer, self._settings.markers)
         chunks = (chunk for corpus in self._corpora for chunk in tokenize(filter(None, corpus), encoder))
         return digest_of(chunk.tokens for chunk in chunks)
 
-    def write(self, folder: Path, tokenizer: Tokenizer, most_held: Callable[[int], int] = int) -> Summary:
+    def write(self, folder: Path, most_held: Callable[[int], int] = int) -> Summary:
         """`most_held` limits validation, given the number of all tokens."""
-        encoder = Encoder(tokenizer, self._settings.markers)
+        encoder = Encoder(self.tokenizer, self._settings.markers)
         with open_spool(folder) as text, open_spool(folder) as given:
             if self._sides.val.sources or self._settings.val_data:  # first, as it is the quicker to fail
                 self._read(self._corpora[1], encoder, given, self._settings.val_data or self._sides.val)
             if self._sides.train.sources or not given.size:
-                self._read(self._corpora[0], encoder, text, self._inputs)
+                self._read(self._corpora[0], encoder, text, self._sides.inputs)
             if given.size:
                 removed, val_tokens = self._overlap(text, given, encoder), given.size
                 val = given.blocks(0, given.size)
@@ -66,7 +75,9 @@ class Splitter:
                 val_tokens += len(encoder.document_start) * sum(not part.is_record for part in parts)
             train_tokens = text.size - sum(span.size for span in removed)
             if not train_tokens:
-                raise UserError(f"{_names(self._inputs)}: holds only the validation data. Give other text.")
+                raise UserError(
+                    f"{names_of(self._sides.inputs)}: holds only the validation data. Give other text."
+                )
             _write_split(folder, "val", val_tokens, val)
             _write_split(folder, "train", train_tokens, _blocks_without(text, removed))
             digest = digest_of(block for spool in (text, given) for block in spool.blocks(0, spool.size))
@@ -83,7 +94,7 @@ class Splitter:
             raise corpus.unread_tables[0]
         if spool.size < 2:
             raise UserError(
-                f"{_names(names)}: found no text. Give files or a --column that are not empty. "
+                f"{names_of(names)}: found no text. Give files or a --column that are not empty. "
                 f"A folder is searched for {', '.join(FORMATS)}; name other files one by one."
             )
 
@@ -115,7 +126,7 @@ def digest_of(blocks: Iterable[Tokens]) -> str:
     return digest.hexdigest()
 
 
-def _names(names: Sequence[str] | Found) -> str:
+def names_of(names: Sequence[str] | Found) -> str:
     return ", ".join(map(str, names.sources if isinstance(names, Found) else names))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 import yaml
@@ -11,11 +12,17 @@ import yaml
 from llmhip import _prepare
 from llmhip._base.errors import UserError
 from llmhip._base.files import blocks_of, staging
+from llmhip._formats.header import Format, format_of
+from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
+from llmhip._models.chat_tokenizer import for_chats
+from llmhip._prepare.chats import first_record
 from llmhip._prepare.splitting import digest_of
 from llmhip._train.flags import Settings
 from llmhip._train.folder import RunFolder
+from llmhip._train.packing import Lengths
+from llmhip._train.recipe import Size
 
 # The settings that name files, and where the record lists those.
 INPUTS = {"inputs": "sources", "val_data": "val_sources"}
@@ -54,16 +61,20 @@ def is_from(run: RunFolder, named: Identified) -> bool:
     )
 
 
-def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer) -> bool:
+def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer, longest: int) -> bool:
     """Whether the shards are what `make` would write from their sources."""
     if not run.sources.exists():
         return False
     record = _read_record(run)
-    return (
-        (record["reading"], bool(record["val_sources"])) == (_reading(settings), "val_data" in settings)
-        and record.get("scored", _scored(settings)) == _scored(settings)
-        and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer
-    )
+    before = record["reading"] | record["found"], bool(record["val_sources"])
+    if before != (_reading(record["found"] | settings), "val_data" in settings):
+        return False
+    if not holds_chats(run):
+        is_the_same = record.get("scored", _scored(settings)) == _scored(settings)
+        return is_the_same and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer
+    kept = max(lengths_of(run, "train") | lengths_of(run, "val"))
+    fits = kept <= longest <= (record.get("cut_at") or longest)
+    return fits and read_tokenizer(run.data / DATA_TOKENIZER) == for_chats(tokenizer).tokenizer
 
 
 def make(
@@ -72,16 +83,22 @@ def make(
     named: Identified,
     tokenizer: Tokenizer,
     most_held: Callable[[int], int],
+    longest: int,
 ) -> str:
-    """Returns a summary for the user."""
+    """Returns a summary for the user. No chat takes more than `longest` places in a row."""
     named = identify({name: settings[name] for name in settings.keys() - named}) | named
     run.own.remove([run.sources])
     _prepare.earlier_shards(run.own, run.data)
     with staging(run.data) as scratch:
-        write_tokenizer(scratch / DATA_TOKENIZER, tokenizer)
-        summary = _splitter(settings).write(scratch, tokenizer, most_held)
+        splitter = _splitter(settings, tokenizer, longest)
+        write_tokenizer(scratch / DATA_TOKENIZER, splitter.tokenizer)
+        summary = splitter.write(scratch, most_held)
         run.own.add(scratch, instead_of=run.own.inside(run.data))
-    record = {"reading": _reading(settings), "scored": _scored(settings), "tokens": summary.digest}
+    record: Settings = {"reading": _reading(settings), "scored": _scored(settings), "tokens": summary.digest}
+    if any(summary.records):
+        found = {name: value for name, value in [("task", "chat"), ("date", summary.date)] if value}
+        record["found"] = {name: value for name, value in found.items() if name not in settings}
+        record["cut_at"] = longest if summary.has_cut else None
     run.write_yaml(run.sources, record | {key: named.get(name, {}) for name, key in INPUTS.items()})
     return summary.describe(run.data)
 
@@ -91,7 +108,7 @@ def changes(run: RunFolder, settings: Settings, named: Identified) -> list[str]:
     record = _read_record(run)
     pairs = [(record[INPUTS[name]], sources) for name, sources in named.items()]
     if any(STREAM in sources.values() for pair in pairs for sources in pair):  # only its tokens identify it
-        digest = _splitter(settings).digest(read_tokenizer(run.data / DATA_TOKENIZER))
+        digest = _splitter(settings, read_tokenizer(run.data / DATA_TOKENIZER)).digest()
         before = record.get("tokens") or digest_of(map(read_shard, run.shards("val") + run.shards("train")))
         return [] if digest == before else ["the piped input gives other tokens"]
     return [change for pair in pairs for change in _changes(*pair)]
@@ -114,13 +131,38 @@ def markers_of(run: RunFolder) -> Settings:
     return {"markers": "text"} if is_text else {}
 
 
-def count_tokens(run: RunFolder, split: str) -> int:
+def found_settings(run: RunFolder) -> Settings:
+    """Those that reading the data settled, and that another day or model might settle otherwise."""
+    return dict(_read_record(run)["found"])
+
+
+def holds_chats(run: RunFolder) -> bool:
+    return any(format_of(shard) == Format.RECORD_SHARD for shard in run.shards("train")[:1])
+
+
+def size_of(run: RunFolder, split: str) -> Size:
+    if holds_chats(run):
+        return lengths_of(run, split)
     return sum(len(read_shard(shard)) for shard in run.shards(split))
 
 
-def _splitter(settings: Settings) -> _prepare.Splitter:
+def lengths_of(run: RunFolder, split: str) -> Lengths:
+    lengths = Lengths()
+    for shard in run.shards(split):
+        lengths.update((read_record_shard(shard).lengths - 1).tolist())
+    return lengths
+
+
+def first_chat(run: RunFolder) -> str:
+    """For the user, from the very tokens that the trainer gets."""
+    pieces = read_tokenizer(run.data / DATA_TOKENIZER).pieces
+    text = first_record(read_record_shard(run.shards("train")[0]), pieces)
+    return f"A chat as the model reads it. Only what is between « and » is scored.\n{indent(text, '    ')}"
+
+
+def _splitter(settings: Settings, tokenizer: Tokenizer, longest: int = 0) -> _prepare.Splitter:
     reading = _prepare.Settings(**_reading(settings), val_data=settings.get("val_data", ()))
-    return _prepare.Splitter(settings["inputs"], reading)
+    return _prepare.splitter_for(_prepare.sides_of(settings["inputs"], reading), reading, tokenizer, longest)
 
 
 def _reading(settings: Settings) -> Settings:
@@ -135,7 +177,7 @@ def _scored(settings: Settings) -> list[str]:
 
 def _read_record(run: RunFolder) -> dict[str, Any]:
     try:
-        record = {"val_sources": {}} | yaml.safe_load(run.sources.read_bytes())
+        record = {"val_sources": {}, "found": {}} | yaml.safe_load(run.sources.read_bytes())
         if "least_tokens" in record:  # the first form, when markers were text and 0.1 was the only default
             record["reading"]["markers"] = "text"
             if record["reading"]["val_fraction"] == 0.1:

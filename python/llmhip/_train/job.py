@@ -1,6 +1,5 @@
 """`llmhip train`: builds the trainer, converts the model, prepares the data, and trains or resumes."""
 
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from llmhip._train.flags import NOT_SAVED, Settings, overlay, trainer_flags
 from llmhip._train.folder import RunFolder
 from llmhip._train.launch import Launcher
 from llmhip._train.result import Run
-from llmhip._trainer import Event, ask, run_in_view
+from llmhip._trainer import Event, as_glob, ask, run_in_view
 
 DEFAULT_INIT = "gpt2"
 
@@ -117,14 +116,16 @@ class Job:
 
         first = next(iter(stages.of(settings)), None)
         opening = first.applied_to(settings) if first else settings
-        if not data.is_ready(folder, opening, tokenizer):
+        longest = recipe.limit_of_chats(opening, shape)
+        if not data.is_ready(folder, opening, tokenizer, longest):
             if had_data:
                 self._note("The data has changed and nothing was trained yet, so this starts afresh.")
-            self._note(
-                data.make(folder, opening, named, tokenizer, recipe.limit_of_validation(opening, shape))
-            )
-        counts = [data.count_tokens(folder, split) for split in ("train", "val")]
-        chosen = recipe.defaults(settings, shape, *counts)
+            most_held = recipe.limit_of_validation(opening, shape)
+            self._note(data.make(folder, opening, named, tokenizer, most_held, longest))
+        if data.holds_chats(folder):
+            self._note(data.first_chat(folder))
+        sizes = [data.size_of(folder, split) for split in ("train", "val")]
+        chosen = data.found_settings(folder) | recipe.defaults(settings, shape, *sizes)
         settings |= {name: value for name, value in chosen.items() if name not in settings}
         settings.pop("epochs", None)
         self._save_settings()
@@ -146,7 +147,7 @@ class Job:
 
     def _command(self, trainer: Path, settings: Settings) -> list[str]:
         folder, settings = self.folder, dict(settings)
-        shards = re.sub(r"[\\*?\[]", r"\\\g<0>", str(folder.data))  # the trainer takes globs
+        shards = as_glob(folder.data)
         command = [
             str(trainer),
             "-e",
@@ -226,7 +227,7 @@ class Job:
                 f"The best model is {model}, from step {step:,}, with a validation loss of {loss:.4f}."
             )
             if step == 0 and self.step:
-                self._note("That is the model it started from. Try more text, or a lower --learning-rate.")
+                self._note("That is the model it started from. Try more data, or a lower --learning-rate.")
         else:
             self._note(f"With no validation, the model is the latest sound one: {model}.")
         if self.signal and model == folder.best and folder.latest_step():
@@ -234,8 +235,12 @@ class Job:
                 f"The latest checkpoint is {folder.path}/model_{folder.latest_step():08d}{model.suffix}."
             )
         device = " --device cpu" if self.settings.get("device") == "cpu" else ""
-        self._note(f'  To sample:  llmhip sample {path}{device} --prompt "Once upon a time"')
-        self._note(f"  To export:  llmhip convert {path} my-model")
+        if data.holds_chats(folder):
+            self._note(f"  To chat:    llmhip chat {path}{device}")
+            self._note(f"  To export:  llmhip convert {path} my-model.gguf")
+        else:
+            self._note(f'  To sample:  llmhip sample {path}{device} --prompt "Once upon a time"')
+            self._note(f"  To export:  llmhip convert {path} my-model")
         return Run(folder.path, model, self.step, loss)
 
 

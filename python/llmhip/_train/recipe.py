@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from llmhip._prepare.holding_out import USUAL_VAL_TOKENS
 from llmhip._train.flags import Settings
+from llmhip._train.packing import Lengths, count_rows, places_in, tight_seq_len
 from llmhip._train.stages import Stage
 
 BATCH_SIZE, SEQ_LEN = 4, 1024
@@ -17,6 +18,11 @@ SHORTEST_SEQUENCE = 64  # below this, small data gets fewer sequences rather tha
 LEAST_STEPS_PER_PASS, MOST_STEPS_PER_PASS = 8, 20_000
 MOST_TOKENS_PER_STEP = 2**19
 GPT2_PARAMETERS, GPT2_LEARNING_RATE = 124e6, 6e-4
+LONGEST_CHAT, MOST_CHATS_PER_STEP, CHAT_STEPS_PER_PASS = 8192, 16, 32
+ENOUGH_CHAT_STEPS, MOST_CHAT_PASSES = 300, 10
+LORA_RATE_FACTOR = 10
+
+Size = int | Lengths  # the tokens of a text, or the lengths of chats
 
 
 class Start(NamedTuple):
@@ -39,40 +45,54 @@ def limit_of_validation(settings: Settings, start: Start) -> Callable[[int], int
     return limit
 
 
-def steps_for_epochs(settings: Settings, train_tokens: int, past: Sequence[Stage] = ()) -> int:
+def limit_of_chats(settings: Settings, start: Start) -> int:
+    """The most places that one may take in a row."""
+    return int(settings.get("seq_len", min(start.context, LONGEST_CHAT)))
+
+
+def steps_for_epochs(settings: Settings, train: Size, past: Sequence[Stage] = ()) -> int:
     """`past` has done some of the passes, perhaps in batches of other sizes."""
     left, step = Fraction(str(settings["epochs"])), 0
     for stage in past:
-        left -= Fraction(stage.until - step, _steps_per_pass(stage.values, train_tokens))
+        left -= Fraction(stage.until - step, _steps_per_pass(stage.values, train))
         step = stage.until
-    return max(step + math.ceil(left * _steps_per_pass(settings, train_tokens)), 1)
+    return max(step + math.ceil(left * _steps_per_pass(settings, train)), 1)
 
 
-def defaults(given: Settings, start: Start, train_tokens: int, val_tokens: int) -> Settings:
+def defaults(given: Settings, start: Start, train: Size, val: Size) -> Settings:
     """`given` steers the other settings, but is not copied into the answer."""
-    chosen = _batch(given, start.context, train_tokens)
+    train_tokens, val_tokens = (size if isinstance(size, int) else places_in(size) for size in (train, val))
+    if isinstance(train, int):
+        chosen, wanted = _batch(given, start.context, train), 0.0
+    else:
+        wanted = _tokens_per_chat_step(train)
+        longest = max(train if isinstance(val, int) else train | val)
+        chosen = _chat_batch(given, train, wanted, longest, limit_of_chats(given, start))
     batch_tokens = _batch_tokens(chosen | given)
 
-    wanted = min(train_tokens / MOST_STEPS_PER_PASS, MOST_TOKENS_PER_STEP)
+    wanted = min(max(train_tokens / MOST_STEPS_PER_PASS, wanted / 2), MOST_TOKENS_PER_STEP)
     batches = 2 ** math.ceil(math.log2(max(wanted / batch_tokens, 1)))
     if batches > 1:
         chosen["tokens_per_step"] = batches * batch_tokens
 
-    one_pass = _steps_per_pass(chosen | given, train_tokens)
+    one_pass = _steps_per_pass(chosen | given, train)
     passes, enough = (3, 1000) if start.pretrained else (20, 2000)
     usual = max(one_pass, min(passes * one_pass, enough))
-    chosen["steps"] = steps_for_epochs(chosen | given, train_tokens) if "epochs" in given else usual
+    if not isinstance(train, int):  # a few chats need many passes
+        usual = max(usual, min(MOST_CHAT_PASSES * one_pass, ENOUGH_CHAT_STEPS))
+    chosen["steps"] = steps_for_epochs(chosen | given, train) if "epochs" in given else usual
     steps: int = (chosen | given)["steps"]
     val_every = _steps_between_validations(steps)
     if (
         val_tokens > USUAL_VAL_TOKENS and "val_batches" not in given
     ):  # so scoring takes a quarter of the time at most
         val_every = max(val_every, val_tokens // _step_tokens(chosen | given))
+    is_lora = int(given.get("lora", 0)) > 0
     return chosen | {
-        "learning_rate": _learning_rate(start),
+        "learning_rate": _learning_rate(start, LORA_RATE_FACTOR if is_lora else 1),
         "warmup": min(steps // 20, 700),
         "final_lr_fraction": 0.1,
-        "weight_decay": 0.1,
+        "weight_decay": 0.0 if is_lora else 0.1,
         "val_every": val_every,
         "val_batches": -1 if val_tokens else 0,
         "checkpoint_every": steps_between_checkpoints(steps),
@@ -98,8 +118,10 @@ def _step_tokens(settings: Settings) -> int:
     return max(int(settings.get("tokens_per_step", -1)), _batch_tokens(settings))
 
 
-def _steps_per_pass(settings: Settings, train_tokens: int) -> int:
-    return max(-(-(train_tokens - 1) // _step_tokens(settings)), 1)
+def _steps_per_pass(settings: Settings, train: Size) -> int:
+    seq_len = settings["seq_len"]
+    places = train - 1 if isinstance(train, int) else count_rows(train, seq_len) * seq_len
+    return max(-(-places // _step_tokens(settings)), 1)
 
 
 def _batch(given: Settings, context: int, train_tokens: int) -> Settings:
@@ -112,11 +134,25 @@ def _batch(given: Settings, context: int, train_tokens: int) -> Settings:
     return {"batch_size": size, "seq_len": length}
 
 
+def _tokens_per_chat_step(train: Lengths) -> float:
+    """A step takes a few chats, and fewer if a pass would otherwise have too few steps."""
+    chats = min(max(train.total() // CHAT_STEPS_PER_PASS, 1), MOST_CHATS_PER_STEP)
+    return chats * places_in(train) / train.total()
+
+
+def _chat_batch(given: Settings, train: Lengths, wanted: float, longest: int, limit: int) -> Settings:
+    """Rows that hold the longest chat and are nearly full, and as many as make up the wanted tokens."""
+    room = int(wanted) // given.get("gpus", 1)
+    least = max(longest, min(room // given.get("batch_size", 1), SEQ_LEN))
+    length = given.get("seq_len") or tight_seq_len(train, least, limit)
+    return {"batch_size": min(max(round(room / length), 1), BATCH_SIZE), "seq_len": length}
+
+
 def _power_of_two_within(limit: int) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
 
 
-def _learning_rate(start: Start) -> float:
+def _learning_rate(start: Start, factor: int) -> float:
     """Smaller for a larger model, and a sixth of that for one that has something to lose."""
     rate = min(GPT2_LEARNING_RATE * (GPT2_PARAMETERS / start.parameters) ** 0.4, 3e-3)
-    return float(f"{rate / 6 if start.pretrained else rate:.0e}")
+    return float(f"{factor * (rate / 6 if start.pretrained else rate):.0e}")

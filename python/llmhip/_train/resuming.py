@@ -10,7 +10,7 @@ FIXED = ("init", "tokenizer", "lora", "lora_alpha", "base_bits", *data.READING)
 
 
 def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: data.Identified) -> None:
-    before = data.READING | {"val_fraction": None if "val_data" in saved else 0.1} | saved
+    before = data.READING | {"task": "text", "val_fraction": None if "val_data" in saved else 0.1} | saved
     found = [
         f"{flag(name)} was {'unset' if before.get(name) is None else before[name]} and is now {given[name]}"
         for name in FIXED
@@ -34,7 +34,7 @@ def resumed_settings(run: RunFolder, saved: Settings, given: Settings) -> Settin
         "steps" in saved
     )
     if "epochs" in settings:
-        settings["steps"] = recipe.steps_for_epochs(settings, data.count_tokens(run, "train"), past)
+        settings["steps"] = recipe.steps_for_epochs(settings, data.size_of(run, "train"), past)
         del settings["epochs"]
     if not past or not stages.differ(saved, settings):
         return settings

@@ -1,4 +1,4 @@
-"""`llmhip eval`: a model's perplexity on a text, and its accuracy on HellaSwag.
+"""`llmhip eval`: a model's perplexity on a text or on the replies in chats, and its accuracy on HellaSwag.
 
 The work is cut into several runs of the trainer, so that there is progress to show and little padding.
 """
@@ -16,18 +16,24 @@ from rich.progress import track
 
 from llmhip._base.decoding import read_passages
 from llmhip._base.errors import UserError
+from llmhip._base.terminal import printable
 from llmhip._formats.eval_file import ENDINGS, Example, read_eval_file, write_eval_file
-from llmhip._formats.header import format_of
+from llmhip._formats.header import Format, format_of
 from llmhip._formats.model import Precision
+from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.shards import Tokens, read_shard, write_shard
 from llmhip._models.encoder import Encoder, Markers, as_passages
+from llmhip._prepare import Settings, sides_of, splitter_for
+from llmhip._prepare.chat_splitting import ChatSplitter
 from llmhip._prepare.hellaswag import read_hellaswag
 from llmhip._prepare.inputs import File
-from llmhip._trainer import Event, select
+from llmhip._prepare.records import MissingColumn
+from llmhip._trainer import Event, as_glob, select
 from llmhip._use.inference import Runner, open_runner
 
 _RUN_TOKENS = 2**16
 _RUN_EXAMPLES = 256
+_CHAT_ROW = 1024
 _USUAL_LENGTH = 4096  # under RoPE, where a context of 131,072 is common and would take hours
 
 _Part = TypeVar("_Part")
@@ -52,11 +58,14 @@ def evaluate(
             )
         T = seq_len or (min(context, _USUAL_LENGTH) if runner.config.rope else context)
         # Both inputs are read first, so that a fault in the second does not waste the first's work.
-        tokens = _read_tokens(runner, text, encoding, markers) if text else None
+        chats = _read_chats(runner, text, encoding, T) if text else []
+        tokens = _read_tokens(runner, text, encoding, markers) if text and not chats else None
         examples = _read_examples(runner, hellaswag, T) if hellaswag else None
         scores: dict[str, Any] = {"model": runner.origin, "seq_len": T}
         if tokens is not None:
             scores |= _score_text(runner, tokens, T)
+        if chats:
+            scores |= _score_chats(runner, chats, T)
         if examples:
             scores["hellaswag"] = _score_examples(runner, examples, T)
     return scores
@@ -121,9 +130,43 @@ def _score_text(runner: Runner, tokens: Tokens, T: int) -> dict[str, Any]:
         length = min(T, end - first)
         flags = {"-j": "text.bin", "-b": 1, "-t": length, "-m": (end - first) // length}
         total += (end - first) * _result(runner, "val", flags)["loss"]
+    return _scores(total, count)
+
+
+def _scores(total: float, count: int) -> dict[str, Any]:
     loss = total / count
     perplexity = math.exp(loss) if loss < math.log(sys.float_info.max) else None
     return {"tokens": count, "loss": loss, "perplexity": perplexity}
+
+
+# ---- Chats
+
+
+def _read_chats(runner: Runner, path: Path, encoding: str, T: int) -> list[Path]:
+    """As record shards. None if the file holds something else."""
+    if (kind := format_of(path)) or File(path).format in (None, "text"):
+        return [path.absolute()] if kind == Format.RECORD_SHARD else []
+    settings = Settings(val_fraction=0, encoding=encoding)
+    try:
+        splitter = splitter_for(sides_of([str(path)], settings), settings, runner.tokenizer, T)
+    except MissingColumn:
+        return []
+    if not isinstance(splitter, ChatSplitter):
+        return []
+    for note in splitter.write(runner.scratch).notes:
+        print(printable(note), file=sys.stderr)
+    return sorted(runner.scratch.glob("train_*.bin"))
+
+
+def _score_chats(runner: Runner, shards: list[Path], T: int) -> dict[str, Any]:
+    total, count = 0.0, 0
+    for path in _with_progress(shards, "Replies"):
+        shard = read_record_shard(path)
+        length = min(T, max(int(shard.lengths.max()) - 1, min(len(shard.tokens), _CHAT_ROW)))
+        flags = {"-j": as_glob(path), "-b": 1, "-t": length, "-m": -1}
+        total += shard.targets * _result(runner, "val", flags)["loss"]
+        count += shard.targets
+    return _scores(total, count)
 
 
 # ---- HellaSwag

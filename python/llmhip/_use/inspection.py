@@ -12,16 +12,18 @@ from llmhip._base.terminal import printable
 from llmhip._formats.eval_file import read_eval_file
 from llmhip._formats.header import Format, format_of, read_header
 from llmhip._formats.model_file import is_safetensors, read_best_score, read_model, require_undamaged
+from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, read_tokenizer
 from llmhip._models.hf_model import read_hf_config
 from llmhip._models.sources import checkpoint_steps, model_named, model_of_run, numbered_models
+from llmhip._prepare.chats import first_record
 
 Facts = dict[str, Any]
 
 _PREVIEW_TOKENS = 16
-_SHARDS = (Format.TOKEN_SHARD, Format.WIDE_TOKEN_SHARD)
+_SHARDS = (Format.TOKEN_SHARD, Format.WIDE_TOKEN_SHARD, Format.RECORD_SHARD)
 
 
 def describe(path: Path) -> Facts:
@@ -101,6 +103,19 @@ def _shard(path: Path) -> Facts:
     return facts
 
 
+def _record_shard(path: Path) -> Facts:
+    shard = read_record_shard(path)
+    facts: Facts = {
+        "records": len(shard.lengths),
+        "tokens": len(shard.tokens),
+        "scored_tokens": shard.targets,
+        "least_seq_len": int(shard.lengths.max()) - 1,
+    }
+    if path.with_name(DATA_TOKENIZER).exists():
+        facts["first_record"] = first_record(shard, read_tokenizer(path.with_name(DATA_TOKENIZER)).pieces)
+    return facts
+
+
 def _tokenizer(path: Path) -> Facts:
     tokenizer = read_tokenizer(path)
     return {"vocab": len(tokenizer.pieces), "end_of_text": tokenizer.end_of_text}
@@ -125,6 +140,7 @@ _READERS: dict[Format, Callable[[Path], Facts]] = {
     Format.MODEL_FILE: _model,
     Format.TOKEN_SHARD: _shard,
     Format.WIDE_TOKEN_SHARD: _shard,
+    Format.RECORD_SHARD: _record_shard,
     Format.TOKENIZER_FILE: _tokenizer,
     Format.DEBUG_STATE: _debug_state,
     Format.EVAL_FILE: _eval_file,
@@ -170,8 +186,13 @@ def _run(folder: Path) -> Facts:
 
 
 def _data(shards: list[Path]) -> Facts:
-    counts = {path.stem: len(read_shard(path)) for path in shards}
+    of_chats = {path: read_record_shard(path) for path in shards if format_of(path) == Format.RECORD_SHARD}
+    counts = {
+        path.stem: len(of_chats[path].tokens if path in of_chats else read_shard(path)) for path in shards
+    }
     facts = {"shards": len(counts), "tokens": sum(counts.values())}
     for split in ("train", "val"):
         facts[f"{split}_tokens"] = sum(count for name, count in counts.items() if split in name.split("_"))
+    if of_chats:
+        facts["records"] = sum(len(shard.lengths) for shard in of_chats.values())
     return facts

@@ -2,8 +2,9 @@
 
 import codecs
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
 
 from llmhip._base.errors import UserError
@@ -44,16 +45,27 @@ def sample(
             "-b": 1,
             "-t": min(len(ids) + tokens, context),
             "--prompt-tokens": ",".join(map(str, ids)),
-            "--temperature": temperature,
-            "--top-k": top_k or None,
-            "--top-p": top_p,
-            "--seed": random.SystemRandom().randrange(2**31) if seed is None else seed,
+            **drawing_flags(temperature, top_k, top_p, seed),
         }
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")  # a token may end inside a character
         with closing(runner.events(flags, "--stream")) as events:
-            for id_ in (event["token"] for event in events if event["event"] == "token"):
-                if id_ in encoder.stop_ids and not past_end:
-                    return
-                piece = pieces[id_] if id_ < len(pieces) else b""  # padding has no text
-                if text := without_control_codes(decoder.decode(piece)):
-                    yield text
+            drawn = (event["token"] for event in events if event["event"] == "token")
+            yield from as_text(takewhile(lambda id_: past_end or id_ not in encoder.stop_ids, drawn), pieces)
+
+
+def drawing_flags(
+    temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+) -> dict[str, object]:
+    return {
+        "--temperature": temperature,
+        "--top-k": top_k or None,
+        "--top-p": top_p,
+        "--seed": random.SystemRandom().randrange(2**31) if seed is None else seed,
+    }
+
+
+def as_text(ids: Iterable[int], pieces: list[bytes]) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")  # a token may end inside a character
+    for id_ in ids:
+        piece = pieces[id_] if id_ < len(pieces) else b""  # padding has no text
+        if text := without_control_codes(decoder.decode(piece)):
+            yield text

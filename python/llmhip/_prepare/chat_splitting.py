@@ -1,0 +1,105 @@
+"""From chats to a training and a validation split, as record shards in a folder."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from datetime import date
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from llmhip._base.errors import UserError
+from llmhip._formats.record_shards import write_record_shard
+from llmhip._formats.tokenizer import Tokenizer
+from llmhip._models.chat_encoder import ChatEncoder
+from llmhip._models.encoder import Chunk, Encoder
+from llmhip._prepare import splitting
+from llmhip._prepare.chats import Tally
+from llmhip._prepare.corpus import Corpus
+from llmhip._prepare.settings import Settings
+from llmhip._prepare.sides import Sides
+from llmhip._prepare.splitting import Splitter, Summary, names_of
+from llmhip._prepare.spool import Span, Spool, open_spool
+from llmhip._prepare.tokenizing import progress_bar
+
+
+class ChatSplitter(Splitter):
+    """Chats are held out as a table's records are. None takes over `seq_len` of a row, if that is set."""
+
+    def __init__(
+        self, sides: Sides, settings: Settings, tokenizer: Tokenizer, corpora: Sequence[Corpus], seq_len: int
+    ) -> None:
+        self._chats = ChatEncoder(tokenizer, date.fromisoformat(settings.date) if settings.date else None)
+        super().__init__(sides, settings, self._chats.tokenizer, corpora)
+        self._tallies = [Tally(self._chats, seq_len) for _ in corpora]
+        if self._chats.had_no_template:
+            self._notes.append("The model has no chat template, so it gets a plain one, which exports keep.")
+
+    def digest(self) -> str:
+        for corpus, tally in zip(self._corpora, self._tallies, strict=True):
+            for _ in tally.records(corpus.chats()):
+                pass
+        return self._digest_so_far()
+
+    def write(self, folder: Path, most_held: Callable[[int], int] = int) -> Summary:
+        """Validation has no limit, as the size of a batch follows from the records."""
+        encoder = Encoder(self.tokenizer)
+        with open_spool(folder) as chats, open_spool(folder) as given:
+            if self._sides.val.sources or self._settings.val_data:
+                self._read_chats(1, given, names_of(self._settings.val_data or self._sides.val))
+            if self._sides.train.sources or not given.size:
+                self._read_chats(0, chats, names_of(self._sides.inputs))
+            if given.size:
+                removed = self._overlap(chats, given, encoder)
+            else:
+                removed = [part.span for part in self._hold_out(chats, encoder, chats.size)]
+            starts = {span.start for span in removed}
+            train = _write_split(
+                folder, "train", chats, (s for s in chats.documents() if s.start not in starts)
+            )
+            if not train[0]:
+                raise UserError(f"{names_of(self._sides.inputs)}: holds only the validation data. Give more.")
+            val = _write_split(
+                folder, "val", *((given, given.documents()) if given.size else (chats, removed))
+            )
+        template = self._chats.template
+        return Summary(
+            train[0],
+            val[0],
+            tuple(self._notes),
+            self._digest_so_far(),
+            records=(train[1], val[1]),
+            has_cut=any(tally.has_cut for tally in self._tallies),
+            date=str(template.today) if template.writes_the_date else None,
+        )
+
+    def _read_chats(self, side: int, spool: Spool, names: str) -> None:
+        corpus, tally = self._corpora[side], self._tallies[side]
+        spool.holds_chats = True
+        with progress_bar(corpus) as count:
+            for tokens in tally.records(corpus.chats()):
+                spool.append(Chunk(count(tokens), np.zeros(1, np.int64)))
+                corpus.counts[-1] += 1
+        spool.counts = corpus.counts
+        self._notes += corpus.notes() + tally.notes()
+        if not spool.size:
+            reasons = " ".join(corpus.notes() + tally.notes()) or "Give chats in which the assistant replies."
+            raise UserError(f"{names}: has no reply to score. {reasons}")
+
+    def _digest_so_far(self) -> str:
+        return hashlib.sha256(b"".join(tally.digest.digest() for tally in self._tallies)).hexdigest()
+
+
+def _write_split(folder: Path, split: str, spool: Spool, records: Iterable[Span]) -> tuple[int, int]:
+    """Returns the numbers of tokens and of records."""
+    tokens = count = 0
+
+    def place(record: Span) -> int:
+        nonlocal tokens, count
+        tokens, count = tokens + record.size, count + 1
+        return (tokens - record.size) // splitting.SHARD_TOKENS
+
+    for index, (_, spans) in enumerate(groupby(records, place)):
+        shard = (spool.read(span.start, span.end).view(np.uint32) for span in spans)
+        write_record_shard(folder / f"{split}_{index:06d}.bin", shard)
+    return tokens, count

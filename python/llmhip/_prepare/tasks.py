@@ -1,0 +1,58 @@
+"""Whether the inputs are texts or chats. The first with anything in it decides, and the rest must agree."""
+
+from collections.abc import Iterable
+
+from llmhip._base.errors import UserError
+from llmhip._prepare.chat_records import SHAPES_IN_WORDS, chat_columns, shape_in
+from llmhip._prepare.records import MissingColumn, matching
+from llmhip._prepare.settings import Settings, Task
+
+
+class OtherTask(UserError):
+    """An input that is not what the others are."""
+
+
+class TaskChoice:
+    """A table with both a text column and chats is what the model suits: chats if it has a template."""
+
+    def __init__(self, settings: Settings, has_template: bool = False) -> None:
+        self.task = "text" if settings.names_columns else settings.task
+        self._is_given, self._names_columns = bool(self.task), settings.names_columns
+        self._has_template = has_template
+        self._decided_by = ""
+        self._note = ""
+        self._has_told = False
+
+    def chat_columns(self, source: str, names: Iterable[str]) -> list[str]:
+        """None if the table is to be read as text."""
+        if self._names_columns or not shape_in(names := list(names)):
+            return []
+        if not matching("text", names):
+            return chat_columns(names)
+        as_chats = self.task == "chat" if self.task else self._has_template
+        if not (self._is_given or self._note):
+            taken, other = ("chats", "text") if as_chats else ("text", "chat")
+            self._note = f"{source}: has chats and a text column. Took the {taken}, and not --task {other}."
+        return chat_columns(names) if as_chats else []
+
+    def take_notes(self) -> list[str]:
+        notes = [self._note] if self._note and not self._has_told else []
+        self._has_told |= bool(notes)
+        return notes
+
+    def admit(self, task: Task, where: str) -> None:
+        if not self.task:
+            self.task, self._decided_by = task, where
+        elif task != self.task:
+            what = "a chat" if task == "chat" else "plain text"
+            if self._is_given:
+                raise OtherTask(f"{where} is {what}, but --task is {self.task}. Leave one of them out.")
+            raise OtherTask(
+                f"{where} is {what}, but {self._decided_by} is not, and a run learns either texts or chats. "
+                "Name only one kind, or choose among a folder's files with --task."
+            )
+
+    def reworded(self, error: UserError) -> UserError:
+        if self.task == "chat" and isinstance(error, MissingColumn):
+            return OtherTask(f"{error.where} is no chat: it has {error.listed}. Give it {SHAPES_IN_WORDS}.")
+        return error

@@ -1,0 +1,165 @@
+"""`llmhip chat`: a conversation with one trainer, which keeps the keys and values of what has been said."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+from llmhip._base.errors import UserError
+from llmhip._base.terminal import printable
+from llmhip._models.chat_encoder import ChatEncoder
+from llmhip._models.chat_template import EXCHANGE, BadChat, Chat, Message
+from llmhip._models.encoder import Encoder, Markers
+from llmhip._prepare.chat_records import ChatRecord, read_chat
+from llmhip._trainer import Dialogue
+from llmhip._use.inference import open_runner
+from llmhip._use.sampling import as_text, drawing_flags
+
+_USUAL_WINDOW = 4096  # memory grows with it, and a context of 131,072 is common
+
+
+class Conversation:
+    """Close it, or use it in a `with` block. `messages` are those that the model still remembers."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        system: str | None = None,
+        tokens: int = 1024,
+        temperature: float = 0.7,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        seq_len: int | None = None,
+        past_end: bool = False,
+        markers: Markers = "text",
+        device: str = "auto",
+        on_note: Callable[[str], None] | None = None,
+        is_one_reply: bool = False,
+    ) -> None:
+        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self._tokens, self._window, self._is_one_reply = tokens, seq_len, is_one_reply
+        self._drawing = drawing_flags(temperature, top_k, top_p, seed)
+        self._note = on_note or (lambda text: print(printable(text), file=sys.stderr))
+        self._remarked: set[str] = set()
+        self._trainer: Dialogue | None = None
+        self._is_replying = False
+        with ExitStack() as stack:
+            self._runner = runner = stack.enter_context(open_runner(model, device))
+            if seq_len and seq_len > runner.config.context and not runner.config.rope:
+                most = f"{runner.config.context:,}"
+                raise UserError(
+                    f"--seq-len {seq_len}: {runner.origin} reads at most {most} tokens. Lower it."
+                )
+            self._encoder = ChatEncoder(runner.tokenizer, markers=markers)
+            self._pieces = Encoder(runner.tokenizer).whole_pieces()
+            self._stop_ids = [id_ for id_ in self._encoder.stop_ids if id_ < runner.config.vocab] * (
+                not past_end
+            )
+            # Where the template puts a space before a reply, the model draws it too.
+            self._space = " " * (f" {EXCHANGE[1]['content']}" in self._encoder.template.render(EXCHANGE))
+            self._stack, self.is_open = stack.pop_all(), True
+        if self._encoder.had_no_template:
+            self._note(
+                f"{model} has no chat template, so it may never have learned to reply. Using a plain one."
+            )
+
+    def __enter__(self) -> "Conversation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._stack.close()
+
+    def reply(self, prompt: str | Sequence[Message]) -> Iterator[str]:
+        """Yields the reply to a message, or to a list of them, as it is drawn."""
+        if not self.is_open:
+            raise UserError("the conversation is closed. Start another.")
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        try:
+            chat = read_chat(ChatRecord("", {"messages": self.messages + asked}, is_columnar=False))
+            self.messages, ids = self._fitted(chat.messages)
+        except BadChat as error:
+            raise UserError(f"the conversation {error}") from error
+        self.messages.append(reply := {"role": "assistant", "content": ""})
+        for index, text in enumerate(as_text(self._draw(ids), self._pieces)):
+            if text := text if index else text.removeprefix(self._space):
+                reply["content"] += text
+                yield text
+
+    def _encode(self, messages: list[Message]) -> list[int]:
+        ids, remarks = self._encoder.encode_prompt(Chat(messages))
+        for remark in sorted({*remarks} - self._remarked):
+            self._note(f"{remark}.")
+        self._remarked.update(remarks)
+        return ids
+
+    def _fitted(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
+        """Forgetting costs the whole cache, so it frees half of the window at once."""
+        ids, context = self._encode(messages), self._runner.config.context
+        needed = len(ids) + self._tokens
+        usual = (
+            needed if self._is_one_reply else max(_USUAL_WINDOW, len(ids) + min(self._tokens, _USUAL_WINDOW))
+        )
+        window, forgotten = self._window or min(usual, context), 0
+        if len(ids) + min(self._tokens, window // 4) > window:
+            while len(ids) > window // 2 and (shorter := _without_first_exchange(messages)):
+                forgotten += len(messages) - len(shorter)
+                messages, ids = shorter, self._encode(shorter)
+        if not 0 < len(ids) < window:
+            way_out = "Shorten it, or raise --seq-len." if window < context else "Shorten it."
+            raise UserError(
+                f"the message takes {len(ids):,} tokens, and the window holds {window:,}. {way_out}"
+            )
+        self._runner.require_in_vocabulary(max(ids), "the conversation")
+        if forgotten:
+            self._note(
+                f"The window of {window:,} tokens is full, so the oldest {forgotten} messages are forgotten."
+            )
+        self._window = window
+        return messages, ids
+
+    def _draw(self, ids: list[int]) -> Iterator[int]:
+        try:
+            with self._runner.naming_the_origin():
+                trainer = self._trainer = self._trainer or self._start()
+                if self._is_replying:  # the caller left the last reply unread
+                    next((event for event in trainer.events if event["event"] == "reply"), None)
+                trainer.send(",".join(map(str, ids)))
+                self._is_replying = True
+                for event in trainer.events:
+                    if event["event"] == "reply":
+                        break
+                    if event["event"] == "token" and event["token"] not in self._stop_ids:
+                        yield event["token"]
+                else:
+                    raise UserError("the trainer ended in the middle of a reply. Start another conversation.")
+        except (UserError, KeyboardInterrupt):
+            self.close()
+            raise
+        self._is_replying = False
+        if not event["stopped"]:
+            limit = "--tokens" if event["tokens"] >= self._tokens else "--seq-len"
+            self._note(f"The reply was cut off after {event['tokens']:,} tokens, at the limit of {limit}.")
+
+    def _start(self) -> Dialogue:
+        stops = ",".join(map(str, self._stop_ids)) or None
+        flags = {"-b": 1, "-t": self._window, "-g": self._tokens + 1, "--stop-tokens": stops, **self._drawing}
+        command = self._runner.command(flags, "--converse")
+        return self._stack.enter_context(closing(Dialogue(command, self._runner.scratch)))
+
+
+def one_reply(model: str, prompt: str | Sequence[Message], **settings: Any) -> Iterator[str]:
+    with Conversation(model, is_one_reply=True, **settings) as conversation:
+        yield from conversation.reply(prompt)
+
+
+def _without_first_exchange(messages: list[Message]) -> list[Message]:
+    """The system message stays. Empty if there is only one exchange."""
+    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    return system + messages[asked[1] :] if asked[1:] else []

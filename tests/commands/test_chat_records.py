@@ -1,0 +1,237 @@
+"""The shapes and files that chats come in, how they are told from texts, and how they are split."""
+
+import gzip
+import json
+from pathlib import Path
+
+import datasets
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from llmhip._cli import main
+from llmhip._prepare import splitting
+from tests.support.chats import records_in, save_tokenizer, scored_texts, turns, write_lines
+from tests.support.helpers import llmhip
+from tests.support.preparing import documents, prepare, write
+
+PAIRS = [('Say "é",\nplease', "é; done"), ("[1, 2]\nAdd", "3")]
+SHAPES = {
+    "messages": [{"messages": turns(*pair)} for pair in PAIRS],
+    "parts": [
+        {
+            "Messages": turns(
+                *([{"type": "text", "text": part} for part in (text[:1], text[1:])] for text in pair)
+            )
+        }
+        for pair in PAIRS
+    ],
+    "sharegpt": [
+        {"id": 7, "conversations": [{"from": "human", "value": a}, {"from": "gpt", "value": b}]}
+        for a, b in PAIRS
+    ],
+    "alpaca": [
+        {"instruction": PAIRS[0][0], "input": None, "output": PAIRS[0][1]},
+        {"instruction": "[1, 2]", "input": "Add", "output": "3"},
+    ],
+    "completion": [{"prompt": a, "completion": b} for a, b in PAIRS],
+    "lists": [{"prompt": turns(a), "completion": turns(a, b)[1:]} for a, b in PAIRS],
+}
+
+
+def as_json_cells(table):
+    return table.map(lambda cell: json.dumps(cell) if isinstance(cell, list) else cell)
+
+
+SAVERS = {
+    "lines.jsonl.gz": lambda table, name: table.to_json(name, orient="records", lines=True),
+    "array.json": lambda table, name: table.to_json(name, orient="records", indent=2),
+    "columns.json": lambda table, name: table.to_json(name),
+    "split.json": lambda table, name: table.to_json(name, orient="split"),
+    "lists.json": lambda table, name: Path(name).write_text(
+        json.dumps(table.astype(object).where(table.notna(), None).to_dict("list"))
+    ),
+    "printed.csv": lambda table, name: table.to_csv(name),
+    "cells.tsv": lambda table, name: as_json_cells(table).to_csv(name, sep="\t", index=False),
+    "titled.csv": lambda table, name: write(
+        {name: "Conversations\n\n" * (table.shape[1] > 1) + as_json_cells(table).to_csv(sep=";", index=False)}
+    ),
+    "table.parquet": lambda table, name: table.to_parquet(name),
+    "table.feather": lambda table, name: table.to_feather(name),
+    "lines-with-no-suffix": lambda table, name: table.to_json(name, orient="records", lines=True),
+    "array-with-no-suffix": lambda table, name: table.to_json(name, orient="records", indent=2),
+    "table-with-no-suffix": lambda table, name: as_json_cells(table).to_csv(name, index=False),
+}
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def texts(split="train"):
+    """Of chats in the plain template and the bytes tokenizer, with each reply and its end in brackets."""
+
+    def shown(ids, scored):
+        spelled = (b"]" if id_ == 256 else b"[" * (now > before) + bytes([id_])
+                   for id_, now, before in zip(ids, scored, [False, *scored], strict=False))  # fmt: skip
+        return b"".join(spelled).decode()
+
+    return [shown(*record) for record in records_in("out", split)]
+
+
+def plain(question, reply):
+    return f"User:\n{question}\n\nAssistant:\n[{reply}]"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_gives_the_same_chats_in_each_kind_of_file(shape):
+    for name, save in SAVERS.items():
+        save(pd.DataFrame(SHAPES[shape]), name)
+    write({"one.json": json.dumps(SHAPES[shape][0], indent=1)})
+    prepare(*SAVERS, "one.json")
+    assert texts() == [plain(*pair) for pair in PAIRS * len(SAVERS) + PAIRS[:1]]
+
+
+def test_chats_come_from_a_pipe_and_from_a_data_set(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("set").mkdir()
+    pd.DataFrame(SHAPES["sharegpt"]).to_parquet("set/train.parquet")
+    piped = gzip.compress(json.dumps({"prompt": "a" * 9000, "completion": "b"}).encode())
+    command = ["prepare", "-", "hf:set", "-o", "out", "--tokenizer", "bytes", "--val-fraction", "0"]
+    assert CliRunner().invoke(main, command, input=piped, catch_exceptions=False).exit_code == 0
+    assert texts() == [plain("a" * 9000, "b"), *(plain(*pair) for pair in PAIRS)]
+
+
+def test_the_optional_parts_of_each_shape():
+    call = {"name": "f", "arguments": {"n": 1}}
+    speakers = {"human": "a", "function_call": json.dumps(call), "observation": "2", "gpt": "b"}
+    write_lines(
+        "a.jsonl",
+        [
+            {"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "", "output": 4.50},
+            {"prompt": turns("a", "b", "c"), "completion": turns("", "d")[1:]},
+            [*turns("a"), {"role": "assistant", "content": "b", "weight": 0}, *turns("c", "d")],
+            {
+                "conversations": [{"from": k, "value": v} for k, v in speakers.items()],
+                "tools": '[{"name": "f"}]',
+            },
+        ],
+    )
+    prepare("a.jsonl")
+    calling = plain("a", f"Call: {json.dumps(call)}")
+    unscored = f"User:\na\n\nAssistant:\nb]\n\n{plain('c', 'd')}"
+    assert texts() == [
+        f"System:\nS\n\n{plain('a', 'b')}\n\n{plain('c', '4.5')}",
+        unscored,
+        unscored,
+        f'Tools:\n{{"name": "f"}}\n\n{calling}\n\nTool:\n2\n\nAssistant:\n[b]',
+    ]
+
+
+def test_the_nulls_that_parquet_adds_are_dropped():
+    def calling(**arguments):
+        return [*turns("a"), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]
+
+    chats = [calling(x=1), calling(y="z"), turns("a", "b")]
+    pd.DataFrame({"messages": chats}).to_parquet("a.parquet")
+    write_lines("a.jsonl", chats)
+    prepare("a.parquet", "a.jsonl")
+    assert texts()[:3] == texts()[3:]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": "hello"}, "has no list in 'messages'"),
+        ([{"content": "a"}], "has no 'role' or 'from' in message 1"),
+        ([*turns("a"), {"role": "assistent", "content": "b"}], "has the role 'assistent' in message 2"),
+        ([{"role": "user<|endoftext|>", "content": "b"}], "has the role 'user<|endoftext|>'"),
+        (turns("a", None), "has no 'content' in message 2"),
+        (turns([{"type": "image"}], "b"), "has something other than text in message 1"),
+        (turns("\ud83d", "b"), "holds half a character"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "has a tool call with no 'name'"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "has a 'history' that is not pairs"),
+        ({"messages": turns("a", "b"), "tools": ["f"]}, "has 'tools' that are not JSON objects"),
+        ({"prompt": "a", "answer": "b"}, "is no chat: it has 'prompt', 'answer'"),
+        ({"text": "a"}, "is plain text, but a.jsonl: line 1 is not"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(record, cause):
+    write_lines("a.jsonl", [turns("a", "b"), turns("c", "d"), record])
+    assert f"a.jsonl: line 3 {cause}" in prepare("a.jsonl", status=1)
+    assert not Path("out").exists()
+
+
+def test_chats_with_no_reply_are_counted_and_never_all_that_there_is():
+    unanswered = [turns("a"), {"prompt": "a", "completion": ""}, {"messages": None}]
+    write_lines("a.jsonl", [turns("a", "b"), *unanswered])
+    assert "Left out for having no reply: 3 records, first at a.jsonl: line 2" in prepare("a.jsonl")
+    write_lines("a.jsonl", unanswered)
+    assert "a.jsonl: has no reply to score" in prepare("a.jsonl", status=1)
+    assert texts() == [plain("a", "b")]
+
+
+def test_a_table_with_texts_and_chats_gives_what_suits_the_model_and_says_so():
+    write({"a.csv": "instruction,output,text\na,b,whole\n"})
+    assert "Took the text, and not --task chat" in prepare("a.csv")
+    assert documents() == ["whole"]
+    prepare("a.csv", "--column", "output")
+    assert documents() == ["b"]
+    assert "Leave them or --task out" in prepare("a.csv", "--column", "output", "--task", "chat", status=1)
+    llmhip("prepare", "a.csv", "--task", "chat", "--tokenizer", "bytes", "-o", "forced")
+    assert len(records_in("forced")) == 1
+
+    tokenizer = save_tokenizer("model", "smollm2")
+    assert "Took the chats, and not --task text" in llmhip(
+        "prepare", "a.csv", "--tokenizer", "model", "-o", "chats"
+    )
+    assert scored_texts(records_in("chats")[0], tokenizer) == ["b<|im_end|>"]
+    llmhip("prepare", "a.csv", "--tokenizer", "model", "--task", "text", "-o", "texts")
+    assert "token shard" in llmhip("inspect", "texts/train_000000.bin")
+
+
+def test_texts_and_chats_are_never_mixed():
+    chat = json.dumps({"messages": turns("a", "b")})
+    write({"set/README.md": "About", "set/chats.jsonl": chat, "notes/a.jsonl": chat, "notes/b.txt": "note"})
+    assert "b.txt is plain text, but set/chats.jsonl: line 1 is not" in prepare(
+        "set/chats.jsonl", "notes/b.txt", status=1
+    )
+    assert "line 1 is a chat, but notes/b.txt is not" in prepare("notes/b.txt", "set/chats.jsonl", status=1)
+    assert "line 1 is a chat, but --task is text" in prepare("set/chats.jsonl", "--task", "text", status=1)
+    assert "Skipped notes/a.jsonl: line 1 is a chat" in prepare("notes")
+    assert documents() == ["note"]
+    Path("out").rename("texts")
+    for arguments, skipped in ((["set"], "set/README.md"), (["notes", "--task", "chat"], "notes/b.txt")):
+        assert f"Skipped {skipped} is plain text" in prepare(*arguments)
+        assert texts() == [plain("a", "b")]
+
+
+def test_whole_chats_are_held_out_with_their_twins_whatever_their_order(monkeypatch):
+    monkeypatch.setattr(splitting, "SHARD_TOKENS", 1000)
+    pairs = [(f"q{i % 50}", "r" * (5000 if i == 0 else 9)) for i in range(100)]
+    held = []
+    for order in (pairs, pairs[::-1]):
+        write_lines("a.jsonl", [turns(*pair) for pair in order])
+        prepare("a.jsonl", "--val-fraction", 0.1)
+        assert sorted(texts() + texts("val")) == sorted(plain(*pair) for pair in pairs)
+        assert not {*texts()} & {*texts("val")}
+        held.append(sorted(texts("val")))
+    assert held[0] == held[1]
+    assert 20 < len(held[0]) < 28  # of 33 tokens each, in a tenth of 8,300
+    assert len(list(Path("out").glob("train_*.bin"))) > 1
+    facts = json.loads(llmhip("inspect", "out", "--json"))
+    assert (facts["records"], facts["tokens"]) == (100, sum(len(text) - 1 for text in texts() + texts("val")))
+
+
+def test_given_validation_is_left_out_of_training():
+    Path("set").mkdir()
+    for name, replies in {"train": "abc", "valid": "cd", "test": "e"}.items():
+        write_lines(f"set/{name}.jsonl", [turns("q", reply) for reply in replies])
+    for arguments in (["set"], ["set/train.jsonl", "--val-data", "set/valid.jsonl"]):
+        assert "Left 1 records out" in llmhip("prepare", *arguments, "--tokenizer", "bytes", "-o", "out")
+        assert [texts(), texts("val")] == [[plain("q", reply) for reply in each] for each in ("ab", "cd")]
+    facts = json.loads(llmhip("inspect", "out/val_000000.bin", "--json"))
+    assert (facts["records"], facts["scored_tokens"], facts["least_seq_len"]) == (2, 4, 21)
+    assert facts["first_record"] == "User:\nq\n\nAssistant:\n«c<|endoftext|>»"
