@@ -14,7 +14,6 @@ from llmhip._models.chat_template import BadChat, Chat, Refused
 from llmhip._models.chat_tokenizer import for_chats
 from llmhip._models.encoder import Markers
 from llmhip._models.replies import ReplyFinder
-from llmhip._models.tokenizer_files import TokenizerFiles
 from llmhip._models.turn_markers import TurnMarkers
 
 _FOLDED = "The model's chat template takes no system message, so it opens the first user message"
@@ -31,10 +30,9 @@ class ChatEncoder:
     """Each result comes with remarks, on what the template did not take as it was."""
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None, markers: Markers = "text") -> None:
-        self.tokenizer, self.template, self.had_no_template = for_chats(tokenizer, today)
+        self.tokenizer, self.template, self.stop_ids, self.had_no_template = for_chats(tokenizer, today)
         self._spells_markers = markers == "text"
         self._markers = TurnMarkers(self.tokenizer, self.template)
-        self.stop_ids = TokenizerFiles(self.tokenizer.files).stop_ids
         ends = [text for id_, text in self._markers.texts.items() if id_ in self.stop_ids]
         self._replies = ReplyFinder(self.template, self._markers.texts.values(), ends)
 

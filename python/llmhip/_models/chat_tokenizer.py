@@ -36,6 +36,7 @@ _PLAIN_TEMPLATE = r"""{{- START }}
 class ChatTokenizer(NamedTuple):
     tokenizer: Tokenizer
     template: ChatTemplate
+    stop_ids: list[int]
     had_no_template: bool
 
 
@@ -46,11 +47,13 @@ def for_chats(tokenizer: Tokenizer, today: date | None = None) -> ChatTokenizer:
     if template is None:
         files = tokenizer.files | {TEMPLATE: _plain_template(read).encode()}
         tokenizer = replace(tokenizer, files=files)
-        return ChatTokenizer(tokenizer, ChatTemplate(tokenizer, TokenizerFiles(files), today), True)
+        return ChatTokenizer(
+            tokenizer, ChatTemplate(tokenizer, TokenizerFiles(files), today), read.stop_ids, True
+        )
     if missing := [id_ for id_ in template.turn_ends if id_ not in read.stop_ids]:
         generation = read.json(GENERATION) | {"eos_token_id": read.stop_ids + missing}
         tokenizer = replace(tokenizer, files=tokenizer.files | {GENERATION: json.dumps(generation).encode()})
-    return ChatTokenizer(tokenizer, template, False)
+    return ChatTokenizer(tokenizer, template, read.stop_ids + missing, False)
 
 
 def _plain_template(read: TokenizerFiles) -> str:

@@ -53,6 +53,8 @@ class TaskChoice:
             )
 
     def reworded(self, error: UserError) -> UserError:
-        if self.task == "chat" and isinstance(error, MissingColumn):
+        if isinstance(error, MissingColumn) and not self.task:
+            error.args = (f"{error} For chats, give it {SHAPES_IN_WORDS}.",)
+        elif isinstance(error, MissingColumn) and self.task == "chat":
             return OtherTask(f"{error.where} is no chat: it has {error.listed}. Give it {SHAPES_IN_WORDS}.")
         return error

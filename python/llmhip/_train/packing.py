@@ -5,7 +5,7 @@ from collections import Counter
 
 Lengths = Counter[int]  # how many records take each number of places, which is one less than their tokens
 
-_LENGTH_STEP, _LENGTHS_TRIED, _FULL_ENOUGH = 16, 16, 0.95
+_LENGTH_STEP, _LENGTHS_TRIED, _FULL_ENOUGH = 16, 16, 0.9
 
 
 def places_in(lengths: Lengths) -> int:

@@ -1,0 +1,206 @@
+"""`llmhip train` and `llmhip eval` on chats."""
+
+import json
+import random
+from collections import Counter
+from datetime import date
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+
+from llmhip._cli import main
+from llmhip._models import chat_template
+from llmhip._train.packing import count_rows
+from llmhip._train.recipe import Start, defaults
+from tests.support.chats import records_in, save_chat_model, scored_texts, turns, write_lines
+from tests.support.helpers import llmhip
+from tests.support.helpers import train as run_trainer
+
+NEW = "layers=1,channels=32,heads=2,vocab=257,context=128"
+CHATS = [turns(f"Say {i}", f"{i} " * (i % 7) + "done", *["More", "No"] * (i % 2)) for i in range(30)]
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_fresh_folder(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMHIP_TRAINER", str(make("build/train_gpt2")))
+    monkeypatch.chdir(tmp_path)
+    write_lines("chats.jsonl", CHATS)
+
+
+def train(*arguments, out="run", status=0):
+    return llmhip("train", *arguments, "-o", out, "--threads", 1, status=status)
+
+
+def events(kind, run="run"):
+    return [
+        e for e in map(json.loads, Path(run, "events.log").read_text().splitlines()) if e["event"] == kind
+    ]
+
+
+def reply_loss(model, tokenizer, chats):
+    """For ChatML, in which each reply is what a prefix gains but for its last line end."""
+    losses = []
+    for chat in chats:
+        ids = torch.tensor(tokenizer.apply_chat_template(chat, return_dict=False))
+        with torch.no_grad():
+            each = torch.nn.functional.cross_entropy(
+                model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+            )
+        for index in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
+            start = tokenizer.apply_chat_template(chat[:index], add_generation_prompt=True, return_dict=False)
+            end = tokenizer.apply_chat_template(chat[: index + 1], return_dict=False)
+            losses += each[len(start) - 1 : len(end) - 2].tolist()
+    return sum(losses) / len(losses)
+
+
+def test_smollm2s_first_validation_loss_is_transformers_reply_only_loss(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chats = [
+        turns("What is the capital of Peru?", "Lima."),
+        turns("Name a colour.", "Teal, é🙂", "Another?", "Ochre is one.", system="Be brief."),
+        turns("2 + 2?", "2 + 2 = 4"),
+    ]
+    write_lines("val.jsonl", chats)
+    llmhip("train", "chats.jsonl", "--val-data", "val.jsonl", "--init", name, "-x", 0, "-o", "run")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = reply_loss(model, transformers.AutoTokenizer.from_pretrained(name), chats)
+    assert events("val")[0]["loss"] == pytest.approx(expected, abs=1e-4)
+    for path in tmp_path.rglob("*.safetensors"):  # a gigabyte, which pytest would keep
+        path.unlink()
+
+
+def test_eval_scores_the_replies_of_a_file_or_a_shard():
+    expected = reply_loss(*save_chat_model("model", "smollm2"), CHATS)
+    llmhip("prepare", "chats.jsonl", "--tokenizer", "model", "--val-fraction", 0, "-o", "[data]")
+    for name in ("chats.jsonl", "[data]/train_000000.bin"):
+        assert json.loads(llmhip("eval", "model", name, "--json"))["loss"] == pytest.approx(
+            expected, rel=1e-5
+        )
+
+
+def test_a_run_shows_a_chat_first_and_ends_with_what_to_do_next():
+    write_lines("chats.jsonl", [turns("a\x1b[2J", "b")])
+    shown = "User:\n    a\\x1b[2J\n\n    Assistant:\n    «b<|endoftext|>»"
+    output = train("chats.jsonl", "--init", NEW, "-x", 1)
+    assert output.index(shown) < output.index("step 1/1")
+    assert "llmhip chat run" in output
+    assert "llmhip convert run my-model.gguf" in output
+    lines = train("chats.jsonl", "--init", NEW, "-x", 1, "--json", out="other").splitlines()
+    assert any(shown in event.get("text", "") for event in map(json.loads, lines))
+
+
+@pytest.mark.parametrize("flags", [[], ["-t", 100, "-b", 2], ["-t", 77, "-b", 1, "-d", 231]])
+def test_epochs_are_the_trainers_passes(flags, make):
+    train("chats.jsonl", "--init", NEW, "--epochs", 2, *flags)
+    (start,) = events("start")
+    sizes = ["-b", start["batch_size"], "-t", start["seq_len"], "-d", start["tokens_per_step"]]
+    own = run_trainer(
+        make("build/train_gpt2"), "-e", NEW, "-i", "run/data/train_*.bin", "-m", 0, "-s", 0, *sizes, cwd="."
+    )
+    assert start["steps"] == 2 * next(event["steps"] for event in own if event["event"] == "start") > 2
+    train("--epochs", 3)
+    assert 2 * events("start")[1]["steps"] == 3 * start["steps"]
+
+
+def test_rows_are_counted_as_best_fit_decreasing_fills_them():
+    draw = random.Random(0)
+    for _ in range(300):
+        seq_len, rooms = draw.randint(1, 60), []
+        lengths = draw.choices(
+            draw.choices(range(1, seq_len + 1), k=draw.randint(1, 20)), k=draw.randint(1, 80)
+        )
+        for length in sorted(lengths, reverse=True):
+            if fitting := [room for room in rooms if room >= length]:
+                rooms[rooms.index(min(fitting))] -= length
+            else:
+                rooms.append(seq_len - length)
+        assert count_rows(Counter(lengths), seq_len) == len(rooms)
+
+
+def test_the_default_rows_hold_every_chat_and_few_chats_get_many_steps():
+    draw = random.Random(0)
+    for count, usual, context in [
+        (1, 9, 64),
+        (200, 55, 8192),
+        (200, 55, 100),
+        (30_000, 300, 2**17),
+        (50, 3000, 8192),
+    ]:
+        lengths = Counter(min(draw.randint(usual * 4 // 5, usual * 6 // 5), context) for _ in range(count))
+        chosen = defaults({}, Start(135 * 10**6, context, True), lengths, Counter([usual * 3 // 2]))
+        seq_len, rows = chosen["seq_len"], count_rows(lengths, chosen["seq_len"])
+        assert max(*lengths, usual * 3 // 2) <= seq_len <= min(context, 8192)
+        assert sum(lengths.elements()) > (0.85 if count > 1 and context > 100 else 0.5) * rows * seq_len
+        assert chosen["steps"] >= min(count, 200)
+
+
+@pytest.mark.parametrize(("parameters", "rate"), [(135e6, 1e-3), (8e9, 2e-4)])
+def test_lora_learns_faster_and_does_not_decay(parameters, rate):
+    chosen = defaults({"lora": "16"}, Start(int(parameters), 1024, True), 10**6, 10**4)
+    assert (chosen["learning_rate"], chosen["weight_decay"]) == (rate, 0)
+
+
+def test_a_long_chat_loses_whole_replies_and_never_in_silence():
+    _, tokenizer = save_chat_model("model", "qwen2.5", context=64)
+    chats = [turns("a", "b"), turns("a", "c", "d", "e" * 99), turns("a", "f" * 150), turns("g" * 99, "h")]
+    write_lines("chats.jsonl", chats)
+    output = train("chats.jsonl", "--init", "model", "-x", 0, "--val-fraction", 0)
+    assert "Cut after the last reply that fits in 64 tokens: 1 record, at chats.jsonl: line 2" in output
+    assert "Left out, as no reply fits in 64 tokens: 2 records, first at chats.jsonl: line 3" in output
+    assert [scored_texts(record, tokenizer) for record in records_in("run/data")] == [
+        ["b<|im_end|>"],
+        ["c<|im_end|>"],
+    ]
+    assert "starts afresh" not in train("-x", 0)
+
+    needed = len(tokenizer.apply_chat_template(chats[2], return_dict=False)) - 1
+    assert f"give --seq-len {needed} " in output
+    assert "Left out" in train("-x", 0, "-t", needed - 2)  # the last is a line end
+    assert "fits" not in train("-x", 0, "-t", needed)
+    assert len(records_in("run/data")) == 4
+    assert "has no reply to score. Left out, as no reply fits in 4" in train("-x", 0, "-t", 4, status=1)
+
+
+def test_a_run_resumes_and_repeats_on_another_day_but_not_on_other_chats(monkeypatch):
+    _, tokenizer = save_chat_model("model", "llama3")
+
+    def on_day(day, *arguments, piped=CHATS):
+        today = type("Day", (date,), {"today": staticmethod(lambda: date(2031, 5, day))})
+        monkeypatch.setattr(chat_template, "date", today)
+        lines = "".join(json.dumps({"messages": chat}) + "\n" for chat in piped)
+        return (
+            CliRunner()
+            .invoke(main, ["train", *map(str, arguments)], input=lines, catch_exceptions=False)
+            .output
+        )
+
+    command = ["-", "--init", "model", "-o", "run", "--threads", 1, "-x"]
+    on_day(1, *command, 2)
+    assert "It is 01 May 2031." in tokenizer.decode(records_in("run/data")[0][0])
+    assert "step 4/4" in on_day(2, *command, 4)
+    on_day(3, "--config", "run/settings.yaml", "-o", "again")
+    assert [event["loss"] for event in events("step", "again")] == [event["loss"] for event in events("step")]
+    assert "the piped input gives other tokens" in on_day(1, *command, 5, piped=CHATS[1:])
+    assert "--task was chat and is now text" in on_day(1, *command, 5, "--task", "text")
+
+
+@pytest.mark.parametrize("base", ["bytes", "gpt2", "own", "gemma2"])
+def test_an_export_keeps_the_template_and_stops_where_a_turn_ends(base):
+    if base in ("own", "gemma2"):
+        save_chat_model("model", None if base == "own" else base)
+        init = ["model"]
+    else:
+        init = ["layers=1,channels=8,heads=1,context=128", "--tokenizer", base]
+    output = train("chats.jsonl", "--init", *init, "-x", 1, "--val-fraction", 0)
+    assert ("has no chat template" in output) == (base != "gemma2")
+    llmhip("convert", "run", "export")
+    tokenizer, records = transformers.AutoTokenizer.from_pretrained("export"), records_in("run/data")
+    assert [ids for ids, _ in records] == [
+        tokenizer.apply_chat_template(chat, return_dict=False) for chat in CHATS
+    ]
+    last_scored = [id_ for id_, is_scored in zip(*records[0], strict=True) if is_scored][-1]
+    stops = transformers.AutoModelForCausalLM.from_pretrained("export").generation_config.eos_token_id
+    assert last_scored in (stops if isinstance(stops, list) else [stops])
