@@ -43,6 +43,7 @@ template <class T>
 T anchored(T value) {
     return value;
 }
+inline int uniform(int value) { return value; }
 
 inline uint32_t shuffle(uint32_t value, int source) {
     emulator::Exchange operands = {value, source, 0};

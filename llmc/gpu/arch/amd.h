@@ -62,6 +62,9 @@ DEVICE T anchored(T value) {
     return value;
 }
 
+// A `value` that the whole wave shares. A branch on it is scalar, and switches no lane off.
+DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
 // The `value` that lane `source` holds.
 DEVICE uint32_t shuffle(uint32_t value, int source) {
     return __builtin_amdgcn_ds_bpermute(source * 4, value);

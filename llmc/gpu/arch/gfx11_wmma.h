@@ -30,9 +30,10 @@ struct MatrixCore {
                 bit_cast<Operand>(b), bit_cast<Operand>(a[m]), bit_cast<Sum>(d[m])));
     }
 
+    DEVICE static Fragment to_fragment(Run run, int) { return joined(pack<bf16>(run)); }
+
     // The other half of the row is in the other half-wave.
-    DEVICE static Fragment to_fragment(Run run, int) {
-        Pack<bf16, 8> own = pack<bf16>(run);
+    DEVICE static Fragment joined(Pack<bf16, 8> own) {
         Fragment fragment;
         UNROLLED(i, 4) {
             uint32_t mine = own.words[i];

@@ -35,6 +35,7 @@ template <class T>
 DEVICE T anchored(T value) {
     return value;
 }
+DEVICE int uniform(int value) { return value; }
 DEVICE uint32_t shuffle(uint32_t value, int source) { return __shfl_sync(0xffffffff, value, source); }
 
 DEVICE float fast_exp2(float x) {
