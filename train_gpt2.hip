@@ -253,14 +253,13 @@ static void *pick_rows(const Model *model, void *out, const void *inp, const int
 
 // The LM head and its loss, a chunk of the scored rows at a time. Unless dloss is 0 it also goes back through
 // the head, while that chunk's logits exist, and leaves the gradient of the final norm's output in dnarrow.
-static void head(const Model *model, Scored scored, float dloss, bool accumulate) {
+static void head(const Model *model, float dloss, bool accumulate) {
     const Activations *a = &model->a;
     const Tensor *weight = head_weight(model);
     int N = model->B * model->T, C = model->config.C, Vp = model->config.Vp;
-    bool picks = scored.rows < N;
-    if (picks && !accumulate) model->ops->zero(a->results, (size_t)N * sizeof *a->results);
-    for (int first = 0; first < scored.rows; first += model->head_rows) {
-        int rows = min(model->head_rows, scored.rows - first);
+    bool picks = model->scored_rows < N;
+    for (int first = 0; first < model->scored_rows; first += model->head_rows) {
+        int rows = min(model->head_rows, model->scored_rows - first);
         void *inp = picks ? pick_rows(model, a->picked, a->lnf.rows, a->picks + first, rows)
                           : at_row(model, a->lnf.rows, first, C);
         logits_forward(model, inp, rows);
@@ -296,7 +295,7 @@ static void head(const Model *model, Scored scored, float dloss, bool accumulate
         });
     }
     if (dloss == 0 || !picks) return;
-    model->ops->zero(at_row(model, a->dresidual, scored.rows, C),
+    model->ops->zero(at_row(model, a->dresidual, model->scored_rows, C),
                      bytes_of(model, (size_t)C)); // for all the others
     pick_rows(model, a->dnarrow, a->dresidual, a->unpicks, N);
 }
@@ -458,18 +457,17 @@ static void embedding_backward(const Model *model, Role role, int rows, bool acc
     model->ops->embedding_backward(&op);
 }
 
-// From the final norm down to the embeddings. In a step's last batch, each layer's gradients go off to the
+// From the final norm down to the embeddings. In a step's last pass, each layer's gradients go off to the
 // other ranks while the next layer is computed.
-static void backward(const Optimizer *optimizer, bool accumulate, bool is_last_batch) {
-    const Model *model = optimizer->model;
+static void backward(const Model *model, const Optimizer *optimizer, bool accumulate, bool is_last_pass) {
     const Config *c = &model->config;
     const Activations *a = &model->a;
     bool adapts = model->tensors.lora.rank;
     norm_backward(model, LNF, 0, a->dnarrow, a->blocks[c->L].input, a->dresidual, NULL, a->lnf, accumulate);
-    if (is_last_batch && !adapts) sum_gradients(optimizer, LNF_W, HEAD_W, 0);
+    if (is_last_pass && !adapts) sum_gradients(optimizer, LNF_W, HEAD_W, 0);
     for (int l = c->L - 1; l >= 0; l--) {
         block_backward(model, l, accumulate);
-        if (is_last_batch)
+        if (is_last_pass)
             sum_gradients(optimizer, adapts ? FIRST_ADAPTER : FIRST_IN_BLOCK,
                           adapts ? LAST_ADAPTER : LAST_IN_BLOCK, l);
     }
@@ -483,7 +481,7 @@ static void backward(const Optimizer *optimizer, bool accumulate, bool is_last_b
         embedding_backward(
             model, WPE, model->T, accumulate,
             (EmbeddingBackward){.ids = a->positions, .order = a->by_position, .frozen_id = -1, .scale = 1});
-    if (is_last_batch) sum_gradients(optimizer, WTE, WPE, 0);
+    if (is_last_pass) sum_gradients(optimizer, WTE, WPE, 0);
 }
 
 // ---- A step
@@ -514,16 +512,23 @@ static Results download_results(const Model *model, int64_t targets) {
     return (Results){all[0] / fmax(all[1], 1), losses[N], all[2] > 0};
 }
 
-// The loss is the mean over the step's targets, however slices and ranks share them. Returns this rank's.
+// The losses of a run of passes are summed in place, so what the first does not overwrite must be cleared.
+static void forward_to_losses(const Model *model, const Model *pass, float dloss, bool accumulate) {
+    size_t N = (size_t)model->B * (size_t)model->T;
+    if (!accumulate && (size_t)pass->scored_rows < N) model->ops->zero(model->a.results, N * sizeof(float));
+    forward(pass, whole_batch(pass));
+    head(pass, dloss, accumulate);
+}
+
+// The loss is the mean over the step's targets, however passes and ranks share them. Returns this rank's.
 static int64_t compute_gradients(const Optimizer *optimizer, Job *job) {
-    const Model *model = optimizer->model;
-    int64_t targets = 0;
-    for (int index = 0; index < job->batches_per_step; index++) {
-        job->on_device = batch_upload(model, loader_next(&job->train));
-        forward(model, whole_batch(model));
-        head(model, job->on_device, 1 / (float)job->train.step_targets, index > 0);
-        backward(optimizer, index > 0, index == job->batches_per_step - 1);
-        targets += job->on_device.targets;
+    const Model *model = optimizer->model, *pass = &job->last_pass;
+    int64_t targets = 0, all = (int64_t)job->batches_per_step * job->B;
+    for (int64_t left = all; left > 0; left -= pass->B) {
+        job->last_pass = batch_upload(model, loader_next(&job->train, left));
+        forward_to_losses(model, pass, 1 / (float)job->train.step_targets, left < all);
+        backward(pass, optimizer, left < all, left == pass->B);
+        targets += pass->targets;
     }
     measure_gradients(optimizer, gradient_norm(model));
     return targets;
@@ -605,30 +610,27 @@ static void update(const Optimizer *optimizer, int step, float learning_rate, fl
 static double validation_loss(const Model *model, Job *job) {
     int64_t targets = 0;
     loader_rewind(&job->val);
-    for (int64_t index = 0; index < job->val_batches; index++) {
-        Scored scored = batch_upload(model, loader_next(&job->val));
-        forward(model, whole_batch(model));
-        head(model, scored, 0, index > 0);
-        targets += scored.targets;
+    for (int64_t all = job->val_batches * job->B, left = all; left > 0;) {
+        Model pass = batch_upload(model, loader_next(&job->val, left));
+        forward_to_losses(model, &pass, 0, left < all);
+        targets += pass.targets, left -= pass.B;
     }
     return download_results(model, targets).loss;
 }
 
-// A step's loss is from before its update. This scores its last slice again, with the weights as they are
+// A step's loss is from before its update. This scores its last pass again, with the weights as they are
 // now.
 static double loss_after_update(const Model *model, const Job *job, int step) {
-    forward(model, whole_batch(model));
-    head(model, job->on_device, 0, false);
-    double loss = download_results(model, job->on_device.targets).loss;
+    forward_to_losses(model, &job->last_pass, 0, false);
+    double loss = download_results(model, job->last_pass.targets).loss;
     if (!isfinite(loss) && !job->steps_not_finite) fail_diverged(model, step, "loss after the update", loss);
     return loss;
 }
 
 // For a batch in which every row has a target.
 static const float *token_losses(const Model *model, Batch batch) {
-    Scored scored = batch_upload(model, batch);
-    forward(model, whole_batch(model));
-    head(model, scored, 0, false);
+    Model pass = batch_upload(model, batch);
+    forward_to_losses(model, &pass, 0, false);
     return download_losses(model);
 }
 

@@ -55,7 +55,7 @@ static void read_shard(void *headerless) {
         loader_open(shards_open("-i", path, headerless), (LoaderSettings){2, T, V, 1, 2, 3, true, 42});
     shards_checksum(&loader.shards);
     for (int i = 0; i < 20; i++)
-        if (loader_next(&loader).targets[2 * T - 1] >= V) abort();
+        if (loader_next(&loader, 2).targets[2 * T - 1] >= V) abort();
     loader_close(&loader);
 }
 
@@ -100,7 +100,7 @@ static void read_state(void *unused) {
     Shards shards = shards_of_text(text, sizeof text);
     shards.is_one_text = false;
     Loader loader = loader_open(shards, (LoaderSettings){1, T, V, 0, 1, 1, true, 42});
-    if (loader_resume(&loader, &record.cursor)) loader_next(&loader);
+    if (loader_resume(&loader, &record.cursor)) loader_next(&loader, 1);
     loader_close(&loader);
     if (!record.settings) return;
     zscore_add(&record.history.losses, 1);

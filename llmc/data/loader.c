@@ -70,10 +70,10 @@ static int take_batch(Loader *loader) {
     return batches->items[batches->position++];
 }
 
-static void read_whole_batch(Loader *loader) {
+static void read_whole_batch(Loader *loader, int place) {
     int64_t number = (int64_t)take_batch(loader) * loader->settings.ranks + loader->settings.rank;
     int64_t first = current_shard(loader, &loader->cursor)->first + number * batch_tokens(loader);
-    read_tokens(loader, first, batch_tokens(loader), 0);
+    read_tokens(loader, first, batch_tokens(loader), place);
     loader->step_tokens = loader->step_targets = step_rows(loader) * loader->settings.T;
 }
 
@@ -144,30 +144,43 @@ static void count_step(Loader *loader, int64_t step) {
     }
 }
 
-static void read_rows(Loader *loader) {
+static void read_rows(Loader *loader, int place) {
     const LoaderSettings *settings = &loader->settings;
     int64_t step = loader->batches_read / settings->batches_per_step;
     int64_t batch = loader->batches_read++ % settings->batches_per_step;
     if (batch == 0) count_step(loader, step);
     for (int b = 0; b < settings->B; b++)
         read_row(loader, row_at(loader, step, (batch * settings->ranks + settings->rank) * settings->B + b),
-                 b * settings->T);
+                 place + b * settings->T);
 }
 
 // ---- Either
 
+static void free_batch(Loader *loader) {
+    free(loader->inputs);
+    free(loader->targets);
+    free(loader->positions);
+}
+
+void loader_set_slice(Loader *loader, int slice) {
+    int T = loader->settings.T, count = max(slice, loader->settings.B) * T;
+    free_batch(loader);
+    loader->slice = slice;
+    loader->inputs = host_allocate((size_t)count + 1, sizeof *loader->inputs);
+    loader->targets = host_allocate((size_t)count, sizeof *loader->targets);
+    loader->positions = host_allocate((size_t)count, sizeof *loader->positions);
+    for (int i = 0; i < count; i++) loader->positions[i] = i % T;
+}
+
 Loader loader_open(Shards shards, LoaderSettings settings) {
-    Loader loader = {.settings = settings, .shards = shards, .slice = settings.B};
+    Loader loader = {.settings = settings, .shards = shards};
     if (!shards.is_one_text)
         allocate_cursor(&loader);
     else if (shards.records)
         loader.packing = packing_of(&loader.shards, settings.T, settings.V);
     else if (shards.tokens < 2)
         fail(EXIT_BAD_INPUT, "%s: holds no token to predict. Prepare more text.", shards.items->path);
-    loader.inputs = host_allocate((size_t)batch_tokens(&loader) + 1, sizeof *loader.inputs);
-    loader.targets = host_allocate((size_t)batch_tokens(&loader), sizeof *loader.targets);
-    loader.positions = host_allocate((size_t)batch_tokens(&loader), sizeof *loader.positions);
-    for (int i = 0; i < batch_tokens(&loader); i++) loader.positions[i] = i % settings.T;
+    loader_set_slice(&loader, settings.B);
     loader_rewind(&loader);
     return loader;
 }
@@ -177,9 +190,7 @@ void loader_close(Loader *loader) {
     packing_free(&loader->packing);
     free(loader->cursor.shards.items);
     free(loader->cursor.batches.items);
-    free(loader->inputs);
-    free(loader->targets);
-    free(loader->positions);
+    free_batch(loader);
 }
 
 void loader_rewind(Loader *loader) {
@@ -196,17 +207,24 @@ int64_t loader_steps_per_pass(const Loader *loader) {
                                       : loader->shards.tokens / loader->settings.T / step_rows(loader);
 }
 
+static void read_batch(Loader *loader, int place) {
+    (loader->shards.is_one_text ? read_rows : read_whole_batch)(loader, place);
+}
+
 void loader_prefetch(Loader *loader) {
     if (loader->served < loader->settings.B) return;
-    (loader->shards.is_one_text ? read_rows : read_whole_batch)(loader);
+    read_batch(loader, 0);
     loader->served = 0;
 }
 
-Batch loader_next(Loader *loader) {
+Batch loader_next(Loader *loader, int64_t left) {
+    int B = loader->settings.B, T = loader->settings.T, sequences = loader->slice;
+    if (sequences > B) sequences = B * (int)divide_up(left / B, divide_up(left, sequences));
     loader_prefetch(loader);
-    ptrdiff_t first = (ptrdiff_t)loader->served * loader->settings.T;
-    loader->served += loader->slice;
-    return (Batch){loader->inputs + first, loader->targets + first, loader->positions + first};
+    for (int read = B; read < sequences; read += B) read_batch(loader, read * T);
+    ptrdiff_t first = (ptrdiff_t)loader->served * T;
+    loader->served += sequences;
+    return (Batch){loader->inputs + first, loader->targets + first, loader->positions + first, sequences};
 }
 
 // ---- Resuming

@@ -27,7 +27,7 @@ typedef struct {
 
     int32_t *inputs, *targets, *positions;
     int64_t step_tokens, step_targets; // in the step of the current batch, on all ranks; padding is neither
-    int slice, served;                 // sequences that a call returns, and that the current batch has given
+    int slice, served; // the most sequences that a call returns, and how many the current batch has given
 } Loader;
 
 Loader loader_open(Shards shards, LoaderSettings settings);
@@ -36,8 +36,13 @@ void loader_close(Loader *loader);
 
 int64_t loader_steps_per_pass(const Loader *loader);
 
-// The next slice, valid until the next call.
-Batch loader_next(Loader *loader);
+// From now on, serves each batch in slices of this many sequences; or if that is a multiple of a batch,
+// several batches as one.
+void loader_set_slice(Loader *loader, int slice);
+
+// The next of the `left` sequences that a step or a validation still has, valid until the next call. Batches
+// are merged evenly, and no later call returns more.
+Batch loader_next(Loader *loader, int64_t left);
 
 // Reads the next batch from disk now, if that call would have to.
 void loader_prefetch(Loader *loader);

@@ -6,11 +6,8 @@
 // A target may be NO_TARGET, and positions start again with each document.
 typedef struct {
     const int32_t *inputs, *targets, *positions; // (B, T)
+    int B;
 } Batch;
 
-// The head takes the rows that have a target, and a few more to fill its tiles.
-typedef struct {
-    int targets, rows;
-} Scored;
-
-Scored batch_upload(const Model *model, Batch batch);
+// Returns the model as it is for this batch, which may have fewer sequences than there is room for.
+Model batch_upload(const Model *model, Batch batch);

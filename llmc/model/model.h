@@ -12,7 +12,7 @@ typedef enum { OFFLOAD_NOTHING, OFFLOAD_STATE, OFFLOAD_INPUTS } Offload;
 
 // The choices that trade speed for memory. None changes what is learned.
 typedef struct {
-    int slice;     // sequences at a time, out of a batch
+    int slice;     // sequences at a time: part of a batch, or several of a step's
     int head_rows; // tokens that the LM head takes at a time, so that the logits are never whole
     Recompute recompute;
     Offload offload;
@@ -67,6 +67,8 @@ typedef struct {
     const Backend *ops;
     Config config;
     int B, T, head_rows; // B is the slice
+    int targets,
+        scored_rows; // of its batch: the head takes the rows that have a target, and a few to fill its tiles
     Recompute recompute;
     bool trains, offloads_inputs;
 

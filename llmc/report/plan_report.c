@@ -30,11 +30,13 @@ static char *describe_fit(const Plan *plan) {
     static const char *const offloaded[] = {"on the device", "in host memory",
                                             "and blocks' inputs in host memory"};
     Fit fit = plan->fit;
+    bool merges = fit.slice > plan->B;
     return format_text(
-        "%d of %d sequences at a time, logits for %d tokens at a time, recomputing %s, optimizer "
+        "%d %s %d sequences at a time, logits for %d tokens at a time, recomputing %s, optimizer "
         "state %s (--slice %d --head-chunk %d -r %d --offload %d)",
-        fit.slice, plan->B, fit.head_rows, recomputed[fit.recompute], offloaded[fit.offload], fit.slice,
-        fit.head_rows, fit.recompute, fit.offload);
+        merges ? fit.slice / plan->B : fit.slice, merges ? "batches of" : "of", plan->B, fit.head_rows,
+        recomputed[fit.recompute], offloaded[fit.offload], fit.slice, fit.head_rows, fit.recompute,
+        fit.offload);
 }
 
 // As flags.

@@ -5,9 +5,9 @@
 #include "../formats/debug_state.h"
 
 static void dump_logits(const Passes *passes, const Model *model, Batch batch, OutputFile *file) {
-    int N = model->B * model->T;
-    batch_upload(model, batch);
-    passes->forward(model, whole_batch(model));
+    int N = batch.B * model->T;
+    Model pass = batch_upload(model, batch);
+    passes->forward(&pass, whole_batch(&pass));
     for (int first = 0; first < N; first += model->head_rows) {
         int rows = min(model->head_rows, N - first);
         float *logits = passes->logits(model, first, rows);
@@ -22,12 +22,12 @@ void dump_state(const Passes *passes, const Optimizer *optimizer, Job *job, cons
     const Model *model = optimizer->model;
     OutputFile file = debug_state_create(path, job->B, job->T);
     size_t batch_bytes = (size_t)job->B * (size_t)job->T * sizeof(int32_t);
-    Batch batch = loader_next(&job->train); // its slices lie end to end
+    Batch batch = loader_next(&job->train, job->B); // its slices lie end to end
     output_write(&file, batch.inputs, batch_bytes);
     output_write(&file, batch.targets, batch_bytes);
     loader_rewind(&job->train);
-    for (int slice = 0; slice < job->B / model->B; slice++)
-        dump_logits(passes, model, loader_next(&job->train), &file);
+    for (int done = 0; done < job->B; done += model->B)
+        dump_logits(passes, model, loader_next(&job->train, job->B), &file);
 
     loader_rewind(&job->train);
     float loss = passes->step_loss(optimizer, job);

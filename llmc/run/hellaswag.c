@@ -50,7 +50,7 @@ int hellaswag_score(const Model *model, const EvalSet *set, TokenLosses *token_l
             for (int i = 0; i < row.context.count; i++) *next++ = row.context.tokens[i];
             for (int i = 0; i < row.ending.count; i++) *next++ = row.ending.tokens[i];
         }
-        const float *losses = token_losses(&batch, (Batch){tokens, tokens + 1, positions});
+        const float *losses = token_losses(&batch, (Batch){tokens, tokens + 1, positions, batch.B});
         for (int b = 0, index = first; b < batch.B; b++, index++) {
             Row row = row_at(set, index, T);
             double sum = 0;

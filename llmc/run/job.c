@@ -14,7 +14,7 @@
 #include "../report/report.h"
 #include "demo.h"
 
-enum { DEFAULT_T = 1024, DEFAULT_VAL_BATCHES = 20, MAX_BATCH_TOKENS = 1 << 24 };
+enum { DEFAULT_T = 1024, DEFAULT_VAL_BATCHES = 20 };
 
 static void choose_batch(Job *job, const Options *options) {
     int max_T = job->config.max_T;
@@ -229,7 +229,6 @@ void job_report_start(const Job *job, const Trainer *trainer) {
 }
 
 void job_slice(Job *job, int slice) {
-    job->train.slice = job->val.slice = slice;
-    job->batches_per_step *= job->B / slice;
-    job->val_batches *= job->B / slice;
+    loader_set_slice(&job->train, slice);
+    loader_set_slice(&job->val, slice);
 }

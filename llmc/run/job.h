@@ -10,6 +10,8 @@
 #include "prompt.h"
 #include "trainer.h"
 
+enum { MAX_BATCH_TOKENS = 1 << 24 };
+
 typedef struct {
     Config config;
     char *origin; // from the model file, for those that the run writes; or NULL
@@ -30,7 +32,7 @@ typedef struct {
     History history;
     Health health;
     float best_loss;      // that best.bin has, on rank 0
-    Scored on_device;     // a step's last slice
+    Model last_pass;      // of a step
     int steps_not_finite; // in a row
 } Job;
 
@@ -42,5 +44,5 @@ void job_close(Job *job);
 
 void job_report_start(const Job *job, const Trainer *trainer);
 
-// From now on the loaders serve each batch in slices of this many sequences, and the counts are of slices.
+// From now on, a pass takes at most this many sequences.
 void job_slice(Job *job, int slice);

@@ -75,7 +75,7 @@ static const Flag flags[] = {
     {NULL, "--stop-tokens", TEXT, FIELD(stop_tokens), "ID,ID,...", NULL, "that end such a reply (the end of text)", 0},
     {"-a", "--overfit", CHOICE, FIELD(overfit), "0|1", "0", "1 trains on the start of the -j data at every step", 0},
     {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2|3", NULL, "1 GELU or SiLU, 2 layer norms too, 3 whole blocks (1, or more to fit)", 0},
-    {NULL, "--slice", INTEGER, FIELD(slice), "N", NULL, "sequences of a batch at a time (all, or fewer to fit)", 1},
+    {NULL, "--slice", INTEGER, FIELD(slice), "N", NULL, "sequences at a time (a batch, on a GPU several of a step's, or fewer to fit)", 1},
     {NULL, "--head-chunk", INTEGER, FIELD(head_rows), "N", NULL, "tokens whose logits exist at a time (up to 4096, or fewer to fit)", 1},
     {NULL, "--offload", CHOICE, FIELD(offload), "0|1|2", NULL, "1 keeps a GPU's optimizer state in host memory, 2 blocks' inputs too (0, or more to fit)", 0},
     {NULL, "--memory", SIZE, FIELD(memory), "SIZE", NULL, "use at most this much of the device, as in 8GiB", 0},

@@ -9,11 +9,12 @@
 #include "../report/report.h"
 
 enum { LEAST_HEAD_ROWS = 128 };
+enum { GPU_PASS_TOKENS = 32768 }; // with fewer, some products cannot fill 304 compute units
 
 // A run to be fitted, and the room for it.
 typedef struct {
     Blueprint model;
-    int B;
+    int B, batches;         // in a step, on this rank
     const Options *options; // those that are set pin a choice
     size_t room, host_room;
     bool is_integrated;
@@ -35,6 +36,27 @@ static void set_slice(const Task *task, Fit *fit, int slice) {
     fit->head_rows = min(rows, pinned != UNSET ? pinned : usual_head_rows(task, rows));
 }
 
+// The sequences of a pass, if a step's batches are shared evenly among that many.
+static int merged_slice(const Task *task, int passes) {
+    return task->B * ((task->batches + passes - 1) / passes);
+}
+
+static int fastest_slice(const Task *task) {
+    if (task->options->slice != UNSET) return task->options->slice;
+    if (!task->model.ops->allocate_pinned) return task->B; // a CPU gains nothing
+    int batch_tokens = task->B * task->model.T, least = (GPU_PASS_TOKENS + batch_tokens - 1) / batch_tokens;
+    return merged_slice(task, max(task->batches / least, 1));
+}
+
+static int next_smaller_slice(const Task *task, int slice) {
+    if (slice > task->B) {
+        int fewer = slice / task->B - 1;
+        return merged_slice(task, (task->batches + fewer - 1) / fewer);
+    }
+    for (slice--; task->B % slice;) slice--;
+    return slice;
+}
+
 static Offload least_offload(const Options *options) {
     return options->offload == UNSET ? OFFLOAD_NOTHING : (Offload)options->offload;
 }
@@ -44,7 +66,7 @@ static Fit fastest_fit(const Task *task, Offload offload) {
     Fit fit = {.recompute =
                    options->recompute != UNSET ? (Recompute)options->recompute : RECOMPUTE_ACTIVATION,
                .offload = offload};
-    set_slice(task, &fit, options->slice != UNSET ? options->slice : task->B);
+    set_slice(task, &fit, fastest_slice(task));
     return fit;
 }
 
@@ -52,15 +74,13 @@ static Fit fastest_fit(const Task *task, Offload offload) {
 static bool make_leaner(const Task *task, Fit *fit) {
     const Options *options = task->options;
     if (options->slice == UNSET && fit->slice > 1) {
-        int slice = fit->slice - 1;
-        while (task->B % slice) slice--;
-        set_slice(task, fit, slice);
+        set_slice(task, fit, next_smaller_slice(task, fit->slice));
     } else if (options->head_rows == UNSET && fit->head_rows > LEAST_HEAD_ROWS) {
         fit->head_rows = (fit->head_rows + 1) / 2;
     } else if (options->recompute == UNSET && fit->recompute < RECOMPUTE_BLOCKS) {
         fit->recompute++;
         set_slice(task, fit,
-                  fastest_fit(task, fit->offload).slice); // what this frees goes back to the first two
+                  fastest_slice(task)); // what this frees goes back to the first two
     } else if (fit->offload < OFFLOAD_INPUTS && can_offload(task)) {
         *fit = fastest_fit(task, fit->offload + 1); // and what this frees, to all three
     } else {
@@ -140,8 +160,14 @@ static size_t headroom_of(size_t free_bytes) {
 }
 
 static Task task_for(const Device *device, const Job *job, const Options *options) {
-    if (options->slice != UNSET && job->B % options->slice)
-        fail(EXIT_USAGE, "--slice %d: must divide the %d sequences of a batch (-b).", options->slice, job->B);
+    int slice = options->slice;
+    bool merges = slice % job->B == 0 && slice / job->B <= job->batches_per_step &&
+                  (int64_t)slice * job->T <= MAX_BATCH_TOKENS;
+    if (slice != UNSET && job->B % slice && !merges)
+        fail(
+            EXIT_USAGE,
+            "--slice %d: must divide the %d sequences of a batch (-b), or be whole batches of one step (-d).",
+            slice, job->B);
     if (options->offload > 0 && !device->ops->allocate_pinned)
         fail(EXIT_USAGE,
              "--offload %d: moves state from a GPU to the host, but this run is on the CPU. Leave it out.",
@@ -150,6 +176,7 @@ static Task task_for(const Device *device, const Job *job, const Options *option
     return (Task){.model = {device->ops, job->config, job->base.lora, job->T,
                             (OptimizerKind)options->optimizer, job->trains, job->shards_state},
                   .B = job->B,
+                  .batches = job->trains ? job->batches_per_step : 1,
                   .options = options,
                   .room = device->free_bytes - headroom_of(device->free_bytes),
                   .host_room =

@@ -14,6 +14,7 @@ from llmhip._formats.shards import write_shard
 from llmhip._parity.synthetic import random_model, random_tokens
 from llmhip._trainer import read_debug_state
 from tests.conftest import ROOT
+from tests.support.adapters import random_records, write_records
 from tests.support.helpers import train
 
 MIB, GIB = 2**20, 2**30
@@ -168,6 +169,39 @@ def test_slices_and_chunks_change_only_the_order_of_sums(learned, target):
     plain = learned(target)
     for flags in (["--slice", 2], ["--head-chunk", 48], ["--slice", 1, "--head-chunk", 7, "-r", 3]):
         assert_same(learned(target, *flags), plain, 2**-8 if target == "bf16" else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("job", "tokens"),
+    [
+        ("-d 524288 --memory 192GiB", 32768),
+        ("-d 53248 --memory 192GiB", 53248),  # 13 batches are one pass, and not 8 and 5
+        ("-d 77824 --memory 192GiB", 40960),
+        ("-d 16384 --memory 192GiB", 16384),
+        ("-d 524288 --memory 8GiB", 20480),
+        ("-d 524288 --memory 4GiB", 4096),
+        ("-d 524288 --memory 192GiB --device cpu", 4096),
+    ],
+)
+def test_a_gpu_merges_a_steps_batches_as_far_as_memory_allows(plan, job, tokens):
+    answer = plan("-e", "d12", "-b", 4, "-t", 1024, *job.split())
+    assert (answer["tokens_per_pass"], answer["recompute"]) == (tokens, 1)
+
+
+@pytest.mark.parametrize(("trainer", "merging"), [("train_gpt2", "--slice 6"), ("train_gpt2emu", "")])
+@pytest.mark.parametrize("data", ["train_*.bin", "records.bin"])
+def test_merged_batches_have_the_same_data_and_loss(make, tiny, trainer, merging, data):
+    """Seven batches a step cross the ends of shards and of passes, and make uneven passes of three."""
+    write_records(tiny.folder / "records.bin", random_records([3, 9, 4, 4, 7, 4, 2, 6, 5] * 5))
+    flags, trainer = f"-i {data} -d 112 -x 5 -m 5 -v 2 --precision fp32 -y 1", make(f"build/{trainer}")
+    apart, merged = (
+        tiny(f"{flags} {how}", trainer=trainer) for how in ("--slice 2 -o apart", f"{merging} -o merged")
+    )
+    assert merged.of("start", "total_bytes") > apart.of("start", "total_bytes")
+    for key in (("step", "loss"), ("step", "norm"), ("val", "loss")):
+        assert merged.of(*key) == pytest.approx(apart.of(*key), rel=1e-5)
+    tiny(f"{flags} {merging} -o resumed --stop-at 2", trainer=trainer)
+    assert tiny(f"{flags} {merging} -o resumed", trainer=trainer).losses == merged.losses[2:]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
