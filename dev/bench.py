@@ -1,26 +1,31 @@
-"""Times a trainer beside PyTorch, from random weights on random tokens.
+"""Times a trainer beside its peers.
 
-The parts are a training step, each matrix product in that step, and greedy sampling.
+For GPT-2, from random weights, the parts are a training step, each matrix product in that step, and greedy
+sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch of chats, and
+decoding.
 """
 
 import argparse
 import importlib.util
 import os
+import shutil
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from dev.bench_race import OURS, Contender, print_products, print_rates, race, take_turn
+from dev.bench_pretrained import RANK, Pretrained
+from dev.bench_race import OURS, WARM_UP_STEPS, Bench, print_products, race, take_turn
 from llmhip._base.errors import UserError
 from llmhip._formats.model import Config
-from llmhip._formats.shards import write_shard
-from llmhip._parity.synthetic import random_tokens
-from llmhip._trainer import find_trainer, run_events, select, trainer_command
+from llmhip._trainer import find_trainer, run_events, select
 
 GPT2_124M = Config(layers=12, channels=768, heads=12, vocab=50257, context=1024)
-PARTS = ["step", "products", "sampling"]
-WARM_UP_STEPS = 2
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With what each one's peer needs.
+GPT2_PARTS = {"step": "torch", "products": "torch", "sampling": "transformers"}
+PARTS = GPT2_PARTS | {"full": "peft", "lora": "peft", "chats": "trl", "decoding": "llama-bench"}
 SAMPLE_TOKENS = 128
 BUSY_LOAD = 0.7
 
@@ -44,15 +49,23 @@ def count(text: str) -> int:
 
 def parse_options() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    parts = PARTS if importlib.util.find_spec("transformers") else ["step", "products"]
+    parts = [part for part, peer in PARTS.items() if importlib.util.find_spec(peer) or shutil.which(peer)]
     parser = argparse.ArgumentParser("python -m dev.bench", description=__doc__)
     add = parser.add_argument
     add("trainer", type=Path)
-    add("--parts", nargs="+", choices=PARTS, default=parts, help="default: all; sampling needs Transformers")
+    add("--parts", nargs="+", choices=PARTS, default=parts, help="default: all whose peer is installed")
     add("--device", default="auto", help="the trainer's --device")
     add("--torch-device", help="default: cpu or cuda, to match the trainer")
     add("--model", type=model_config, default=GPT2_124M, help=f"default: {GPT2_124M.descriptor}")
-    add("--shapes", type=shape, nargs="+", metavar="BxT", help="default: 4x64 1x1024, or 8x1024 on a GPU")
+    add("--pretrained", default=SMOLLM2, help=f"a folder or hub name; default: {SMOLLM2}")
+    add("--precision", choices=["fp32", "bf16"], help="of both sides; default: the trainer's")
+    add(
+        "--shapes",
+        type=shape,
+        nargs="+",
+        metavar="BxT",
+        help="default: 4x64 1x1024, 2x512 if pretrained; 8x1024 on a GPU",
+    )
     add("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"], help="of PyTorch")
     add("--threads", type=count, default=cores)
     add("--steps", type=count, help="timed in each turn; default: 3, or 20 on a GPU")
@@ -60,97 +73,77 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-@dataclass(frozen=True)
-class Bench:
-    """Each part prints its table, and returns whether every contender finished."""
-
-    trainer: Path
-    shard: Path
-    model: Config
-    device: str
-    threads: int
-    rounds: int
-    steps: int = 1
-    on_gpu: bool = False
-    torch_device: str = "cpu"
-
-    def ours(self, B: int, T: int, steps: int, *arguments: str) -> Contender:
-        write_shard(self.shard, random_tokens(self.model.vocab, steps * B * T + 1))
-        flags = {"-e": self.model.descriptor, "-i": self.shard, "-b": B, "-t": T, "-x": steps, "-l": 1e-4}
-        machine = {"--device": self.device, "--threads": self.threads}
-        return Contender(OURS, [*trainer_command(self.trainer, flags | machine), *arguments])
-
-    def peer(self, name: str, job: str, *arguments: str) -> Contender:
-        machine = f"--device={self.torch_device}", f"--threads={self.threads}"
-        return Contender(name, [sys.executable, "-m", f"dev.bench_torch_{job}", *machine, *arguments])
-
-    def step(self, B: int, T: int, modes: list[str]) -> bool:
-        steps = WARM_UP_STEPS + self.steps
-        run = f"--model={self.model.descriptor}", f"--batch-size={B}", f"--seq-len={T}", f"--steps={steps}"
-        peers = [self.peer(f"PyTorch {mode}", "step", f"--mode={mode}", *run) for mode in modes]
-        contenders = [self.ours(B, T, steps), *peers]
-        finished = race(contenders, self.rounds)
-        times = [(each, [step["ms"] for step in each.events("step", WARM_UP_STEPS)]) for each in contenders]
-        print_rates(f"A step of {B}x{T}", B * T, times, self.on_gpu)
-        return finished
-
-    def products(self, B: int, T: int) -> bool:
-        steps = 1 + self.steps
-        ours = self.ours(B, T, steps, "--profile")
-        take_turn(ours)  # to learn which products a step has
-        linear = [event for event in ours.events("profile") if event["operation"].startswith("linear_")]
-        products = sorted(f"{event['operation']}:{event['shape']}:{event['calls']}" for event in linear)
-        library = self.peer("PyTorch", "products", f"--steps={self.steps}", *products)
-        finished = race([library, *[ours, library] * (self.rounds - 1)], 1)
-        print_products(f"GFLOP/s in a step of {B}x{T}", ours, library)
-        return finished
-
-    def sampling(self) -> bool:
-        tokens = min(SAMPLE_TOKENS, self.model.context - 1)
-        contenders = [
-            self.ours(1, tokens, 0, "-s", "1", "-g", str(tokens + 1), "--temperature", "0"),
-            self.peer("Transformers", "sampling", f"--model={self.model.descriptor}", f"--tokens={tokens}"),
-        ]
-        finished = race(contenders, self.rounds)
-        times = [(each, [sample["ms"] for sample in each.events("sample")]) for each in contenders]
-        print_rates(f"A sample of {tokens}", tokens, times, self.on_gpu)
-        return finished
+def step(bench: Bench, model: Config, B: int, T: int, modes: list[str]) -> bool:
+    """Like each part, it prints its table, and returns whether every contender finished."""
+    steps = WARM_UP_STEPS + bench.steps
+    run = f"--model={model.descriptor}", f"--batch-size={B}", f"--seq-len={T}", f"--steps={steps}"
+    peers = [bench.peer(f"PyTorch {mode}", "step", f"--mode={mode}", *run) for mode in modes]
+    return bench.race_steps(f"A step of {B}x{T}", B * T, [bench.ours(model, B, T, steps), *peers])
 
 
-def open_bench(options: argparse.Namespace, shard: Path) -> Bench:
+def products(bench: Bench, model: Config, B: int, T: int) -> bool:
+    ours = bench.ours(model, B, T, 1 + bench.steps, "--profile")
+    take_turn(ours)  # to learn which products a step has
+    linear = [event for event in ours.events("profile") if event["operation"].startswith("linear_")]
+    shapes = sorted(f"{event['operation']}:{event['shape']}:{event['calls']}" for event in linear)
+    library = bench.peer("PyTorch", "products", f"--steps={bench.steps}", *shapes)
+    finished = race([library, *[ours, library] * (bench.rounds - 1)], 1)
+    print_products(f"GFLOP/s in a step of {B}x{T}", ours, library)
+    return finished
+
+
+def sampling(bench: Bench, model: Config) -> bool:
+    tokens = min(SAMPLE_TOKENS, model.context - 1)
+    peer = bench.peer("Transformers", "sampling", f"--model={model.descriptor}", f"--tokens={tokens}")
+    return bench.race_samples(f"A sample of {tokens}", tokens, [bench.sampler(model, tokens), peer])
+
+
+def open_bench(options: argparse.Namespace, scratch: Path) -> Bench:
     trainer = find_trainer(options.trainer)
-    bench = Bench(trainer, shard, options.model, options.device, options.threads, options.rounds)
+    bench = Bench(trainer, scratch, options.device, options.threads, options.rounds, options.precision)
 
     # One step of a toy model shows which device the trainer chooses.
-    toy = replace(bench, model=Config(layers=1, channels=8, heads=1, vocab=8, context=1))
-    start = select(run_events(toy.ours(1, 1, 1).command), "start")[0]
+    toy = Config(layers=1, channels=8, heads=1, vocab=8, context=1)
+    start = select(run_events(bench.ours(toy, 1, 1, 1).command), "start")[0]
     on_gpu = not start["device"].startswith("CPU")
     torch_device = options.torch_device or ("cuda" + options.device.partition("gpu")[2] if on_gpu else "cpu")
-    print(options.model.descriptor)
+    print(
+        options.model.descriptor,
+        *[options.pretrained] * (not set(options.parts) <= set(GPT2_PARTS)),
+        sep="; ",
+    )
     print(f"{OURS} on {start['device']}, {start['precision']}; PyTorch on {torch_device}")
     if (load := os.getloadavg()[0]) > BUSY_LOAD and not on_gpu:
         print(f"The load average is {load:.1f}. Figures from a busy machine mislead, mostly against PyTorch.")
     steps = options.steps or (20 if on_gpu else 3)
-    return replace(bench, steps=steps, on_gpu=on_gpu, torch_device=torch_device)
+    return replace(bench, steps=steps, on_gpu=on_gpu, torch_device=torch_device, precision=start["precision"])
 
 
-def run_parts(bench: Bench, options: argparse.Namespace) -> bool:
-    finished = True
+def run_parts(bench: Bench, options: argparse.Namespace) -> Iterator[bool]:
+    model, pretrained, parts = options.model, Pretrained(bench, options.pretrained), options.parts
     for B, T in options.shapes or ([(8, 1024)] if bench.on_gpu else [(4, 64), (1, 1024)]):
-        if "step" in options.parts:
-            finished &= bench.step(B, T, options.modes)
-        if "products" in options.parts:
-            finished &= bench.products(B, T)
-    if "sampling" in options.parts:
-        finished &= bench.sampling()
-    return finished
+        if "step" in parts:
+            yield step(bench, model, B, T, options.modes)
+        if "products" in parts:
+            yield products(bench, model, B, T)
+    if "sampling" in parts:
+        yield sampling(bench, model)
+    for B, T in options.shapes or [(8, 1024) if bench.on_gpu else (2, 512)]:
+        for part, rank in (("full", 0), ("lora", RANK)):
+            if part in parts:
+                yield pretrained.step(B, T, rank, options.modes)
+    if "chats" in parts:
+        yield pretrained.chats()
+    if "decoding" in parts:
+        yield pretrained.decoding()
 
 
 def main() -> None:
     options = parse_options()
     try:
         with tempfile.TemporaryDirectory(prefix="llmhip-") as scratch:
-            sys.exit(0 if run_parts(open_bench(options, Path(scratch, "tokens.bin")), options) else 1)
+            finished = list(run_parts(open_bench(options, Path(scratch)), options))
+        sys.exit(0 if all(finished) else 1)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.status)

@@ -7,15 +7,20 @@ memory. Every contender prints the trainer's JSON lines.
 import resource
 import statistics
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmhip._base.errors import UserError
-from llmhip._trainer import Event, run_events, select
+from llmhip._formats.model import Config
+from llmhip._formats.shards import write_shard
+from llmhip._parity.synthetic import random_tokens
+from llmhip._trainer import Event, run_events, select, trainer_command
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS = "llmhip"
+WARM_UP_STEPS = 2
 
 
 @dataclass
@@ -32,6 +37,56 @@ class Contender:
     def peak_mib(self, on_gpu: bool) -> float:
         reported = max(event.get("memory_mib") or 0 for turn in self.turns for event in turn)
         return reported if on_gpu and reported else self.resident_mib
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Makes contenders that have the same device, threads and precision."""
+
+    trainer: Path
+    scratch: Path
+    device: str
+    threads: int
+    rounds: int
+    precision: str | None
+    steps: int = 1
+    on_gpu: bool = False
+    torch_device: str = "cpu"
+
+    def command(self, flags: Mapping[str, object]) -> list[str]:
+        machine = {"--device": self.device, "--threads": self.threads, "--precision": self.precision}
+        return trainer_command(self.trainer, {"-l": 1e-4, **flags, **machine})
+
+    def ours(self, model: Config, B: int, T: int, steps: int, *arguments: str) -> Contender:
+        """On random tokens, and from random weights unless `arguments` name others."""
+        write_shard(shard := self.scratch / "tokens.bin", random_tokens(model.vocab, steps * B * T + 1))
+        flags = {"-e": model.descriptor, "-i": shard, "-b": B, "-t": T, "-x": steps}
+        return Contender(OURS, [*self.command(flags), *arguments])
+
+    def sampler(self, model: Config, tokens: int, *arguments: str) -> Contender:
+        return self.ours(
+            model, 1, tokens, 0, "-s", "1", "-g", str(tokens + 1), "--temperature", "0", *arguments
+        )
+
+    def peer(self, name: str, job: str, *arguments: str) -> Contender:
+        machine = (
+            f"--device={self.torch_device}",
+            f"--threads={self.threads}",
+            f"--precision={self.precision}",
+        )
+        return Contender(name, [sys.executable, "-m", f"dev.bench_torch_{job}", *machine, *arguments])
+
+    def race_steps(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
+        finished = race(contenders, self.rounds)
+        times = [(each, [step["ms"] for step in each.events("step", WARM_UP_STEPS)]) for each in contenders]
+        print_rates(title, tokens, times, self.on_gpu)
+        return finished
+
+    def race_samples(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
+        finished = race(contenders, self.rounds)
+        times = [(each, [sample["ms"] for sample in each.events("sample")]) for each in contenders]
+        print_rates(title, tokens, times, self.on_gpu)
+        return finished
 
 
 def run_with_peak(command: list[str]) -> tuple[list[Event], float]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dev.bench_torch import emit, milliseconds, start, trainer_precision
+from dev.bench_torch import dtype_of, emit, milliseconds, start
 
 # Of inp (N, C), weight (OC, C) and out (N, OC). A gradient takes the place of its tensor.
 PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
@@ -21,16 +21,17 @@ PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 }
 
 
-def gflops(operation: str, shape: str, calls: int, steps: int, device: torch.device) -> float:
+def gflops(operation: str, shape: str, calls: int, options: argparse.Namespace) -> float:
     N, C, OC = map(int, shape.split("x"))
+    device = options.device
 
     def random(*size: int) -> Tensor:
-        return torch.empty(size, dtype=trainer_precision(device), device=device).uniform_(-1, 1)
+        return torch.empty(size, dtype=dtype_of(options), device=device).uniform_(-1, 1)
 
     inp, out, weights = random(N, C), random(N, OC), random(OC, C).repeat(calls, 1, 1).unbind()
     PRODUCTS[operation](inp, weights[0], out)  # the first call of a shape pays for choosing a kernel
     times = []
-    for _ in range(steps):
+    for _ in range(options.steps):
         before = milliseconds(device)
         for weight in weights:
             PRODUCTS[operation](inp, weight, out)
@@ -45,7 +46,7 @@ def main() -> None:
     options = start(parser)
     for product in options.products:
         operation, shape, calls = product.split(":")
-        rate = gflops(operation, shape, int(calls), options.steps, options.device)
+        rate = gflops(operation, shape, int(calls), options)
         emit("profile", operation=operation, shape=shape, gflops=rate)
 
 

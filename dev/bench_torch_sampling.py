@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from dev.bench import model_config
-from dev.bench_torch import emit, end, milliseconds, start, trainer_precision
+from dev.bench_torch import dtype_of, emit, end, milliseconds, start
 
 WARM_UP_TOKENS = 8
 
@@ -29,7 +29,7 @@ def main() -> None:
         eos_token_id=None,  # like the trainer, it goes on past the end of a text
     )
     model: Any = transformers.GPT2LMHeadModel(config)
-    model.to(device, trainer_precision(device)).eval()
+    model.to(device, dtype_of(options)).eval()
     prompt = torch.tensor([[sizes.vocab - 1]], device=device)
 
     def sample(tokens: int) -> float:

@@ -1,0 +1,88 @@
+"""The benchmark's parts for a pretrained model: fine-tuning it, an epoch of chats, and decoding."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+import llmhip
+from dev.bench_race import OURS, ROOT, WARM_UP_STEPS, Bench, Contender, print_rates, race
+from llmhip._formats.model import Config
+from llmhip._formats.model_file import read_model
+
+RANK = 16
+CHATS, CHAT_WORDS, CHAT_BATCH = 64, 60, (2, 512)  # which holds about as many as TRL's batch of 8
+DECODED_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """As for a Bench. `name` is a hub name or a folder."""
+
+    bench: Bench
+    name: str
+
+    @cached_property
+    def file(self) -> Path:
+        return llmhip.convert(self.name, self.bench.scratch / "model.safetensors")
+
+    @property
+    def config(self) -> Config:
+        return read_model(self.file).config
+
+    def step(self, B: int, T: int, rank: int, modes: list[str]) -> bool:
+        bench, steps = self.bench, WARM_UP_STEPS + self.bench.steps
+        run = (
+            f"--model={self.name}",
+            f"--batch-size={B}",
+            f"--seq-len={T}",
+            f"--steps={steps}",
+            f"--lora={rank}",
+        )
+        peers = [
+            bench.peer(f"{'PEFT' if rank else 'Transformers'} {mode}", "tuning", f"--mode={mode}", *run)
+            for mode in modes
+        ]
+        ours = bench.ours(self.config, B, T, steps, "-e", str(self.file), "--lora", str(rank))
+        return bench.race_steps(f"{'LoRA' if rank else 'All weights'}, {B}x{T}", B * T, [ours, *peers])
+
+    def chats(self) -> bool:
+        bench, (B, T) = self.bench, CHAT_BATCH
+        write_chats(chats := bench.scratch / "chats.jsonl")
+        tokens, _ = llmhip.prepare(chats, bench.scratch / "chats", tokenizer=self.name, val_fraction=0)
+        flags = {"-e": self.file, "-i": bench.scratch / "chats/train_*.bin", "-b": B, "-t": T, "--lora": RANK}
+        run = f"--model={self.name}", f"--chats={chats}", f"--lora={RANK}"
+        contenders = [
+            Contender(OURS, bench.command(flags)),
+            bench.peer("TRL", "chats", *run),
+            bench.peer("TRL with packing", "chats", *run, "--packing"),
+        ]
+        finished = race(contenders, bench.rounds)
+        times = [
+            (each, [sum(step["ms"] for step in turn if step["event"] == "step") for turn in each.turns])
+            for each in contenders
+        ]
+        print_rates(f"An epoch of {CHATS} chats", tokens, times, bench.on_gpu)
+        return finished
+
+    def decoding(self) -> bool:
+        bench, tokens = self.bench, min(DECODED_TOKENS, self.config.context - 1)
+        gguf = llmhip.convert(self.file, bench.scratch / "model.gguf", precision="fp32")
+        theirs = [sys.executable, "-m", "dev.bench_llama_cpp", str(gguf), str(tokens), str(bench.threads)]
+        ours = bench.sampler(self.config, tokens, "-e", str(self.file), "--precision", "fp32")
+        return bench.race_samples(f"Decoding {tokens}, fp32", tokens, [ours, Contender("llama.cpp", theirs)])
+
+
+def write_chats(path: Path) -> None:
+    """Of one turn each, and as a prompt and its completion, for which TRL too scores only the reply."""
+    generator, words = np.random.default_rng(0), (ROOT / "LICENSE").read_text("utf-8").lower().split()
+
+    def turn(role: str, share: float) -> list[dict[str, str]]:
+        count = np.clip(generator.lognormal(np.log(share * CHAT_WORDS), 0.7), 1, 4 * share * CHAT_WORDS)
+        return [{"role": role, "content": " ".join(generator.choice(words, int(count)))}]
+
+    chats = ({"prompt": turn("user", 1 / 3), "completion": turn("assistant", 2 / 3)} for _ in range(CHATS))
+    path.write_text("".join(json.dumps(chat) + "\n" for chat in chats), "utf-8")

@@ -1,0 +1,39 @@
+"""Times a step of fine-tuning in Transformers, with all weights or with PEFT's LoRA."""
+
+import argparse
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from dev.bench_torch import add_step_options, lora_config, start, time_steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m dev.bench_torch_tuning", description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--lora", type=int, required=True)
+    options = start(add_step_options(parser))
+
+    # On a GPU, frozen weights are in bf16, as PEFT's users have them.
+    dtype = torch.bfloat16 if options.lora and options.device.type != "cpu" else torch.float32
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    model = (
+        peft.get_peft_model(model, peft.LoraConfig(**lora_config(options.lora))) if options.lora else model
+    )
+    model.to(options.device).train()
+
+    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+        inputs, targets = tokens[:, :-1], tokens[:, 1:].contiguous()
+        loss: torch.Tensor = model(
+            input_ids=inputs, labels=targets, shift_labels=targets, use_cache=False
+        ).loss
+        return loss
+
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    time_steps(options, loss_of, weights, model.config.vocab_size)
+
+
+if __name__ == "__main__":
+    main()
