@@ -38,9 +38,10 @@ $(TRAINERS): %: $(BUILD)/% FORCE
 
 COMMAND_host = $(CC) -std=gnu11 -D_GNU_SOURCE -Illmc -ffp-contract=fast -pthread $(CFLAGS) $(WARNINGS) $(SANITIZERS)
 MACHINE := $(shell $(CC) -dumpmachine)
-ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
+ISAS := portable $(if $(filter x86_64%,$(MACHINE)),avx2 avx512 avx512_bf16) $(if $(filter aarch64% arm64%,$(MACHINE)),neon)
 FLAGS_isa_avx2 := -mavx2 -mfma
 FLAGS_isa_avx512 := -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma
+FLAGS_isa_avx512_bf16 = $(FLAGS_isa_avx512) $(shell $(CC) -mavx512bf16 -E -x c /dev/null >/dev/null 2>&1 && echo -mavx512bf16)
 
 # MPI is used if $(MPICC) has its header and builds for the same machine. MPICC= or llm.c's NO_USE_MPI=1 leaves it out.
 MPICC ?= $(if $(NO_USE_MPI)$(NO_MULTI_GPU),,mpicc)

@@ -89,12 +89,13 @@ static void serve(const char *command, uint64_t x, uint64_t y) {
 static const Backend *open_backend(int argc, char **argv) {
     if (argc == 3 || argc == 4) {
         bool fp32 = strcmp(argv[2], "fp32") == 0, bf16 = strcmp(argv[2], "bf16") == 0;
-        if (strcmp(argv[1], "cpu") == 0 && fp32)
-            return cpu_open(argc == 4 ? (int)strtol(argv[3], NULL, 10) : 0);
+        if (strcmp(argv[1], "cpu") == 0 && (fp32 || bf16))
+            return cpu_open(argc == 4 ? (int)strtol(argv[3], NULL, 10) : 0,
+                            fp32 ? PRECISION_FP32 : PRECISION_BF16);
         if (strcmp(argv[1], "gpu") == 0 && (fp32 || bf16))
             return gpu_open(-1, fp32 ? PRECISION_FP32 : PRECISION_BF16);
     }
-    fail(EXIT_USAGE, "usage: op_server cpu fp32 [THREADS], or op_server gpu fp32|bf16");
+    fail(EXIT_USAGE, "usage: op_server cpu|gpu fp32|bf16 [THREADS]");
 }
 
 int main(int argc, char **argv) {
@@ -104,7 +105,7 @@ int main(int argc, char **argv) {
     if (!replies || dup2(STDERR_FILENO, STDOUT_FILENO) < 0) fail(EXIT_BAD_INPUT, "op_server: no stdout.");
 
     backend = open_backend(argc, argv);
-    if (!backend) fail(EXIT_DEVICE, "op_server: found no GPU.");
+    if (!backend) fail(EXIT_DEVICE, "op_server: found no such device.");
     reply(backend->name, strlen(backend->name));
     reply("\n", 1);
 

@@ -332,7 +332,8 @@ typedef struct {
 typedef struct {
     const char *name; // of the device, for people
     Precision precision;
-    double peak_flops; // 0 if unknown
+    bool rounds_operands; // of linear layers and adapters to bf16, though its tensors are in fp32
+    double peak_flops;    // 0 if unknown
 
     void *(*allocate)(size_t bytes); // aligned to 256 bytes; NULL when memory runs out
     void (*release)(void *memory);
@@ -367,8 +368,9 @@ typedef struct {
     FOR_EACH_OPERATION(OPERATION_FIELD)
 } Backend;
 
-// fp32 on `threads` threads; 0 means every core that this process may use.
-const Backend *cpu_open(int threads);
+// fp32 on `threads` threads; 0 means every core that this process may use. Returns NULL if it cannot
+// do its `products` in bf16.
+const Backend *cpu_open(int threads, Precision products);
 
 // GPU number `index`, or the best one if that is -1. Returns NULL if the machine has none, and exits with
 // the cause if it has one that cannot be used.

@@ -1,4 +1,7 @@
 // Opens the CPU back end: host memory, a pool of threads and the best kernels that this CPU can run.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,6 +46,18 @@ static InstructionSet choose_instruction_set(void) {
          wanted, choices);
 }
 
+static bool add_bf16_products(Backend *backend, InstructionSet set) {
+#if defined(__x86_64__)
+    enum { AVX512_BF16 = 1 << 5 };
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    return set.use_kernels == use_avx512_kernels && features & AVX512_BF16 && use_bf16_products(backend);
+#else
+    (void)backend, (void)set;
+    return false;
+#endif
+}
+
 // A step walks through gigabytes in long strides, and would miss the TLB all the time on small pages.
 static void *allocate(size_t bytes) {
     bool huge = bytes >= HUGE_PAGE_BYTES;
@@ -80,7 +95,7 @@ static double read_timer(void *timer) {
     return seconds;
 }
 
-const Backend *cpu_open(int threads) {
+const Backend *cpu_open(int threads, Precision products) {
     static char name[64];
     static Backend backend = {
         .name = name,
@@ -98,6 +113,8 @@ const Backend *cpu_open(int threads) {
     };
     InstructionSet set = choose_instruction_set();
     set.use_kernels(&backend);
+    backend.rounds_operands = products == PRECISION_BF16;
+    if (backend.rounds_operands && !add_bf16_products(&backend, set)) return NULL;
     pool_start(threads);
     snprintf(name, sizeof name, "CPU (%s, %d thread%s)", set.name, pool_threads(),
              pool_threads() == 1 ? "" : "s");

@@ -12,6 +12,11 @@
 #include "prefetcher.h"
 #include "tile.h"
 
+#ifndef PANELS
+#define PANELS "panels.h"
+#endif
+#include PANELS
+
 // out = a @ b + bias + addend. The fields from bias on may be NULL.
 typedef struct Gemm {
     float *out; // (M, N)
@@ -26,13 +31,12 @@ typedef struct Gemm {
 } Gemm;
 
 enum {
-    BLOCK_DEPTH = 384,      // at most
-    CACHED_ROWS = 256,      // a block this short fits in 512 KiB of cache, beside a panel
-    TALL_ROWS = 1024,       // a block is never taller
-    TALL_COLUMNS = 192,     // the panels that a tall block streams past
-    PACK_DEPTH = 8,         // columns of a block that are packed together
-    PANEL_COST = 24,        // to fetch and pack a panel takes about as long as to multiply this many rows
-    BLOCK_COST = 2 * LANES, // and to pack a block, this many columns
+    BLOCK_DEPTH = 384,       // words, at most
+    CACHED_ROWS = 256,       // a block this short fits in 512 KiB of cache, beside a panel
+    TALL_ROWS = 1024,        // a block is never taller
+    TALL_COLUMNS = 192,      // the panels that a tall block streams past
+    PANEL_COST = 24 * TERMS, // to fetch and pack a panel takes about as long as to multiply this many rows
+    BLOCK_COST = 2 * LANES * TERMS, // and to pack a block, this many columns
 };
 _Static_assert(CACHED_ROWS % TILE_ROWS == 0 && TALL_COLUMNS % TILE_COLUMNS == 0, "tiles must fill a block");
 
@@ -43,7 +47,7 @@ typedef struct {
 } GemmScratch;
 _Static_assert(sizeof(GemmScratch) <= THREAD_SCRATCH_BYTES, "a thread's scratch is too small");
 
-// The terms [k, k + depth) of the output's rows [i, i + rows) and columns [j, j + columns).
+// From term k on, `depth` words of the output's rows [i, i + rows) and columns [j, j + columns).
 typedef struct {
     Index i, j, k, rows, columns, depth;
 } Piece;
@@ -115,31 +119,9 @@ INLINE void multiply_tiles(const Gemm *g, Piece p, const float *block, const flo
     }
 }
 
-// A left operand that is stored by columns would touch a new cache line with every term, so it is packed.
-// Its blocks are twice as tall and half as deep, since it is read faster in long runs.
-static bool is_packed(Matrix a) { return a.row_stride == 1; }
+// A packed block is twice as tall and half as deep, since it is read faster in long runs.
 static Index most_rows(Matrix a) { return is_packed(a) ? 2 * CACHED_ROWS : TALL_ROWS; }
-static Index most_depth(Matrix a) { return is_packed(a) ? BLOCK_DEPTH / 2 : BLOCK_DEPTH; }
-
-static void pack_block(const Gemm *g, Piece p, float *block) {
-    Matrix a = by_columns(from(g->a, p.i, p.k).data, g->a.column_stride);
-    for (Index begin = 0; begin < p.depth; begin += PACK_DEPTH) {
-        Index end = min(begin + PACK_DEPTH, p.depth);
-        for (Index i = 0; i < p.rows; i += TILE_ROWS) {
-            for (Index k = begin; k < end; k++) {
-                float *to = block + i * p.depth + k * TILE_ROWS;
-                prefetch(from(a, i, k).data, PACK_DEPTH * a.column_stride);
-                if (i + TILE_ROWS <= p.rows)
-                    memcpy(to, from(a, i, k).data, sizeof(float) * TILE_ROWS);
-                else
-                    for (Index r = 0; r < TILE_ROWS; r++)
-                        to[r] = i + r < p.rows ? *from(a, i + r, k).data : 0;
-            }
-        }
-        for (Index k = begin; k < end && g->row_sums && p.j == 0; k++)
-            write_row(g->row_sums + p.i, from(a, 0, k).data, p.rows, g->addend || p.k + k > 0);
-    }
-}
+static Index most_depth(Matrix a) { return TERMS * (is_packed(a) ? BLOCK_DEPTH / 2 : BLOCK_DEPTH); }
 
 // Cuts `size` into the fewest parts of at most `most`, and returns an even part's size in whole `units`.
 static Index even_part(Index size, Index most, Index unit) {
@@ -163,11 +145,12 @@ static Matrix part_of_b(const Gemm *g, Index k, Index j, Index rows, Index colum
 // Columns [begin, end) of a block of rows.
 static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Index end) {
     GemmScratch *s = thread_scratch();
-    Index depth = even_part(g->K, most_depth(g->a), LINE_FLOATS);
+    Index depth = even_part(g->K, most_depth(g->a), TERMS * LINE_FLOATS);
     Index width = rows <= CACHED_ROWS ? TILE_COLUMNS : TALL_COLUMNS;
     for (Index k = 0; k < g->K; k += depth) {
         for (Index j = begin; j < end; j += width) {
-            Piece p = {i, j, k, rows, min(end - j, width), min(g->K - k, depth)};
+            Index terms = min(g->K - k, depth);
+            Piece p = {i, j, k, rows, min(end - j, width), ceil_div(terms, TERMS)};
             Index next_j = j + p.columns < end ? j + p.columns : begin, next_k = next_j > j ? k : k + depth;
             Index next_depth = g->coded ? 0 : min(g->K - next_k, depth);
             Prefetcher next = prefetcher(g->b, next_k, next_j, next_depth, min(end - next_j, width));
@@ -175,11 +158,13 @@ static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Inde
 
             for (Index at = 0; at < p.columns; at += TILE_COLUMNS) {
                 Index columns = min(p.columns - at, TILE_COLUMNS);
-                pack(s->panels + at * p.depth, TILE_COLUMNS,
-                     part_of_b(g, k, j + at, p.depth, columns, s->decoded), p.depth, columns);
+                pack_panel(s->panels + at * p.depth, part_of_b(g, k, j + at, terms, columns, s->decoded),
+                           terms, columns);
             }
             if (is_packed(g->a)) {
-                if (j == begin) pack_block(g, p, s->block);
+                float *row_sums = g->row_sums && j == 0 ? g->row_sums + i : NULL;
+                if (j == begin)
+                    pack_block(s->block, from(g->a, i, k), rows, terms, row_sums, g->addend || k > 0);
                 multiply_tiles(&epilogue, p, s->block, s->panels, next);
             } else {
                 multiply_tiles(&epilogue, p, NULL, s->panels, next);

@@ -26,7 +26,7 @@ INLINE void pack_transposing(float *to, Index stride, Matrix m, Index rows, Inde
 }
 
 // Copies m, by rows or by columns, into rows that are padded with zeros to whole vectors.
-static void pack(float *to, Index stride, Matrix m, Index rows, Index columns) {
+static inline void pack(float *to, Index stride, Matrix m, Index rows, Index columns) {
     if (m.column_stride == 1) {
         for (Index i = 0; i < rows; i++)
             for (Index j = 0; j < columns; j += LANES)

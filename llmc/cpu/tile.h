@@ -23,6 +23,10 @@ typedef Vec Tile[TILE_ROWS][TILE_VECTORS];
 #define PIN(x) (void)(x)
 #endif
 
+#ifndef MULTIPLY_ADD
+#define MULTIPLY_ADD(sum, scalar, vector) ((sum) + (scalar) * (vector))
+#endif
+
 INLINE void clear_tile(int vectors, Tile tile) {
     UNROLL for (Index r = 0; r < TILE_ROWS; r++) {
         UNROLL for (Index v = 0; v < vectors; v++) tile[r][v] = (Vec){0};
@@ -49,7 +53,7 @@ INLINE void multiply_tile(int vectors, Tile tile, Matrix a, Index rows, const fl
         UNROLL for (Index v = 0; v < vectors; v++) right[v] = load(b + k * b_stride + v * LANES);
         UNROLL for (Index r = 0; r < TILE_ROWS; r++) {
             float left = *from(a, min(r, rows - 1), k).data;
-            UNROLL for (Index v = 0; v < vectors; v++) tile[r][v] += left * right[v];
+            UNROLL for (Index v = 0; v < vectors; v++) tile[r][v] = MULTIPLY_ADD(tile[r][v], left, right[v]);
             UNROLL for (Index v = 0; v < vectors; v++) PIN(tile[r][v]);
         }
     }

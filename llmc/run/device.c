@@ -33,17 +33,17 @@ static const Backend *imaginary_gpu(Precision precision) {
 }
 
 // Ranks on one machine share its cores, unless the launcher has already bound each to its own.
-static const Backend *open_cpu(const Options *options) {
+static const Backend *open_cpu(const Options *options, Precision products) {
     int share = (int)sysconf(_SC_NPROCESSORS_ONLN) / ranks.local_count;
     bool must_share = !options->threads && share < usable_cores();
-    return cpu_open(!must_share ? options->threads : share > 1 ? share : 1);
+    return cpu_open(!must_share ? options->threads : share > 1 ? share : 1, products);
 }
 
 static void check_arithmetic(const Backend *gpu, const Options *options) {
     if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
         report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
     else
-        self_test_briefly(gpu, open_cpu(options));
+        self_test_briefly(gpu, open_cpu(options, PRECISION_FP32));
 }
 
 Device device_open(const Options *options) {
@@ -58,14 +58,17 @@ Device device_open(const Options *options) {
                  active_gpu.why_none);
         report_note("%s, so this run uses the CPU.", active_gpu.why_none);
     }
-    if (options->precision == PRECISION_BF16)
-        fail(EXIT_USAGE,
-             "--precision bf16: the CPU computes in fp32 only. Leave the flag out; bf16 files still load.");
-    return within_cap(open_cpu(options), usable_host_bytes() / (size_t)ranks.local_count, options);
+    const Backend *cpu =
+        open_cpu(options, options->precision == PRECISION_BF16 ? PRECISION_BF16 : PRECISION_FP32);
+    if (!cpu)
+        fail(EXIT_USAGE, "--precision bf16: this CPU computes in fp32 only, as that needs avx512_bf16 and "
+                         "GCC 10 or Clang 9. Leave the flag out; bf16 files still load.");
+    return within_cap(cpu, usable_host_bytes() / (size_t)ranks.local_count, options);
 }
 
 void device_connect(Device *device, const Job *job, const Options *options) {
-    ranks_connect(device->ops, &options->meeting, settings_job_checksum(job, options, device->ops->precision),
+    ranks_connect(device->ops, &options->meeting,
+                  settings_job_checksum(job, options, precision_of_products(device->ops)),
                   job->first_step > 0);
     if (ranks.count == 1 || !device->ops->free_bytes) return;
     size_t left = device->ops->free_bytes(); // by RCCL's buffers
@@ -95,5 +98,5 @@ int device_self_test(const Options *options) {
     if (!gpu_open(options->device.index, PRECISION_BF16))
         fail(EXIT_DEVICE, "--self-test: %s, so there is nothing to compare with the CPU.",
              active_gpu.why_none);
-    return self_test(options->device.index, open_cpu(options)) ? 0 : EXIT_BAD_INPUT;
+    return self_test(options->device.index, open_cpu(options, PRECISION_FP32)) ? 0 : EXIT_BAD_INPUT;
 }

@@ -30,7 +30,7 @@ char *settings_of_device(const Job *job, const Options *options, const Model *mo
     char *all =
         format_text("%sthe device=%.*s%s\n--precision=%s\n--slice=%d\n--head-chunk=%d\n", of_job,
                     (int)strcspn(device, ",\n"), device, strchr(device, ',') ? ")" : "", // not its threads
-                    precision_name(model->ops->precision), model->B, model->head_rows);
+                    precision_name(precision_of_products(model->ops)), model->B, model->head_rows);
     free(of_job);
     return all;
 }

@@ -57,7 +57,6 @@ def run(make, tmp_path):
         ("--tokenizer data.bin", 1, "data.bin: is a token shard, but a tokenizer is needed"),
         ("-o data.bin", 1, "data.bin: Not a directory"),
         ("--device gpu", 3, "--device cpu"),
-        ("--precision bf16", 2, "the CPU computes in fp32 only"),
         ("-l 3e38 -c 10 -x 1 -s 0 -o run", 1, "the loss after the update is nan"),
         ("-i a\x1b[2Jb.bin", 1, "error: a?[2Jb.bin: No such file"),
         ("-y 1", 2, "-y 1: needs the run's folder"),
