@@ -125,11 +125,21 @@ def prepare(
     return summary.train_tokens, summary.val_tokens
 
 
-def convert(source: _Path, destination: _Path, *, precision: Literal["fp32", "bf16"] = "fp32") -> Path:
-    """Writes a model file if `destination` ends in .safetensors or .bin, or else a Hugging Face folder."""
+def convert(
+    source: _Path,
+    destination: _Path,
+    *,
+    precision: Literal["fp32", "bf16", "fp16", "q8_0", "q4_0"] | None = None,
+    adapter: bool = False,
+) -> Path:
+    """Writes a file if `destination` ends in .safetensors, .bin or .gguf, or else a Hugging Face folder.
+
+    With `adapter`, that is a PEFT folder. Without, adapters are merged.
+    """
     from llmhip._models import conversion
 
-    conversion.convert(os.fspath(source), Path(destination), **_checked("convert", precision=precision))
+    settings = _checked("convert", precision=precision, adapter=adapter)
+    conversion.convert(os.fspath(source), Path(destination), **settings)
     return Path(destination)
 
 

@@ -15,6 +15,7 @@ from click.core import ParameterSource
 
 from llmhip._base.errors import UserError
 from llmhip._cli.group import main
+from llmhip._cli.lora import lora_options
 from llmhip._cli.prepare import ReadingCommand, reading_options
 from llmhip._cli.values import COUNT, DEVICE_OPTION, PATH, TEXT, Number
 from llmhip._train import stages
@@ -81,6 +82,7 @@ def _stage_lines(_ctx: click.Context, _param: click.Parameter, lines: tuple[str,
 @click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch, on each GPU.")
 @click.option("-t", "--seq-len", type=COUNT, help="Tokens in a sequence.")
 @click.option("-l", "--learning-rate", type=Number(min=0), help="Peak learning rate.")
+@lora_options
 @DEVICE_OPTION
 @click.option("--gpus", default=1, type=click.IntRange(1, 64), help="Ranks to launch, one for each GPU.")
 @reading_options

@@ -9,7 +9,6 @@ Settings = dict[str, Any]
 # Handed on as they are, with their short names. A test holds this list to the trainer's --help.
 PASSED = {
     "checkpoint_every": "-n", "keep_checkpoints": "-nk", "keep_every": "-nm",
-    "lora": None, "lora_alpha": None, "base_bits": None,
     "tokens_per_step": "-d", "schedule": "-k", "warmup": "-u", "final_lr_fraction": "-q",
     "weight_decay": "-c", "skip_loss": "-sl", "skip_norm": "-sg", "optimizer": None, "seed": None,
     "val_every": "-v", "val_batches": "-m", "hellaswag": None, "overfit": "-a", "dump_state": None,
@@ -22,7 +21,7 @@ PASSED = {
 }  # fmt: skip
 SWITCHES = ("plan", "profile")
 # These have options of their own, as `train` needs their values.
-SHARED = ("steps", "batch_size", "seq_len", "learning_rate", "device")
+SHARED = ("steps", "batch_size", "seq_len", "learning_rate", "device", "lora", "lora_alpha", "base_bits")
 # A run does not remember what is asked for once, or lies outside its folder.
 NOT_SAVED = ("out", "json", "dump_state", "hellaswag", *SWITCHES)
 # What the trainer and other trainers call these, where the spelling gives no hint.

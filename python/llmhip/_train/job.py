@@ -110,7 +110,7 @@ class Job:
         folder.own.remove(folder.own.inside(folder.init) * is_new)
         self._save_settings()
         if loaded:
-            self._note(start.bring_in(loaded, folder))
+            self._note(start.bring_in(loaded, folder, settings))
             del loaded  # which may be most of the memory
         shape, tokenizer = start.describe(settings, folder, trainer)
 
@@ -148,13 +148,7 @@ class Job:
     def _command(self, trainer: Path, settings: Settings) -> list[str]:
         folder, settings = self.folder, dict(settings)
         shards = as_glob(folder.data)
-        command = [
-            str(trainer),
-            "-e",
-            start.model_flag(settings["init"], folder),
-            "-i",
-            f"{shards}/train_*.bin",
-        ]
+        command = [str(trainer), *start.model_flags(settings["init"], folder), "-i", f"{shards}/train_*.bin"]
         command += ["--tokenizer", str(folder.data / DATA_TOKENIZER), "-o", str(folder.path), "-y", "1"]
         if folder.shards("val"):
             command += [

@@ -1,12 +1,15 @@
 """--init: the model that a run starts from, and the tokenizer that goes with it."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from llmhip._base.errors import UserError
 from llmhip._base.files import staging
+from llmhip._base.terminal import as_word
+from llmhip._formats.adapters import Adapted, Lora, write_adapters
 from llmhip._formats.model_file import read_model, suffix_for, write_model
 from llmhip._formats.tokenizer import (
     DATA_TOKENIZER,
@@ -18,18 +21,27 @@ from llmhip._formats.tokenizer import (
     write_tokenizer,
 )
 from llmhip._models.hf_tokenizer import named_tokenizer
-from llmhip._models.sources import Loaded, descriptor_of, is_descriptor, to_lie_beside
-from llmhip._train.flags import Settings, trainer_flags
+from llmhip._models.sources import (
+    BASE_NAME,
+    Loaded,
+    descriptor_of,
+    is_descriptor,
+    name_for_transformers,
+    to_lie_beside,
+)
+from llmhip._train.flags import Settings, flag, trainer_flags
 from llmhip._train.folder import RunFolder
 from llmhip._train.recipe import SEQ_LEN, Start
 from llmhip._trainer import ask
 
 
-def model_flag(init: str, run: RunFolder) -> str:
-    """The trainer's -e. A descriptor that names no vocabulary gets the tokenizer's."""
+def model_flags(init: str, run: RunFolder) -> list[str]:
+    """For the trainer. A descriptor that names no vocabulary gets the tokenizer's."""
     if is_descriptor(init) and not run.first_model.exists():
-        return _with_vocab(descriptor_of(init), read_tokenizer(run.data / DATA_TOKENIZER))
-    return str(run.first_model)
+        return ["-e", _with_vocab(descriptor_of(init), read_tokenizer(run.data / DATA_TOKENIZER))]
+    if run.first_adapters.exists():
+        return ["-e", str(run.first_adapters), "--base", str(run.first_model)]
+    return ["-e", str(run.first_model)]
 
 
 def require_device(trainer: Path, settings: Settings) -> None:
@@ -38,15 +50,44 @@ def require_device(trainer: Path, settings: Settings) -> None:
     ask(trainer, "-e", "layers=1,channels=8,heads=1,vocab=8,context=8", "--plan", *flags)
 
 
-def bring_in(loaded: Loaded, run: RunFolder) -> str:
-    """Returns a summary for the user."""
+def bring_in(loaded: Loaded, run: RunFolder, settings: Settings) -> str:
+    """Returns a summary for the user. Adapters add their settings, unless --lora 0 merges them."""
     model, tokenizer, origin, caveat = loaded
+    adapted = model if isinstance(model, Adapted) and settings.get("lora") != 0 else None
+    if (
+        not adapted
+        and not settings.get("lora")
+        and (settings.get("base_bits") == 4 or "lora_alpha" in settings)
+    ):
+        raise UserError(
+            "--base-bits 4 and --lora-alpha are for a frozen model with adapters. Add --lora 16.", 2
+        )
+    if adapted:
+        _take_settings(settings, adapted.adapters.settings, origin)
+        model, name = adapted.base, adapted.base_name
+    else:
+        name = None if isinstance(model, Adapted) else name_for_transformers(origin)
     with staging(run.init) as scratch:
-        write_model(scratch / f"model{suffix_for(model.config)}", model, model.precision)
+        write_model(first := scratch / f"model{suffix_for(model.config)}", model, model.precision)
+        if adapted:
+            write_adapters(scratch / run.first_adapters.name, adapted.adapters, first)
+        if name:
+            (scratch / BASE_NAME).write_bytes(os.fsencode(name))
         if tokenizer:
             write_tokenizer(scratch / MODEL_TOKENIZER, to_lie_beside(tokenizer, model.config.vocab))
         run.own.add(scratch)
-    return f"{run.first_model}: {model.parameters:,} parameters, from {origin}\n{caveat}".strip()
+    source = f"{adapted.base_origin}, with the adapters of {origin}" if adapted else origin
+    return f"{run.first_model}: {model.parameters:,} parameters, from {source}\n{caveat}".strip()
+
+
+def _take_settings(settings: Settings, own: Lora, origin: str) -> None:
+    for name, value in own._asdict().items():
+        if settings.setdefault(name, value) != value and name != "base_bits":
+            raise UserError(
+                f"{flag(name)} {settings[name]:g}: the adapters of {origin} have {value:g}. Leave the "
+                "option out to train on with them, or start from their merged model: "
+                f"llmhip convert {as_word(Path(origin))} merged"
+            )
 
 
 def describe(settings: Settings, run: RunFolder, trainer: Path) -> tuple[Start, Tokenizer]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from llmhip._base.errors import UserError
 from llmhip._base.terminal import printable
+from llmhip._formats.adapters import holds_adapters, read_adapters
 from llmhip._formats.eval_file import read_eval_file
 from llmhip._formats.header import Format, format_of, read_header
 from llmhip._formats.model_file import is_safetensors, read_best_score, read_model, require_undamaged
@@ -17,6 +18,7 @@ from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, read_tokenizer
 from llmhip._models.hf_model import read_hf_config
+from llmhip._models.peft_folder import describe_peft_folder
 from llmhip._models.sources import checkpoint_steps, model_named, model_of_run, numbered_models
 from llmhip._prepare.chats import first_record
 
@@ -75,21 +77,35 @@ def _finite(value: float) -> float | None:
 
 
 def _model(path: Path) -> Facts:
-    model = read_model(path)
+    facts = _adapters(path) if holds_adapters(path) else _weights(path)
     require_undamaged(path)
+    step, loss = read_best_score(path)
+    if step or loss:  # kept by --keep-best
+        facts |= {"step": step, "val_loss": _finite(loss)}
+    return facts
+
+
+def _weights(path: Path) -> Facts:
+    model = read_model(path)
     padded_vocab = (
         model.config.padded_vocab if is_safetensors(path) else read_header(path, Format.MODEL_FILE, 3, 5)[6]
     )
-    step, loss = read_best_score(path)
-    facts = {
+    return {
         "precision": model.precision,
         "parameters": model.parameters,
         **model.config.described,
         "padded_vocab": padded_vocab,
     }
-    if step or loss:  # kept by --keep-best
-        facts |= {"step": step, "val_loss": _finite(loss)}
-    return facts
+
+
+def _adapters(path: Path) -> Facts:
+    adapters = read_adapters(path)
+    return {
+        "kind": "adapter file",
+        "parameters": adapters.parameters,
+        **adapters.settings._asdict(),
+        **adapters.config.described,
+    }
 
 
 def _shard(path: Path) -> Facts:
@@ -165,6 +181,13 @@ def _log(path: Path) -> Facts:
 def _folder(folder: Path) -> Facts:
     if (folder / LOG_NAME).exists() or numbered_models(folder) or model_named(folder / "best").exists():
         facts = {"kind": "run folder", **_run(folder)}
+    elif peft := describe_peft_folder(str(folder)):
+        return {
+            "kind": "PEFT folder",
+            "base": peft.base,
+            "lora": peft.settings.lora,
+            "lora_alpha": peft.settings.lora_alpha,
+        }
     elif (folder / "config.json").exists():
         return {"kind": "Hugging Face folder", **read_hf_config(str(folder))[0].described}
     elif shards := [path for path in sorted(folder.glob("*.bin")) if format_of(path) in _SHARDS]:
