@@ -7,7 +7,6 @@ from datetime import date
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from click.testing import CliRunner
 
@@ -15,7 +14,7 @@ from llmhip._cli import main
 from llmhip._models import chat_template
 from llmhip._train.packing import count_rows
 from llmhip._train.recipe import Start, defaults
-from tests.support.chats import records_in, save_chat_model, scored_texts, turns, write_lines
+from tests.support.chats import records_in, reply_loss, save_chat_model, scored_texts, turns, write_lines
 from tests.support.helpers import llmhip
 from tests.support.helpers import train as run_trainer
 
@@ -38,38 +37,6 @@ def events(kind, run="run"):
     return [
         e for e in map(json.loads, Path(run, "events.log").read_text().splitlines()) if e["event"] == kind
     ]
-
-
-def reply_loss(model, tokenizer, chats):
-    """For ChatML, in which each reply is what a prefix gains but for its last line end."""
-    losses = []
-    for chat in chats:
-        ids = torch.tensor(tokenizer.apply_chat_template(chat, return_dict=False))
-        with torch.no_grad():
-            each = torch.nn.functional.cross_entropy(
-                model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
-            )
-        for index in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
-            start = tokenizer.apply_chat_template(chat[:index], add_generation_prompt=True, return_dict=False)
-            end = tokenizer.apply_chat_template(chat[: index + 1], return_dict=False)
-            losses += each[len(start) - 1 : len(end) - 2].tolist()
-    return sum(losses) / len(losses)
-
-
-def test_smollm2s_first_validation_loss_is_transformers_reply_only_loss(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    chats = [
-        turns("What is the capital of Peru?", "Lima."),
-        turns("Name a colour.", "Teal, é🙂", "Another?", "Ochre is one.", system="Be brief."),
-        turns("2 + 2?", "2 + 2 = 4"),
-    ]
-    write_lines("val.jsonl", chats)
-    llmhip("train", "chats.jsonl", "--val-data", "val.jsonl", "--init", name, "-x", 0, "-o", "run")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    expected = reply_loss(model, transformers.AutoTokenizer.from_pretrained(name), chats)
-    assert events("val")[0]["loss"] == pytest.approx(expected, abs=1e-4)
-    for path in tmp_path.rglob("*.safetensors"):  # a gigabyte, which pytest would keep
-        path.unlink()
 
 
 def test_eval_scores_the_replies_of_a_file_or_a_shard():

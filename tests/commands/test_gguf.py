@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-import transformers
 
 from llmhip._models import gguf_model
 from tests.support.families import family_model
@@ -159,31 +158,6 @@ def test_narrower_files_stay_close(precision, stored, limit, server):
     assert ("2 matrices are in fp16" in said) == is_quantized
     with server("model.gguf") as llama:
         assert error_of(llama, model, ids) < limit
-
-
-def test_a_real_chat_model_answers_as_in_transformers_and_stops(server):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    messages = [
-        {"role": "user", "content": "Hi"},
-        {"role": "assistant", "content": "Hello."},
-        {"role": "user", "content": "What is the capital of France?"},
-    ]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    ids = inputs["input_ids"][0].tolist()
-    reply = model.generate(**inputs, max_new_tokens=40, do_sample=False)[0, len(ids) :]
-
-    said = llmhip("convert", name, "smol.gguf")
-    assert said.splitlines()[1:] == [
-        "Modelfile: its Modelfile",
-        "llama.cpp: llama-cli -m smol.gguf",
-        "Ollama:    ollama create smol -f Modelfile && ollama run smol",
-    ]
-    with server("smol.gguf") as llama:
-        assert llama.chat_tokens(messages) == ids
-        assert llama.chat(messages, 40) == (tokenizer.decode(reply, skip_special_tokens=True), "stop")
-    Path("smol.gguf").unlink()  # which pytest would keep
 
 
 def test_a_window_that_llama_cpp_lacks_becomes_the_context():

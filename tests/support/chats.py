@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
+import torch
 import transformers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
@@ -146,3 +147,19 @@ def records_in(folder, split="train"):
 def scored_texts(record, tokenizer):
     runs = groupby(zip(*record, strict=True), lambda pair: pair[1])
     return [tokenizer.decode([id_ for id_, _ in run]) for is_scored, run in runs if is_scored]
+
+
+def reply_loss(model, tokenizer, chats):
+    """For ChatML, in which each reply is what a prefix gains but for its last line end."""
+    losses = []
+    for chat in chats:
+        ids = torch.tensor(tokenizer.apply_chat_template(chat, return_dict=False))
+        with torch.no_grad():
+            each = torch.nn.functional.cross_entropy(
+                model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+            )
+        for index in (index for index, message in enumerate(chat) if message["role"] == "assistant"):
+            start = tokenizer.apply_chat_template(chat[:index], add_generation_prompt=True, return_dict=False)
+            end = tokenizer.apply_chat_template(chat[: index + 1], return_dict=False)
+            losses += each[len(start) - 1 : len(end) - 2].tolist()
+    return sum(losses) / len(losses)

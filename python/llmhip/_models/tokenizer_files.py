@@ -23,6 +23,7 @@ PATTERNS = (
 
 _USUAL_ENDS = (END_OF_TEXT, "</s>", "<eos>", "<|end_of_text|>", "[EOS]")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_GPT2_CLASSES = ("GPT2Tokenizer", "GPT2TokenizerFast")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _NAMED = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _EXTRA_TEMPLATE = re.compile(r"additional_chat_templates/(.*)\.jinja")
@@ -131,7 +132,10 @@ class TokenizerFiles:
         kind, prefix = self.settings.get("tokenizer_class"), self.settings.get("add_prefix_space")
         if kind in _PLAIN_CLASSES or self.json(MODEL_IDS).get("model_type") in PLAIN_MODELS:
             return
-        if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and prefix is not None:
+        if kind in _GPT2_CLASSES and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
+            backend.normalizer = None  # and SmolLM2's digits are no longer split off first
+            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
+        elif isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and prefix is not None:
             backend.pre_tokenizer.add_prefix_space = bool(prefix)
         elif kind in _LLAMA_CLASSES and getattr(backend.model, "byte_fallback", False):
             scheme = "never" if prefix is False else "always" if self.settings.get("legacy") else "first"
