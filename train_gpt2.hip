@@ -25,6 +25,7 @@
 #include "llmc/run/hellaswag.h"
 #include "llmc/run/plan.h"
 #include "llmc/run/profile.h"
+#include "llmc/run/roofline.h"
 #include "llmc/run/run_folder.h"
 
 typedef struct {
@@ -649,6 +650,11 @@ static float step_loss(const Optimizer *optimizer, Job *job) {
     return (float)download_results(optimizer->model, compute_gradients(optimizer, job)).loss;
 }
 
+static void bare_step(const Optimizer *optimizer, Job *job) {
+    compute_gradients(optimizer, job);
+    update(optimizer, 0, 0, 0);
+}
+
 static const Passes passes = {forward, download_logits, step_loss};
 
 // ---- The loop
@@ -759,6 +765,7 @@ int main(int argc, char **argv) {
     int resumed_step = checkpoint_find(&options);
     Job job = job_open(&options, resumed_step);
     run_folder_choose_format(&job.config, job.base.lora);
+    if (options.roofline) return roofline_print(&job, &options, bare_step);
     Device device = device_open(&options);
     if (options.plan) return plan_print(&device, &job, &options);
     device_connect(&device, &job, &options);

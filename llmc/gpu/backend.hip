@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "../base/fail.h"
+#include "../machine/cards.h"
 #include "../machine/gpu_failure.h"
 #include "../machine/preflight.h"
 #include "launch.h"
@@ -142,7 +143,8 @@ double read_timer(void *handle) {
 static Backend make_backend(const GpuInfo &info, Precision precision) {
     Backend backend = {};
     backend.name = info.name;
-    backend.peak_flops = BUILT_FOR.vendor == VENDOR_EMULATED ? 0 : gpu_peak_flops(&info);
+    backend.peak_flops =
+        BUILT_FOR.vendor != VENDOR_EMULATED && card_of(&info) ? 1e12 * card_of(&info)->teraflops : 0;
     backend.precision = precision;
     backend.allocate = allocate;
     backend.release = release;

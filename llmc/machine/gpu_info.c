@@ -45,31 +45,6 @@ bool gpu_is_integrated(const GpuInfo *info) {
                                                        "gfx1103,gfx1150,gfx1151,gfx1152,gfx1153");
 }
 
-double gpu_peak_flops(const GpuInfo *info) {
-    static const struct {
-        const char *target;
-        int compute_units;
-        double teraflops;
-    } cards[] = {
-        {"gfx906", 60, 13.8},   // Radeon VII, in fp32: it has no bf16 arithmetic
-        {"gfx1030", 40, 23},    // RX 6900 XT, likewise
-        {"gfx1100", 42, 103},   // RX 7900 XT
-        {"gfx1100", 48, 123},   // RX 7900 XTX
-        {"gfx1201", 32, 195},   // RX 9070 XT
-        {"gfx90a", 104, 181},   // MI210, or half an MI250
-        {"gfx90a", 110, 191.5}, // half an MI250X
-        {"gfx942", 228, 981},   // MI300A
-        {"gfx942", 304, 1307},  // MI300X
-        {"sm_80", 108, 312},    // A100
-        {"sm_89", 128, 165},    // RTX 4090
-        {"sm_90", 132, 989},    // H100 SXM
-    };
-    for (size_t i = 0; i < sizeof cards / sizeof *cards; i++)
-        if (strcmp(cards[i].target, info->target) == 0 && cards[i].compute_units == info->compute_units)
-            return cards[i].teraflops * 1e12;
-    return 0;
-}
-
 Printable printable(const char *text) {
     Printable shown = {""};
     for (size_t length = 0; *text && length + sizeof "\\xff" <= sizeof shown.text; text++) {

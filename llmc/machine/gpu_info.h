@@ -49,7 +49,6 @@ extern ActiveGpu active_gpu;
 
 bool gpu_has_code(const GpuRuntime *runtime, const char *target);
 bool gpu_is_integrated(const GpuInfo *info);
-double gpu_peak_flops(const GpuInfo *info); // in bf16; 0 if unknown
 
 // Text from the environment or a device, cut short and with control codes escaped: printable(x).text
 typedef struct {

@@ -40,6 +40,9 @@ void report_as_rank(int rank) {
     dup2(STDERR_FILENO, STDOUT_FILENO);
 }
 
+bool reports_json(void) { return as_json; }
+FILE *report_stream(void) { return out; }
+
 static void end_line(const char *text) { fprintf(out, "%s\n", text); }
 
 void report_log_to(int descriptor) {
@@ -232,24 +235,6 @@ void report_validation(int step, double loss) {
     else
         fprintf(out, "val loss %f\n", loss);
     if (log_file) fprintf(log_file, "s:%d tel:%.4f\n", step, loss);
-}
-
-void report_profile(const ProfileRow *rows, int count, int steps) {
-    double total = 0;
-    for (int i = 0; i < count; i++) total += rows[i].seconds;
-    if (!as_json)
-        fprintf(out, "\n%-23s %-17s %6s %9s %6s %9s %8s\n", "per step", "N x C x OC", "calls", "ms", "%",
-                "GFLOP/s", "GB/s");
-    for (const ProfileRow *row = rows; row < rows + count; row++) {
-        double seconds = fmax(row->seconds, 1e-9);
-        fprintf(out,
-                as_json
-                    ? "{\"event\":\"profile\",\"operation\":\"%s\",\"shape\":\"%s\",\"calls\":%d,\"ms\":%.6g,"
-                      "\"percent\":%.6g,\"gflops\":%.6g,\"gbytes_per_second\":%.6g}\n"
-                    : "%-23s %-17s %6d %9.3f %6.1f %9.1f %8.1f\n",
-                row->operation, row->shape, row->calls / steps, 1e3 * seconds / steps,
-                100 * seconds / fmax(total, 1e-9), 1e-9 * row->flops / seconds, 1e-9 * row->bytes / seconds);
-    }
 }
 
 void report_end(void) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "../machine/machine.h"
 #include "../model/tensors.h"
@@ -23,20 +24,14 @@ typedef struct {
     double loss, norm, loss_z, norm_z, learning_rate, seconds;
 } StepSummary;
 
-// One operation, or one shape of a product, summed over the profiled steps.
-typedef struct {
-    const char *operation;
-    char shape[40];
-    int calls;
-    double seconds, flops, bytes;
-} ProfileRow;
-
 // A JSON plan is a single object, so nothing else may be printed beside it.
 void report_configure(bool json, bool plan);
 void report_briefly(void);          // ten plain lines of progress, in place of llm.c's line for every step
 void report_as_rank(int rank);      // only the first is heard
 void report_text(const char *text); // with no control codes; in JSON, escaped for a string
 void report_log_to(int descriptor);
+bool reports_json(void);
+FILE *report_stream(void);
 
 __attribute__((format(printf, 1, 2))) void report_note(const char *format, ...);
 void report_start(const RunSummary *summary);
@@ -48,7 +43,6 @@ void report_hellaswag(int step, int correct, int total);
 void report_token(int token);
 void report_sample(const char *text, const int32_t *tokens, int count, double seconds);
 void report_reply(int tokens, int cached, bool stopped, double seconds);
-void report_profile(const ProfileRow *rows, int count, int steps);
 void report_saved(const char *path);
 void report_best(const char *path, int step, double loss);
 void report_stopped(int step);

@@ -3,13 +3,13 @@
 #include <unistd.h>
 
 #include "../base/fail.h"
-#include "../gpu/workspace.h"
 #include "../machine/gpu_failure.h"
 #include "../machine/gpu_info.h"
 #include "../machine/host_limits.h"
 #include "../machine/preflight.h"
 #include "../ranks/ranks.h"
 #include "../report/report.h"
+#include "imaginary.h"
 #include "self_test.h"
 #include "settings.h"
 
@@ -18,18 +18,6 @@ static Device within_cap(const Backend *ops, size_t free_bytes, const Options *o
     bool capped = options->memory && options->memory < free_bytes;
     return (Device){ops, capped ? options->memory : free_bytes,
                     .is_integrated = ops->allocate_pinned && gpu_is_integrated(&active_gpu.info)};
-}
-
-static void *no_pinned_memory(size_t bytes) {
-    fail(EXIT_DEVICE, "a GPU that is not there cannot pin %zu bytes.", bytes);
-}
-
-static const Backend *imaginary_gpu(Precision precision) {
-    static Backend gpu = {.name = "a GPU of that size",
-                          .workspace_bytes = gpu_workspace_bytes,
-                          .allocate_pinned = no_pinned_memory};
-    gpu.precision = precision;
-    return &gpu;
 }
 
 // Ranks on one machine share its cores, unless the launcher has already bound each to its own.

@@ -89,6 +89,7 @@ static const Flag flags[] = {
     {NULL, "--dump-state", TEXT, FIELD(dump_state), "FILE", NULL, "write the first step's logits, loss and gradients", 0},
     {NULL, "--json", SWITCH, FIELD(json), "", NULL, "print one JSON object a line", 0},
     {NULL, "--profile", SWITCH, FIELD(profile), "", NULL, "print each operation's time, FLOP/s and bytes/s", 0},
+    {NULL, "--roofline", SWITCH, FIELD(roofline), "", NULL, "estimate the least time of a step on each known card, and exit", 0},
     {NULL, "--self-test", SWITCH, FIELD(self_test), "", NULL, "check every GPU kernel against the CPU, and exit", 0},
     {"-lg", "--gpu-status-every", INTEGER, FIELD(gpu_status_every), "N", "-1", "steps between lines of an AMD GPU's load, power and heat", -1},
     {"-z", "--zero-stage", INTEGER, FIELD(zero_stage), "0|1", "0", "1 shares the optimizer state out among the ranks", INT_MIN},
@@ -212,6 +213,14 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--top-p %g: is a probability, so it can be at most 1.", options->sampling.top_p);
 }
 
+// A roofline is of a plan, for one GPU that has room.
+static void settle_roofline(Options *options) {
+    if (!options->roofline) return;
+    options->plan = true, options->steps = UNSET, options->meeting.count = 1, options->meeting.rank = UNSET;
+    options->device.kind = DEVICE_GPU, options->precision = PRECISION_BF16;
+    if (!options->memory) options->memory = (size_t)1 << 40;
+}
+
 static bool exists(const char *path) { return access(path, F_OK) == 0; }
 
 static void find_default_files(Options *options) {
@@ -258,6 +267,7 @@ Options options_parse(int argc, char **argv) {
     Options options = defaults;
     apply(&options, argc - 1, argv + 1);
     check_together(&options);
+    settle_roofline(&options);
     bool names_files = options.model || options.train_data || options.val_data;
     find_default_files(&options);
     if (names_files || (exists(options.model) && exists(options.train_data))) return options;
@@ -266,6 +276,7 @@ Options options_parse(int argc, char **argv) {
     apply(&demo, COUNT(demo_arguments), demo_arguments);
     apply(&demo, argc - 1, argv + 1);
     demo.demo = true;
+    settle_roofline(&demo);
     if (options.epochs) demo.steps = UNSET;
     if (!demo.prompt && !demo.prompt_tokens) demo.prompt = "The "; // the text has no start token
     demo.has_llm_c_flag = options.has_llm_c_flag;

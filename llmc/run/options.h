@@ -43,7 +43,7 @@ typedef struct {
     DeviceChoice device;
     int precision; // a Precision, or UNSET
     int seed, threads;
-    int json, self_test, profile, plan;
+    int json, self_test, profile, plan, roofline;
     bool has_llm_c_flag;
     bool val_is_foreign; // -i was given but -j was not, and llm.c's default is there
     bool demo;           // no files were named and llm.c's are absent, so the built-in text is the data

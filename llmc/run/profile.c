@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "../model/precision.h"
-#include "../report/report.h"
+#include "../report/profile_report.h"
 
 enum { MOST_ROWS = 128, MOST_PENDING = 1024 };
 
@@ -150,5 +150,9 @@ static int slowest_first(const void *a, const void *b) {
 
 void profile_report(void) {
     qsort(rows, (size_t)row_count, sizeof *rows, slowest_first);
-    if (steps) report_profile(rows, row_count, steps);
+    if (!steps) return;
+    bool has_roofline = timed->peak_flops && timed->precision == PRECISION_BF16;
+    report_profile(rows, row_count, steps, has_roofline ? card_of(&active_gpu.info) : NULL);
 }
+
+void profile_report_rooflines(int64_t tokens) { report_rooflines(rows, row_count, tokens); }

@@ -10,3 +10,4 @@ void profile_begin_step(void);
 void profile_end_step(void);
 
 void profile_report(void);
+void profile_report_rooflines(int64_t tokens); // in a step

@@ -3,6 +3,7 @@
 The AMD binary loads the stand-in runtime, whose launches are checked but compute nothing.
 """
 
+import json
 import os
 import re
 import shutil
@@ -275,6 +276,17 @@ def test_utilisation_is_of_the_cards_own_peak(amd, units, peak):
     )
     flops = rate * 6 * (parameters + layers * channels * 8)
     assert percent == pytest.approx(100 * flops / peak if peak else -100, abs=0.051)
+
+
+@pytest.mark.parametrize("units", [48, 7])
+def test_a_profile_gives_each_operations_share_of_the_cards_roofline(amd, units):
+    lines = amd("--profile", "--json", gpus=f"units={units}").stdout.splitlines()
+    rows = [event for event in map(json.loads, lines) if event["event"] == "profile"]
+    shares = [100 * max(row["gflops"] / 123e3, row["gbytes_per_second"] / 960) for row in rows]
+    assert rows
+    assert [row.get("percent_of_roofline") for row in rows] == (
+        pytest.approx(shares, rel=1e-4) if units == 48 else [None] * len(rows)
+    )
 
 
 # ---- Memory
