@@ -76,7 +76,7 @@ typedef struct {
 
 typedef struct {
     void *dinp;             // (N, C)
-    float *dweight;         // (C) or NULL
+    float *dweight;         // (C), or NULL if the norm is frozen
     float *dbias;           // (C) or NULL; never without dweight
     const void *dresidual;  // (N, C) added to dinp, and may be dinp; or NULL
     const void *dout, *inp; // (N, C)
@@ -88,8 +88,8 @@ typedef struct {
     bool accumulate;
 } LayerNormBackward;
 
-// out = inp @ weight^T + low @ up^T + bias + residual. Then activated = f(out), or with a gate, f(gate) *
-// out.
+// out = inp @ weight^T + low @ up^T + bias + residual.
+// Then activated = f(out), or with a gate, f(gate) * out.
 typedef struct {
     void *out;            // (N, OC)
     void *activated;      // (N, OC) or NULL
@@ -173,7 +173,7 @@ typedef struct {
 
 typedef struct {
     void *dqkv;                      // (N, W) in place
-    float *dq_weight, *dk_weight;    // (D), or both NULL
+    float *dq_weight, *dk_weight;    // (D), or both NULL if the weights are frozen or absent
     const void *raw;                 // if there are weights
     const void *q_weight, *k_weight; // (D), or both NULL
     const float *table;              // or NULL

@@ -44,7 +44,7 @@ static void normalize_rows(const void *context, int begin, int end) {
 
 static void layernorm_forward(const LayerNormForward *op) { parallel_for(op->N, normalize_rows, op); }
 
-// Writes row n of dinp, and adds the row's terms to `sums`: those of dweight, and then any of dbias.
+// Writes row n of dinp, and adds the row's terms to any `sums`: those of dweight, and then any of dbias.
 static void layernorm_backward_row(const void *context, Index n, float *sums) {
     const LayerNormBackward *op = context;
     Index C = op->C;
@@ -59,7 +59,7 @@ static void layernorm_backward_row(const void *context, Index n, float *sums) {
         Vec dnormalized = d * (offset + load_up_to(weight + c, C - c));
         sum += dnormalized;
         projection += dnormalized * normalized;
-        store_up_to(dweight + c, load_up_to(dweight + c, C - c) + d * normalized, C - c);
+        if (dweight) store_up_to(dweight + c, load_up_to(dweight + c, C - c) + d * normalized, C - c);
         if (dbias) store_up_to(dbias + c, load_up_to(dbias + c, C - c) + d, C - c);
     }
     float mean_sum = op->mean ? sum_lanes(sum) / (float)C : 0;

@@ -43,7 +43,7 @@ static void multiply_few_rows_by_codes(const void *context, int begin, int end) 
 
 // For a b that is stored by columns.
 static void multiply_by_weights(const Gemm *g) {
-    if (g->M > FEW_ROWS) {
+    if (g->M > FEW_ROWS || (g->coded && sizeof(float) * (size_t)g->K > THREAD_SCRATCH_BYTES)) {
         gemm(g);
         return;
     }

@@ -40,7 +40,7 @@ static void rotate_rows(const void *context, int begin, int end) {
 
 static void rotary_forward(const RotaryForward *op) { parallel_for(op->N, rotate_rows, op); }
 
-// `sums` are those of dq_weight and then of dk_weight.
+// Any `sums` are those of dq_weight and then of dk_weight.
 static void rotary_backward_row(const void *context, Index n, float *sums) {
     const RotaryBackward *op = context;
     Index D = op->D, heads = op->NH + op->NKV;
@@ -59,7 +59,7 @@ static void rotary_backward_row(const void *context, Index n, float *sums) {
             .C = op->D,
             .offset = op->offset,
         };
-        layernorm_backward_row(&norm, 0, h < op->NH ? sums : sums + D);
+        layernorm_backward_row(&norm, 0, sums && h >= op->NH ? sums + D : sums);
     }
 }
 

@@ -7,7 +7,7 @@
 #include "vector.h"
 
 typedef struct {
-    void (*visit)(const void *op, Index row, float *sums); // adds the row's terms to sums: (2, C)
+    void (*visit)(const void *op, Index row, float *sums); // adds the row's terms to sums: (2, C) or NULL
     const void *op;
     float *totals[2]; // (C) or NULL
     Index N, C;
@@ -24,8 +24,8 @@ static float *sums_of_part(const RowSums *job, Index part) {
 static void visit_parts(const void *context, int begin, int end) {
     const RowSums *job = context;
     for (Index part = begin, parts = count_parts(job); part < end; part++) {
-        float *sums = sums_of_part(job, part);
-        memset(sums, 0, sizeof(float) * 2 * (size_t)job->C);
+        float *sums = job->totals[0] ? sums_of_part(job, part) : NULL;
+        if (sums) memset(sums, 0, sizeof(float) * 2 * (size_t)job->C);
         for (Index n = part * job->N / parts; n < (part + 1) * job->N / parts; n++)
             job->visit(job->op, n, sums);
     }
