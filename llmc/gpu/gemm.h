@@ -93,6 +93,8 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     constexpr int WAVE_COLS = min(COLS / 2, 64), WAVES_ACROSS = COLS / WAVE_COLS;
     constexpr int WAVE_ROWS = ROWS / (BLOCK / WAVE / WAVES_ACROSS);
     constexpr int M = WAVE_ROWS / Core::ROWS, N = WAVE_COLS / Core::COLS;
+    // Left free, the scheduler loads so many fragments of this size ahead that the sums spill.
+    constexpr bool PACED = sizeof(typename Core::Fragment) > 16;
     using A = Operand<Real, ROWS, DEPTH, Product::A_TRANSPOSED, ALIGNED, BLOCK>;
     using B = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED, BLOCK, IS_CODED<Product>>;
     using PlainB = Operand<Real, COLS, DEPTH, Product::B_TRANSPOSED, ALIGNED, BLOCK>;
@@ -117,9 +119,7 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
             UNROLLED(m, M)
                 rows[m] = buffer.a.template fragment<typename Core::Fragment>(
                     own, {unsigned(m * Core::ROWS), unsigned(k)});
-            multiply<Core>(sums, rows, buffer.b, wave_col, k);
-            // Two steps' fragments of this size fit the registers on paper, and then spill.
-            if constexpr (sizeof(typename Core::Fragment) > 16) schedule_fence();
+            multiply<Core, PACED>(sums, rows, buffer.b, wave_col, k);
         });
     };
     auto commit = [&](Buffer &buffer) INLINE {

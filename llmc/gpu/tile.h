@@ -189,8 +189,8 @@ struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK, Source> {
 };
 
 // d += a b^T for one step of the core at depth k: the wave's M tiles of rows, against N tiles of b's rows
-// from `first_row` on.
-template <class Core, int N, int M, class BTile>
+// from `first_row` on. If PACED, no fragment is loaded ahead of its turn.
+template <class Core, bool PACED = false, int N, int M, class BTile>
 DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], const BTile &b, int first_row,
                      int k) {
     Position own = {unsigned(first_row + Core::b_row()), unsigned(Core::depth())};
@@ -198,6 +198,7 @@ DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], cons
         UNROLLED(part, Core::PARTS) {
             Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
             Core::multiply(d[n], a, b.template fragment<typename Core::Fragment>(own, step), part);
+            if constexpr (PACED) schedule_fence();
         }
 }
 
