@@ -15,10 +15,14 @@ from llmhip._diagnose.code_objects import Kernel, read_code_objects
 # On these, an aligned bf16 GEMM may issue only so many other instructions for each matrix instruction.
 TUNED_TARGETS = ("gfx1100", "gfx1201", "gfx942")
 FORWARD_LIMIT, TRANSPOSED_LIMIT = 3, 4
-LOAD_BYTES = 16
+DECODING_ALLOWANCE = 9  # on top of those, for weights in NF4
+LOAD_BYTES, CODE_BYTES = 16, 4  # of a Run in bf16, and in NF4
+THIN_ROWS = 64  # a tile this small waits for memory, whatever its loop issues
 
 MULTIPLYING = ("gemm_kernel", "attention_")
-ALIGNED_GEMM = re.compile(r"gemm_kernel<(?P<product>\w+)<bf16>, .* true>")
+ALIGNED_GEMM = re.compile(
+    r"gemm_kernel<(?P<coded>Coded<)?(?P<product>\w+)<bf16.*>, (?P<rows>\d+), \d+, true>"
+)
 LOAD = re.compile(r"(?:global|flat|buffer)_load_(?:d16_)?(?:hi_)?(\w+)")
 NARROWS_EXEC = re.compile(r"v_cmpx_|s_\w+_saveexec|s_(and|xor)\w* exec")
 WIDENS_EXEC = re.compile(r"s_(or|mov)_b\d+ exec")
@@ -67,13 +71,13 @@ def loop_bodies(code: list[Instruction]) -> Iterator[list[Instruction]]:
             yield [instruction for instruction in code if start <= instruction.address <= branch.address]
 
 
-def main_loop(code: list[Instruction], target: Target) -> Loop | None:
-    """Of the loops that both load and multiply, the densest in matrix instructions."""
+def main_loop(code: list[Instruction], target: Target, coded: bool) -> Loop | None:
+    """Of the loops that load and multiply, and decode if they must, the densest in matrix instructions."""
     loops = []
     for body in loop_bodies(code):
         matrix = count_matrix(body, target)
         loads = {load_bytes(load[1]) for each in body if (load := LOAD.fullmatch(each.mnemonic))}
-        if matrix and loads:
+        if matrix and loads and (not coded or min(loads) < LOAD_BYTES):
             loops.append(Loop(matrix, len(body) - matrix, sorted(loads)))
     return min(loops, key=lambda loop: loop.ratio, default=None)
 
@@ -111,14 +115,16 @@ def kernel_faults(entry: Entry, target: Target) -> Iterator[str]:
         yield f"has {count} matrix instructions in divergent branches: use each result before the branch"
 
 
-def loop_faults(loop: Loop | None, limit: int) -> Iterator[str]:
+def loop_faults(loop: Loop | None, gemm: re.Match[str]) -> Iterator[str]:
+    limit = FORWARD_LIMIT if gemm["product"] == "ForwardProduct" else TRANSPOSED_LIMIT
+    limit, least_bytes = (limit + DECODING_ALLOWANCE, CODE_BYTES) if gemm["coded"] else (limit, LOAD_BYTES)
     if loop is None:
         yield "has no loop that both loads and multiplies"
         return
-    if loop.ratio > limit:
+    if loop.ratio > limit and int(gemm["rows"]) > THIN_ROWS:
         yield f"issues {loop.ratio:.2f} other instructions per matrix instruction, over the limit of {limit}"
-    if loop.load_bytes[0] < LOAD_BYTES:
-        yield f"loads {loop.load_bytes[0]} bytes at a time in its main loop, not {LOAD_BYTES}"
+    if loop.load_bytes[0] < least_bytes:
+        yield f"loads {loop.load_bytes[0]} bytes at a time in its main loop, not {least_bytes}"
 
 
 def audit_kernels(processor: str, entries: list[Entry], target: Target) -> Iterator[str]:
@@ -141,12 +147,11 @@ def audit_main_loops(processor: str, entries: list[Entry], target: Target) -> It
     width = max(len(entry.name) for entry, _ in gemms)
     print(f"\n{f'{processor}, main loops':<{width}}  matrix  others  ratio  bytes/load")
     for entry, match in gemms:
-        if loop := main_loop(entry.code, target):
+        if loop := main_loop(entry.code, target, bool(match["coded"])):
             sizes = ", ".join(map(str, loop.load_bytes))
             print(f"{entry.name:<{width}}  {loop.matrix:6}  {loop.others:6}  {loop.ratio:5.2f}  {sizes:>10}")
         if processor in TUNED_TARGETS:
-            limit = FORWARD_LIMIT if match["product"] == "ForwardProduct" else TRANSPOSED_LIMIT
-            yield from (f"{entry.name} {fault}" for fault in loop_faults(loop, limit))
+            yield from (f"{entry.name} {fault}" for fault in loop_faults(loop, match))
 
 
 def missing_kernels(entries: list[Entry]) -> Iterator[str]:

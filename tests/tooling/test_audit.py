@@ -20,6 +20,7 @@ extern "C" int hipLaunchKernel(...);
 struct bf16;
 template <class> struct ForwardProduct;
 template <class> struct InputGradientProduct;
+template <class> struct Coded;
 """
 PLAIN = "KERNEL plain(float *x) { x[THREAD] = 1; }"
 
@@ -49,7 +50,9 @@ def audit(*arguments, status):
     return result.stderr if status else result.stdout
 
 
-def gemm(product="ForwardProduct", padding=0, load="Four", epilogue='asm volatile("" :: "v"(d));'):
+def gemm(
+    product="ForwardProduct<bf16>", rows=256, padding=0, load="Four", epilogue='asm volatile("" :: "v"(d));'
+):
     """Eight matrix instructions a trip for gfx1201, then one more."""
     return f"""
     using Four = int __attribute__((vector_size(16)));
@@ -69,7 +72,7 @@ def gemm(product="ForwardProduct", padding=0, load="Four", epilogue='asm volatil
         {epilogue}
         if (THREAD < rows) out[THREAD] = d;
     }}
-    template KERNEL gemm_kernel<{product}<bf16>, 256, 128, true>(const {load} *, Sum *, int, int);
+    template KERNEL gemm_kernel<{product}, {rows}, 128, true>(const {load} *, Sum *, int, int);
     """
 
 
@@ -129,9 +132,16 @@ def test_main_loop_limits(build):
 
     others = int(re.search(r"true> +8 +(\d+) +\d\.\d\d +16$", run(0), re.MULTILINE)[1])
     assert "over the limit of 3" in run(1, padding=28 - others)
-    run(0, padding=28 - others, product="InputGradientProduct")
-    assert "over the limit of 4" in run(1, padding=40, product="InputGradientProduct")
+    run(0, padding=28 - others, product="InputGradientProduct<bf16>")
+    assert "over the limit of 4" in run(1, padding=40, product="InputGradientProduct<bf16>")
     assert "loads 4 bytes at a time" in run(1, load="int")
+    run(0, padding=40, rows=64)
+    assert "loads 4 bytes at a time" in run(1, load="int", rows=64)
+
+    coded = "Coded<ForwardProduct<bf16>>"
+    run(0, product=coded, load="int", padding=60)
+    assert "over the limit of 12" in run(1, product=coded, load="int", padding=100)
+    assert "loads 2 bytes at a time" in run(1, product=coded, load="short")
 
 
 def test_a_matrix_instruction_sunk_into_a_branch_fails(build):
