@@ -20,7 +20,7 @@ def nf4_levels() -> Tensor:
     """From their definition in the QLoRA paper: quantiles of the normal distribution, and an exact 0."""
     top = 1 - (1 / 30 + 1 / 32) / 2
     below, above = (torch.special.ndtri(torch.linspace(0.5, top, n, dtype=torch.float64)) for n in (8, 9))
-    return (torch.cat([-below[1:].flip(0), above]) / above[-1]).float()
+    return torch.cat([-below[1:].flip(0), above]).div(above[-1]).float()
 
 
 def quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

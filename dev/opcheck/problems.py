@@ -182,9 +182,12 @@ def activation_code(activation: str) -> int:
     return contract.enumerators("Activation").index(f"ACTIVATION_{activation.upper()}") if activation else 0
 
 
-def product_channels(width: int) -> int:
-    """Of a workspace with room for a bias this wide, and to split a product of GPT-2's."""
-    return max(768, math.ceil(width / 4))
+def product_channels(width: int, terms: int) -> int:
+    """Of a workspace with room for a bias this wide, and to split a product of so many terms.
+
+    The emulator fills all of it for each case, so a small product gets a small one.
+    """
+    return max(768 if terms > 10**7 else 64, math.ceil(width / 4))
 
 
 def stored_weight(weight: Tensor, nf4: bool) -> tuple[Tensor, Arguments]:
@@ -227,7 +230,7 @@ def linear_forward(
     )
     call.update(stored, inp=inp, low=low if R else None, up=up if R else None, bias=b, residual=r, gate=gate)
     call.update(N=N, C=C, OC=OC, R=R, activation=activation_code(activation))
-    return Problem({"linear_forward": call}, reference, product_channels(OC))
+    return Problem({"linear_forward": call}, reference, product_channels(OC, N * C * OC))
 
 
 def linear_backward_input(
@@ -267,7 +270,7 @@ def linear_backward_input(
     call.update(dlow=dlow if R else None, down=down if R else None, R=R)
     call.update(activated=unwritten(dtype, N, C) if restore else None, pre=pre if activation else None)
     call.update(N=N, C=C, OC=OC, activation=activation_code(activation))
-    return Problem({"linear_backward_input": call}, reference, product_channels(C))
+    return Problem({"linear_backward_input": call}, reference, product_channels(C, N * C * OC))
 
 
 def linear_backward_weight(
@@ -283,7 +286,7 @@ def linear_backward_weight(
 
     call: Arguments = dict(dweight=dweight, dbias=dbias if bias else None, dout=dout, inp=inp)
     call.update(N=N, C=C, OC=OC, accumulate=accumulate)
-    return Problem({"linear_backward_weight": call}, reference, product_channels(OC))
+    return Problem({"linear_backward_weight": call}, reference, product_channels(OC, N * C * OC))
 
 
 def adapter_forward(dtype: torch.dtype, N: int, C: int, R: int, scale: float = 1.0) -> Problem:
@@ -292,7 +295,7 @@ def adapter_forward(dtype: torch.dtype, N: int, C: int, R: int, scale: float = 1
     return Problem(
         {"adapter_forward": call},
         lambda t: {"low": scale * functional.linear(inp.to(t), down.to(t))},
-        product_channels(C),
+        product_channels(C, N * C * R),
     )
 
 
@@ -324,7 +327,7 @@ def adapter_backward(
 
     call: Arguments = dict(dlow=unwritten(dtype, N, R), dup=dup, dout=dout, low=low, up=join(ups), N=N, OC=OC)
     call.update(R=R, rank=rank, second=OC - 2 * keys, third=OC - keys, scale=scale, accumulate=accumulate)
-    return Problem({"adapter_backward": call}, reference, product_channels(OC))
+    return Problem({"adapter_backward": call}, reference, product_channels(OC, N * OC * R))
 
 
 def document_positions(B: int, T: int, document: int) -> Tensor:
@@ -599,7 +602,8 @@ def adamw8(dtype: torch.dtype, count: int, dice: int = 0, decades: int = 1, **op
     sized = sizes.repeat_interleave(codes.MOMENT_BLOCK)[:count]
     master, grads = normal(FP32, count, std=0.05), normal(FP32, count) * sized
     # Past the end the codes are noise too, and may be the largest.
-    m_codes, v_codes = (torch.randint(*span, (blocks, codes.MOMENT_BLOCK)) for span in [(-127, 128), (256,)])
+    shape = blocks, codes.MOMENT_BLOCK
+    m_codes, v_codes = torch.randint(-127, 128, shape), torch.randint(256, shape)
     for tensor in (grads, m_codes.view(-1)[:count], v_codes.view(-1)[:count]):
         tensor[1::7] = 0
     moments = codes.pack_moments(m_codes, v_codes, sizes, sizes.square())

@@ -46,11 +46,12 @@ static_assert(WAVE % TEAM == 0);
 // Only the first `count` codes are read, and the other moments are zeros.
 DEVICE void decode_moments(const MomentBlock &block, int first, int count, Run &m, Run &v) {
     auto m_codes = memory_load<uint64_t>(block.m + first), v_codes = memory_load<uint64_t>(block.v + first);
+    float m_scale = memory_load<float>(&block.m_scale), v_scale = memory_load<float>(&block.v_scale);
     UNROLLED(i, RUN) {
         float m_root = int8_t(m_codes >> 8 * i) * (1.0f / 127),
               v_root = uint8_t(v_codes >> 8 * i) * (1.0f / 255);
-        m[i] = i < count ? block.m_scale * (m_root * __builtin_fabsf(m_root)) : 0;
-        v[i] = i < count ? block.v_scale * (v_root * v_root * (v_root * v_root)) : 0;
+        m[i] = i < count ? m_scale * (m_root * __builtin_fabsf(m_root)) : 0;
+        v[i] = i < count ? v_scale * (v_root * v_root * (v_root * v_root)) : 0;
     }
 }
 

@@ -165,9 +165,10 @@ each_sanitized_back_end = pytest.mark.parametrize(
 
 
 @each_sanitized_back_end
-def test_rotary_and_bounded_attention_are_clean_under_sanitizers(make, device, family, precision):
+def test_what_gpt2_does_not_use_is_clean_under_sanitizers(make, device, family, precision):
     binary = make("build/sanitized/op_server_emu", **SANITIZED)
     cases = select(r"rotary_\w+ N=\d\d? |attention_backward B=\d T=\d\d .*(window|document)")
+    cases += select(r"N=\d\d? .*(nf4|R=|rank|frozen$)|adamw8")
     with Server([binary], device, precision, env={"LLMHIP_EMU_ARCH": family}) as server:
         results = [result for case in cases for result in check(server, case)]
     assert results

@@ -41,9 +41,10 @@ def tensors_of(problem):
 
 @pytest.mark.parametrize("family", TILES)
 def test_every_tile_is_right_and_gives_the_same_bits(make, family):
-    cases = [case(product, N=264, C=136, OC=280) for product in PRODUCTS] + select(
-        "linear_backward_weight N=2\\d\\d\\d"
-    )
+    cases = [case(product, N=264, C=136, OC=280) for product in PRODUCTS]
+    cases += select(r"linear_backward_weight N=2\d\d\d")
+    cases += [case(problems.linear_forward, N=136, C=72, OC=264, nf4=True, R=8)]
+    cases += [case(problems.linear_backward_input, N=136, C=264, OC=72, nf4=True, R=8)]
     checksums = set()
     for tile in TILES[family]:
         environment = {"LLMHIP_EMU_ARCH": family, "LLMHIP_GEMM_TILE": tile}
@@ -61,6 +62,48 @@ def test_no_bank_conflicts_in_the_gemm(launches, family, tile):
         assert tile.replace("x", ", ") + ", true>" in gemm["kernel"]
         assert gemm["lds_cycles"] > 0
         assert gemm["lds_conflicts"] == 0, gemm
+
+
+@pytest.mark.parametrize("family", TILES)
+def test_no_bank_conflicts_with_nf4_or_adapters(launches, family):
+    kernels = [
+        *launches(family, problems.linear_forward(torch.bfloat16, N=8, C=64, OC=64, nf4=True, R=16)),
+        *launches(family, problems.linear_backward_input(torch.bfloat16, N=8, C=64, OC=64, nf4=True, R=16)),
+        *launches(family, problems.adapter_forward(torch.bfloat16, N=64, C=64, R=16)),
+        *launches(family, problems.adapter_backward(torch.bfloat16, N=64, OC=64, rank=16)),
+    ]
+    assert [(kernel["lds_cycles"] > 0, kernel["lds_conflicts"]) for kernel in kernels] == [(True, 0)] * 5
+
+
+@pytest.mark.parametrize("product", PRODUCTS[:2])
+def test_nf4_and_an_adapter_take_one_launch_that_reads_each_code_once(launches, product):
+    (gemm,) = launches("gfx1100", product(torch.bfloat16, N=128, C=128, OC=128, nf4=True, R=32))
+    runs = 128 * 128 // 8  # each has 4 bytes of codes and loads its scale, which no cache is assumed to hold
+    assert gemm["global_bytes"] == 2 * (2 * 128 * 128 + 2 * 128 * 32) + (4 + 4) * runs
+
+
+def test_an_adapters_products_take_thin_tiles_and_four_blocks_a_unit(launches):
+    for problem in [
+        problems.adapter_forward(torch.bfloat16, N=256, C=1152, R=16),
+        problems.linear_backward_weight(torch.bfloat16, N=1152, C=256, OC=16),
+    ]:
+        gemm, _ = launches("gfx1100", problem, LLMHIP_EMU_UNITS="3")
+        assert "64, 64, true>" in gemm["kernel"]
+        assert gemm["blocks"] == 4 * 3
+        # The wide operand once, as many loads of the thin one, and three slices' sums.
+        assert gemm["global_bytes"] == 2 * (2 * 256 * 1152) + 3 * (4 * 256 * 16)
+
+
+def test_frozen_norms_leave_no_sums(launches):
+    N, D = 64, 128
+    (norm,) = launches("gfx1100", problems.layernorm_backward(torch.bfloat16, N=40, C=D, frozen=True))
+    assert norm["global_bytes"] == 2 * (3 * 40 * D + D)
+    frozen, learning = (
+        launches("gfx1100", problems.rotary_backward(torch.bfloat16, N, 2, 1, D, normed=True, frozen=frozen))
+        for frozen in (True, False)
+    )
+    assert (len(frozen), len(learning)) == (1, 3)
+    assert learning[0]["global_bytes"] - frozen[0]["global_bytes"] == frozen[0]["blocks"] * 2 * 4 * D
 
 
 @pytest.mark.parametrize("head_size", [64, 96, 128, 256])
@@ -100,6 +143,7 @@ def test_the_counter_sees_conflicts_without_the_swizzle(plant, make, tmp_path):
         ("cross_entropy", {"N": 4, "V": 50257, "Vp": 50304}, {"logits": 2}),
         ("global_norm", {"count": 80_000}, {"values": 1}),
         ("adamw", {"count": 80_000}, {"params": 1, "master": 2, "m": 2, "v": 2, "grads": 1}),
+        ("adamw8", {"count": 80_000}, {"params": 1, "master": 2, "moments": 2, "grads": 1}),
         ("momentum", {"count": 80_000}, {"m": 2, "grads": 2}),
         ("rescale", {"rows": 256, "cols": 256}, {"out": 1, "inp": 1}),
         ("descend", {"count": 80_000}, {"params": 1, "master": 2, "direction": 1}),

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from dev.opcheck import Server, ServerError, check, contract, report, select
-from dev.opcheck.checker import FP32_LIMIT, judge
+from dev.opcheck import Server, ServerError, check, codes, contract, problems, report, select
+from dev.opcheck.checker import FP32_LIMIT, execute, judge
 from tests.conftest import FAMILIES
 
 # The name that each instruction set reports, and the flags that it needs in /proc/cpuinfo.
@@ -127,6 +127,27 @@ def test_neon_under_qemu(make, require_tool):
     with Server(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", binary], "cpu", threads=2) as server:
         assert "NEON" in server.name
         check_all(server)
+
+
+@pytest.mark.parametrize(("binary", "device"), [("op_server_cpu", "cpu"), ("op_server_emu", "gpu")])
+def test_the_largest_moment_of_a_block_gets_the_last_code_whatever_the_dice(make, binary, device):
+    """A checkpoint holds decoded moments, from which the scales and the codes must follow again."""
+    blocks, count = 400, 400 * codes.MOMENT_BLOCK
+    torch.manual_seed(0)
+    problem = problems.adamw8(torch.float32, count, decades=9)
+    call = problem.calls["adamw8"]
+    grads = call["grads"].view(blocks, -1)
+    m_chance, v_chance = (chance.view(blocks, -1) for chance in codes.chances(0, count))
+    extremes = [m_chance.argmin(1), m_chance.argmax(1), v_chance.argmin(1), v_chance.argmax(1)]
+    largest = torch.arange(blocks), torch.stack(extremes)[torch.arange(blocks) % 4, torch.arange(blocks)]
+    grads[largest] = 100 * grads.abs().amax(1)
+    tensors = [value for value in call.values() if isinstance(value, torch.Tensor)]
+    with Server([make(f"build/{binary}")], device) as server:
+        server.replace_workspace(1)
+        written = execute(server, problem, dict.fromkeys(tensors), misaligned=False)[call["moments"]]
+    moments = torch.frombuffer(bytearray(written), dtype=torch.int64).view(blocks, -1)
+    for name, last in [("m", 127), ("v", 255)]:
+        assert codes.moment_field(moments, name, count).view(blocks, -1)[largest].tolist() == [last] * blocks
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
