@@ -1,4 +1,4 @@
-"""Runs every kernel, and two training steps, as emulated machine code, and checks them against PyTorch."""
+"""Runs every kernel, and a few training steps, as emulated machine code, and checks them against PyTorch."""
 
 import argparse
 import ctypes
@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -21,6 +22,7 @@ from llmhip._parity.synthetic import EVERY_FEATURE, random_model, random_tokens
 
 from .corrections import correction
 from .executor import Executor
+from .lora import check_lora
 from .program import Machine
 from .tinygrad_isa import ARCHITECTURES, Compiler
 
@@ -51,14 +53,17 @@ def check_cases(build: Path, precision: Precision, cases: list[Case]) -> Iterato
 def check_steps(build: Path, precision: Precision) -> Iterator[str]:
     recipe = Recipe(B, T, steps=2, weight_decay=0.1, device="gpu", precision=precision)
     for name, config in MODELS.items():
-        tokens = random_tokens(config.vocab, recipe.tokens)
+        trainer, model = build / "train_gpt2amd", random_model(config)
         try:
-            report = check_parity(build / "train_gpt2amd", random_model(config), tokens, recipe)
-        except UserError as error:
-            yield f"two steps of {name}: {error}"
-        else:
+            report = check_parity(trainer, model, random_tokens(config.vocab, recipe.tokens), recipe)
             if report.failures:
                 yield f"two steps of {name}:\n{report}"
+            # Adapters' gradients may be as far off as the same model's own typically may.
+            limit = median(each.limit for each in report.checks if each.name.startswith("gradient of"))
+            checks = check_lora(trainer, model, precision, limit)
+            yield from (f"LoRA on {name}: {each}" for each in checks if not each.passed)
+        except UserError as error:
+            yield f"steps of {name}: {error}"
 
 
 def check_target(build: Path, executor: Executor, processor: str, pattern: str) -> Iterator[str]:
