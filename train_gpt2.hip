@@ -787,7 +787,7 @@ int main(int argc, char **argv) {
         validate(&trainer.model, &job, &options, job.first_step);
     int last_step = train(&trainer, &job, &options);
     bool finished = last_step == job.steps;
-    if (options.converse) generate_replies(&passes, &trainer.model, &job, &options);
+    if (options.converse) generate_replies(&passes, &trainer.model, &options);
     profile_report();
     report_end();
     if (options.demo && finished) demo_suggest_gpt2(argv[0]);

@@ -54,11 +54,12 @@ def write_chats(path: Path, facts: list[Fact]) -> None:
 
 
 def count_known(model: Path, facts: list[Fact], question: str) -> int:
-    replies = (
-        "".join(llmhip.chat(model, question.format_map(fact._asdict()), temperature=0, tokens=30))
-        for fact in facts
-    )
-    return sum(fact.answer in reply for fact, reply in zip(facts, replies, strict=True))
+    known = 0
+    with llmhip.chat(model, temperature=0, tokens=30, seq_len=128) as conversation:
+        for fact in facts:
+            conversation.messages.clear()
+            known += fact.answer in "".join(conversation.reply(question.format_map(fact._asdict())))
+    return known
 
 
 def main() -> None:

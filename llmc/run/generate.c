@@ -79,10 +79,10 @@ static void reply(Generator *g, int32_t *tokens, Prompt turn, Prompt stops, int 
     report_reply(count - turn.count, shared, has_stopped, seconds_now() - began);
 }
 
-void generate_replies(const Passes *passes, const Model *model, const Job *job, const Options *options) {
+void generate_replies(const Passes *passes, const Model *model, const Options *options) {
     int V = model->config.V;
-    Prompt stops = options->stop_tokens ? prompt_of_ids("--stop-tokens", options->stop_tokens, V)
-                                        : prompt_open(&(Options){0}, &job->tokenizer, V);
+    Prompt stops =
+        options->stop_tokens ? prompt_of_ids("--stop-tokens", options->stop_tokens, V) : (Prompt){0};
     Generator generator = start(passes, model, options);
     int32_t *tokens = host_allocate((size_t)model->T + 1, sizeof *tokens);
     char *line = NULL;

@@ -9,4 +9,4 @@ void generate_sample(const Passes *passes, const Model *model, const Job *job, c
 // --converse: a reply to each line of standard input, which has the ids of the whole conversation so far. A
 // template may rewrite earlier turns, so what is reused is as much as a line shares with the one before and
 // its reply.
-void generate_replies(const Passes *passes, const Model *model, const Job *job, const Options *options);
+void generate_replies(const Passes *passes, const Model *model, const Options *options);

@@ -72,7 +72,7 @@ static const Flag flags[] = {
     {NULL, "--top-p", NUMBER, FIELD(sampling.top_p), "X", "1", "and among the fewest that hold this much probability", 0},
     {NULL, "--stream", SWITCH, FIELD(stream), "", NULL, "with --json, print each token as it is drawn", 0},
     {NULL, "--converse", SWITCH, FIELD(converse), "", NULL, "with --json and -x 0, reply to each line of token ids on standard input", 0},
-    {NULL, "--stop-tokens", TEXT, FIELD(stop_tokens), "ID,ID,...", NULL, "that end such a reply (the end of text)", 0},
+    {NULL, "--stop-tokens", TEXT, FIELD(stop_tokens), "ID,ID,...", NULL, "that end such a reply", 0},
     {"-a", "--overfit", CHOICE, FIELD(overfit), "0|1", "0", "1 trains on the start of the -j data at every step", 0},
     {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2|3", NULL, "1 GELU or SiLU, 2 layer norms too, 3 whole blocks (1, or more to fit)", 0},
     {NULL, "--slice", INTEGER, FIELD(slice), "N", NULL, "sequences at a time (a batch, on a GPU several of a step's, or fewer to fit)", 1},
