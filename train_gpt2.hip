@@ -480,7 +480,7 @@ static void backward(const Model *model, const Optimizer *optimizer, bool accumu
                                            .scale = embedding_scale(model)});
     if (learns_positions(c))
         embedding_backward(
-            model, WPE, model->T, accumulate,
+            model, WPE, optimizer->model->T, accumulate,
             (EmbeddingBackward){.ids = a->positions, .order = a->by_position, .frozen_id = -1, .scale = 1});
     if (is_last_pass) sum_gradients(optimizer, WTE, WPE, 0);
 }

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import datasets
 import peft
-import trl
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 from dev.bench_torch import emit, end, lora_config, milliseconds, start
 
@@ -22,7 +23,7 @@ def main() -> None:
 
     chats = datasets.Dataset.from_list(list(map(json.loads, options.chats.read_text("utf-8").splitlines())))
     with tempfile.TemporaryDirectory() as folder:
-        settings = trl.SFTConfig(
+        settings = SFTConfig(
             folder,
             num_train_epochs=1,
             packing=options.packing,
@@ -32,7 +33,7 @@ def main() -> None:
             report_to="none",
         )
         adapters = peft.LoraConfig(**lora_config(options.lora))
-        trainer = trl.SFTTrainer(options.model, settings, train_dataset=chats, peft_config=adapters)
+        trainer = SFTTrainer(options.model, settings, train_dataset=chats, peft_config=adapters)
         before = milliseconds(options.device)
         trainer.train()
         emit("step", ms=milliseconds(options.device) - before)

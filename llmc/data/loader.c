@@ -177,7 +177,8 @@ Loader loader_open(Shards shards, LoaderSettings settings) {
     if (!shards.is_one_text)
         allocate_cursor(&loader);
     else if (shards.records)
-        loader.packing = packing_of(&loader.shards, settings.T, settings.V);
+        loader.packing = packing_of(&loader.shards, settings.T,
+                                    settings.pack ? min(settings.pack, settings.T) : settings.T, settings.V);
     else if (shards.tokens < 2)
         fail(EXIT_BAD_INPUT, "%s: holds no token to predict. Prepare more text.", shards.items->path);
     loader_set_slice(&loader, settings.B);

@@ -16,6 +16,7 @@ typedef struct {
     int rank, ranks, batches_per_step; // the last is for each rank
     bool shuffled;
     uint32_t seed;
+    int pack; // the places that records share in a row, or 0 for T
 } LoaderSettings;
 
 typedef struct {

@@ -49,6 +49,7 @@ static int *choose_rows(Packing *packing, int count, int T) {
         *with_room = allocate_ints(T + 1); // count from 1
     for (int record = 0; record < count;) {
         int places = packing->records[record].places, end = packing->longer[places - 1];
+        for (; places > T && record < end; record++) row_of[record] = packing->rows++;
         for (int room = places; record < end;) {
             while (room < T && !with_room[room]) room++;
             int row = room < T ? with_room[room] : ++packing->rows, left = room;
@@ -62,7 +63,7 @@ static int *choose_rows(Packing *packing, int count, int T) {
     return row_of;
 }
 
-Packing packing_of(Shards *shards, int T, int V) {
+Packing packing_of(Shards *shards, int T, int shared, int V) {
     if (shards->records >= INT_MAX - 1)
         fail(EXIT_BAD_INPUT, "%s: is one of shards with over %d records. Name fewer.", shards->items->path,
              INT_MAX - 2);
@@ -72,7 +73,8 @@ Packing packing_of(Shards *shards, int T, int V) {
     for (int i = 0; i < count; i++) packing.longer[packing.records[i].places - 1]++;
     for (int places = T; places-- > 0;) packing.longer[places] += packing.longer[places + 1];
 
-    int *row_of = choose_rows(&packing, count, T), *starts = packing.starts = allocate_ints(packing.rows + 2);
+    int *row_of = choose_rows(&packing, count, shared),
+        *starts = packing.starts = allocate_ints(packing.rows + 2);
     for (int i = 0; i < count; i++) starts[row_of[i] + 2]++;
     for (int row = 0; row < packing.rows; row++) starts[row + 2] += starts[row + 1];
     for (int i = 0; i < count; i++) packing.slots[starts[row_of[i] + 1]++] = i;

@@ -16,8 +16,9 @@ typedef struct {
     int rows;
 } Packing;
 
-// Reads all the shards. Exits if a record does not fit in T places, or has an id of V or more.
-Packing packing_of(Shards *shards, int T, int V);
+// Reads all the shards. Exits if a record does not fit in T places, or has an id of V or more. Those that
+// take more than `shared` have a row to themselves.
+Packing packing_of(Shards *shards, int T, int shared, int V);
 void packing_free(Packing *packing);
 
 // Records of one length trade slots as `key` says, so that each pass has other rows. With NULL, none do.

@@ -1,6 +1,9 @@
 #include "batch.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "../base/fail.h"
 
 static void upload_words(const Model *model, int32_t *device, const int32_t *words, int count) {
     model->ops->upload(device, words, (size_t)count * sizeof *words);
@@ -31,22 +34,44 @@ static void upload_picks(const Model *model, const int32_t *targets) {
     upload_words(model, model->a.unpicks, words, N);
 }
 
+// In bf16 each size of a product is tuned, so there should be few.
+static int round_size(const Model *model, int size, int most) {
+    int unit = model->ops->precision == PRECISION_FP32 ? 8 : 256;
+    return min((max(size, 1) + unit - 1) / unit * unit, most);
+}
+
+static void upload(Model *pass, Batch batch) {
+    int N = pass->B * pass->T;
+    upload_words(pass, pass->a.tokens, batch.inputs, N);
+    upload_words(pass, pass->a.positions, batch.positions, N);
+    if (tensor(pass, WTE, 0)->grad) upload_order(pass, pass->a.by_token, batch.inputs, pass->config.V);
+    if (tensor(pass, WPE, 0)->grad) upload_order(pass, pass->a.by_position, batch.positions, pass->T);
+    pass->scored_rows = round_size(pass, pass->targets, N);
+    if (pass->scored_rows < N)
+        upload_picks(pass, batch.targets);
+    else
+        upload_words(pass, pass->a.targets, batch.targets, N);
+}
+
+static int32_t *shortened(const int32_t *rows, const Model *pass, int T) {
+    int32_t *copy = host_allocate((size_t)pass->B * (size_t)pass->T, sizeof *copy);
+    for (ptrdiff_t b = 0; b < pass->B; b++)
+        memcpy(copy + b * pass->T, rows + b * T, (size_t)pass->T * sizeof *copy);
+    return copy;
+}
+
 Model batch_upload(const Model *model, Batch batch) {
     Model pass = *model;
-    int N = batch.B * model->T;
+    int T = model->T, used = 0;
     pass.B = batch.B, pass.targets = 0;
-    upload_words(model, model->a.tokens, batch.inputs, N);
-    upload_words(model, model->a.positions, batch.positions, N);
-    if (tensor(model, WTE, 0)->grad) upload_order(&pass, model->a.by_token, batch.inputs, model->config.V);
-    if (tensor(model, WPE, 0)->grad) upload_order(&pass, model->a.by_position, batch.positions, model->T);
-
-    // In bf16 each size of a product is tuned, so there should be few.
-    int unit = model->ops->precision == PRECISION_FP32 ? 8 : 256;
-    for (int row = 0; row < N; row++) pass.targets += batch.targets[row] != NO_TARGET;
-    pass.scored_rows = min((max(pass.targets, 1) + unit - 1) / unit * unit, N);
-    if (pass.scored_rows < N)
-        upload_picks(&pass, batch.targets);
-    else
-        upload_words(model, model->a.targets, batch.targets, N);
+    for (int row = 0; row < batch.B * T; row++)
+        if (batch.targets[row] != NO_TARGET) pass.targets++, used = max(used, row % T + 1);
+    pass.T = round_size(model, used, T);
+    int32_t *inputs = shortened(batch.inputs, &pass, T), *targets = shortened(batch.targets, &pass, T),
+            *positions = shortened(batch.positions, &pass, T);
+    upload(&pass, (Batch){inputs, targets, positions, batch.B});
+    free(inputs);
+    free(targets);
+    free(positions);
     return pass;
 }

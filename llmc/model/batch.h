@@ -9,5 +9,6 @@ typedef struct {
     int B;
 } Batch;
 
-// Returns the model as it is for this batch, which may have fewer sequences than there is room for.
+// Returns the model as it is for this batch, which may have fewer sequences than there is room for. What lies
+// after the last target of all of them changes no loss, and is left out.
 Model batch_upload(const Model *model, Batch batch);

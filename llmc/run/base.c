@@ -30,7 +30,7 @@ static char *find_for(const char *adapters) {
     if (!found)
         fail(EXIT_BAD_INPUT,
              "%s: holds only adapters, and their base model is not beside it as base.* or init/model.*. Put "
-             "that back, or name it with --base.",
+             "that back, or give the trainer --base FILE.",
              adapters);
     return found;
 }
@@ -79,7 +79,7 @@ Base base_open(const Options *options, const ModelFile *model, bool resumes) {
     if (base.has_adapters && base.checksum != model->base_checksum)
         fail(EXIT_BAD_INPUT,
              "%s: is not the model that %s was trained on: it has changed, or is another. Restore it, or "
-             "name the right one with --base.",
+             "give the trainer --base FILE.",
              base.source, options->model);
     return base;
 }

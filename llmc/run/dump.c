@@ -6,6 +6,7 @@
 
 static void dump_logits(const Passes *passes, const Model *model, Batch batch, OutputFile *file) {
     int N = batch.B * model->T;
+    batch.targets = batch.inputs; // so that no row is left out
     Model pass = batch_upload(model, batch);
     passes->forward(&pass, whole_batch(&pass));
     for (int first = 0; first < N; first += model->head_rows) {

@@ -48,7 +48,8 @@ static Loader open_loader(const Job *job, const Options *options, bool of_val_da
                                                 .ranks = ranks.count,
                                                 .batches_per_step = batches_per_step,
                                                 .shuffled = !of_val_data,
-                                                .seed = (uint32_t)options->seed});
+                                                .seed = (uint32_t)options->seed,
+                                                .pack = options->pack});
 }
 
 static int steps_in(const Loader *loader, double passes) {

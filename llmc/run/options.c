@@ -46,6 +46,7 @@ static const Flag flags[] = {
     {NULL, "--headerless", SWITCH, FIELD(headerless), "", NULL, "shards may be bare uint16 tokens, as nanoGPT's are", 0},
     {"-b", "--batch-size", INTEGER, FIELD(B), "N", "4", "sequences in a batch", 1},
     {"-t", "--seq-len", INTEGER, FIELD(T), "N", NULL, "tokens in a sequence (1024, or a shorter context)", 1},
+    {NULL, "--pack", INTEGER, FIELD(pack), "N", NULL, "fill a row with records up to this; a longer one has its own (-t)", 1},
     {"-d", "--tokens-per-step", INTEGER, FIELD(tokens_per_step), "N", "-1", "tokens to accumulate over; -1 is one batch", -1},
     {"-x", "--steps", INTEGER, FIELD(steps), "N", "-1", "steps; -1 is one pass over the data, 0 only evaluates", -1},
     {NULL, "--epochs", NUMBER, FIELD(epochs), "X", NULL, "passes over the data, in place of -x", 0},

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
-    int B, T, tokens_per_step, steps, stop_at;
+    int B, T, pack, tokens_per_step, steps, stop_at;
     float epochs; // or 0
     Schedule schedule;
     const char *earlier_steps; // or NULL

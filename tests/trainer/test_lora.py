@@ -111,7 +111,14 @@ def test_fitting_changes_nothing(assert_parity, family, target, flags):
 
 @pytest.mark.parametrize(
     ("flags", "ranks"),
-    [("-b 11 -t 24", 1), ("-b 1 -t 128", 1), ("-b 1 -d 144", 1), ("-b 2", 3), ("-b 2 -z 1", 3)],
+    [
+        ("-b 11 -t 24", 1),
+        ("-b 1 -t 128", 1),
+        ("-b 9 -t 60 --pack 12 --slice 3", 1),
+        ("-b 1 -d 144", 1),
+        ("-b 2", 3),
+        ("-b 2 -z 1", 3),
+    ],
 )
 def test_rows_batches_and_ranks_change_nothing(job, tiny, require_tool, flags, ranks):
     """A step's batches and ranks have unlike numbers of targets, and some have none."""

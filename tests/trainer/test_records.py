@@ -39,6 +39,21 @@ def test_records_are_packed_by_best_fit_and_each_is_served_once(tiny, seed):
     )
 
 
+def test_what_follows_the_last_target_is_not_computed(tiny):
+    write_records(
+        tiny.folder / "records.bin", [(np.arange(length), np.arange(length) > 0) for length in (60, 9, 8)]
+    )
+    flags = "-e layers=1,channels=8,heads=1,vocab=65 -i records.bin -t 64 -b 1 -d 192 -x 3 -l 1e-2"
+    apart, together = tiny(f"{flags} --pack 8 --profile"), tiny(flags)
+    assert {shape for shape in apart.of("profile", "shape") if shape.endswith("x8x24")} == {
+        "64x8x24",
+        "8x8x24",
+    }
+    assert apart.losses == pytest.approx(together.losses, rel=1e-5)
+    one_at_a_time = tiny(f"{flags} -d 64 --pack 8 -l 0 -x 6")  # a longer row leaves no gradient behind
+    assert sorted(one_at_a_time.of("step", "norm")[:3]) == sorted(one_at_a_time.of("step", "norm")[3:])
+
+
 def test_each_pass_pairs_records_anew(tiny):
     write_records(
         tiny.folder / "records.bin", [(ids, np.arange(5) > 0) for ids, _ in random_records([5] * 16)]
