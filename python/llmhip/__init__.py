@@ -85,6 +85,7 @@ def chat(
     prompt: str | Sequence[dict[str, Any]] | None = None,
     *,
     system: str | None = None,
+    tools: Sequence[dict[str, Any]] = (),
     on_note: Callable[[str], None] | None = None,
     **options: Any,
 ) -> "Iterator[str] | Conversation":
@@ -95,7 +96,10 @@ def chat(
     """
     from llmhip._use.chatting import Conversation, one_reply
 
-    settings: dict[str, Any] = _checked("chat", system=system, **options) | {"on_note": on_note}
+    settings: dict[str, Any] = _checked("chat", system=system, **options) | {
+        "on_note": on_note,
+        "tools": tools,
+    }
     if prompt is None:
         return Conversation(os.fspath(model), **settings)
     return one_reply(os.fspath(model), prompt, **settings)

@@ -171,6 +171,17 @@ def test_a_run_needs_nothing_outside_its_folder_and_takes_no_other_base():
     assert "their base model is not beside it" in llmhip("convert", "moved", "out", status=1)
 
 
+def test_a_peft_folder_never_goes_with_a_base_that_has_changed():
+    base, _ = save_base()
+    llmhip("train", *SHORT.split(), "--init", "base", "--lora", 4, "-o", "run")
+    llmhip("convert", "run", "before", "--adapter")
+    base.model.norm.weight.data[0] += 1
+    base.save_pretrained("base")
+    assert "was trained on other weights" in llmhip("eval", "before", "held.txt", status=1)
+    assert "run/init/model.safetensors" in llmhip("convert", "run", "after", "--adapter")
+    assert llmhip("eval", "after", "held.txt") == llmhip("eval", "run", "held.txt")
+
+
 def test_adapters_on_a_new_model_name_its_file():
     llmhip(
         "train", *SHORT.split(), "--init", "layers=1,channels=16,heads=2,vocab=257", "--lora", 2, "-o", "run"

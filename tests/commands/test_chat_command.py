@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -92,6 +93,17 @@ def test_a_greedy_reply_is_that_of_transformers(heard):
     assert chat("model", *options).stdout == expected + "\n"
     assert "".join(api.chat("model", messages, tokens=30, temperature=0, past_end=True)) == expected
     assert heard[0] == inputs["input_ids"].tolist() * 2
+
+
+def test_tools_and_the_date_reach_the_template(heard):
+    _, tokenizer = save_chat_model("model", "smollm2")
+    tokenizer.chat_template = "{{ strftime_now('%Y') }}{{ tools | tojson }}" + tokenizer.chat_template
+    tokenizer.save_pretrained("model")
+    Path("tools.json").write_text('[{"name": "f"}]')
+    llmhip("chat", "model", "--prompt", "a", "--tokens", 1, "--tools", "tools.json", "--date", "2001-02-03")
+    assert tokenizer.decode(heard[0][0]).startswith('2001[{"name": "f"}]')
+    Path("tools.json").write_text("f")
+    assert "tools.json: must be a JSON list" in llmhip("chat", "model", "--tools", "tools.json", status=1)
 
 
 def test_a_typed_marker_stays_text_unless_asked(heard):

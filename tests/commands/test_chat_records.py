@@ -130,6 +130,50 @@ def test_the_optional_parts_of_each_shape():
     ]
 
 
+_CALL = {"name": "f", "arguments": {"n": 1}}
+_FLIGHTS = '[{"from": "Paris", "to": "Rome"}]'
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "a", "input": "b", "completion": "c"}, plain("a\nb", "c")),
+        (
+            {"system_prompt": "S", "instruction": "a", "context": "b", "output": "c"},
+            "System:\nS\n\n" + plain("a\nb", "c"),
+        ),
+        ({"system": "S", "messages": turns("a", "b", system="")}, "System:\nS\n\n" + plain("a", "b")),
+        ({"system": "S", "messages": turns("a", "b", system="T")}, "System:\nS\n\nT\n\n" + plain("a", "b")),
+        ({"prompt": "a", "completion": _FLIGHTS}, plain("a", _FLIGHTS)),
+        (
+            {"messages": [{"Role": "user", "Content": "a"}, {"Role": "assistant", "Content": "b"}]},
+            plain("a", "b"),
+        ),
+        (turns("a", "b"), plain("a", "b")),
+        ([turns("a", "b")], plain("a", "b")),
+        (
+            {
+                "functions": [{"name": "f"}],
+                "messages": [*turns("a"), {"role": "assistant", "content": "", "function_call": _CALL}],
+            },
+            'Tools:\n{"type": "function", "function": {"name": "f"}}\n\n'
+            + plain("a", f"Call: {json.dumps(_CALL)}"),
+        ),
+        *(
+            (
+                [*turns("a"), {"role": "assistant", **reply}, *turns("c", "d")],
+                f"User:\na\n\nAssistant:\n{reply['content']}]\n\n{plain('c', 'd')}",
+            )
+            for reply in ({"content": "b", "weight": "0"}, {"content": "b", "train": False}, {"content": " "})
+        ),
+    ],
+)
+def test_no_part_of_a_record_is_lost_or_misread(record, expected):
+    Path("a.jsonl").write_text(json.dumps(record) + "\n")
+    prepare("a.jsonl")
+    assert texts() == [expected]
+
+
 def test_the_nulls_that_parquet_adds_are_dropped():
     def calling(**arguments):
         return [*turns("a"), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]
@@ -144,6 +188,9 @@ def test_the_nulls_that_parquet_adds_are_dropped():
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
+        ({"instruction": "a", "output": ["red", "green"]}, "has something other than text"),
+        ({"instruction": "a", "output": {"text": "x", "label": "y"}}, "has something other than text"),
+        ([*turns("a"), {"role": "assistant", "content": "b", "weight": 0.5}], "has a 'weight'"),
         ({"messages": "hello"}, "has no list in 'messages'"),
         ([{"content": "a"}], "has no 'role' or 'from' in message 1"),
         ([*turns("a"), {"role": "assistent", "content": "b"}], "has the role 'assistent' in message 2"),
@@ -173,7 +220,9 @@ def test_a_table_that_is_neither_is_told_what_a_chat_needs():
 def test_chats_with_no_reply_are_counted_and_never_all_that_there_is():
     unanswered = [turns("a"), {"prompt": "a", "completion": ""}, {"messages": None}]
     write_lines("a.jsonl", [turns("a", "b"), *unanswered])
-    assert "Left out for having no reply: 3 records, first at a.jsonl: line 2" in prepare("a.jsonl")
+    assert "Left out for having no prompt or no reply: 3 records, first at a.jsonl: line 2" in prepare(
+        "a.jsonl"
+    )
     write_lines("a.jsonl", unanswered)
     assert "a.jsonl: has no reply to score" in prepare("a.jsonl", status=1)
     assert texts() == [plain("a", "b")]

@@ -57,12 +57,13 @@ def test_the_ids_are_transformers_and_only_the_replies_are_scored(name):
         turns(*draw.choices(texts, k=draw.randint(2, 7)), system=draw.choice(systems)) for _ in range(40)
     ]
     records, _ = prepared(chats)
+    chats = [chat for chat in chats if any(each["content"] for each in chat if each["role"] == "assistant")]
     assert [ids for ids, _ in records] == [ids_of(tokenizer, chat) for chat in chats]
     for chat, record in zip(chats, records, strict=True):
-        replies = [message["content"] for message in chat if message["role"] == "assistant"]
+        replies = [each["content"] for each in chat if each["role"] == "assistant" and each["content"]]
         if name in ENDS:
             replies = [" " * (name == "mistral") + reply.strip() for reply in replies]
-        if name == "qwen3" and chat[-1]["role"] == "assistant":
+        if name == "qwen3" and chat[-1]["role"] == "assistant" and chat[-1]["content"]:
             replies[-1] = "<think></think>" + replies[-1]
         expected, scored = (
             [reply + ENDS.get(name, "<|im_end|>") for reply in replies],

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+import yaml
 from click.testing import CliRunner
 
 from llmhip._cli import main
@@ -129,6 +130,46 @@ def test_a_long_chat_loses_whole_replies_and_never_in_silence():
     assert "fits" not in train("-x", 0, "-t", needed)
     assert len(records_in("run/data")) == 4
     assert "has no reply to score. Left out, as no reply fits in 4" in train("-x", 0, "-t", 4, status=1)
+
+
+def test_one_long_chat_leaves_the_steps_as_many_and_as_cheap():
+    write_lines("long.jsonl", [turns("a " * 1000, "b")])
+    model = NEW.replace("context=128", "context=4096")
+    for out, more in (("short", []), ("long", ["long.jsonl"])):
+        train("chats.jsonl", *more, "--init", model, "--epochs", 1, "--val-fraction", 0, out=out)
+    short, long = (
+        sorted(round(e["tokens_per_second"] * e["ms"] / 1000) for e in events("step", run))
+        for run in ("short", "long")
+    )
+    assert len(short) < len(long) <= 2 * len(short)
+    assert long[-2] < 200 < 2000 < long[-1]
+    assert sum(long) == pytest.approx(
+        sum(len(ids) - 1 for ids, _ in records_in("long/data", "train")), rel=0.01
+    )
+
+
+def test_a_run_that_has_trained_takes_no_length_that_its_chats_do_not_suit():
+    train("chats.jsonl", "--init", NEW, "-t", 60, "-x", 2)
+    assert "cut or left out to fit --seq-len 60" in train("-t", 128, status=1)
+    assert "has a chat that needs --seq-len" in train("-t", 16, status=1)
+
+
+def test_until_it_has_trained_the_rate_follows_lora():
+    train("chats.jsonl", "--init", NEW, "-x", 0)
+    whole = yaml.safe_load(Path("run/settings.yaml").read_text())
+    train("--lora", 2, "-x", 2)
+    adapted = yaml.safe_load(Path("run/settings.yaml").read_text())
+    assert (adapted["learning_rate"], adapted["weight_decay"]) == (
+        pytest.approx(10 * whole["learning_rate"]),
+        0,
+    )
+    train("--lora", 2, "--lora-alpha", 2, "--base-bits", 16, "-x", 3)
+
+
+def test_eval_knows_chats_whatever_their_name():
+    save_chat_model("model", "smollm2")
+    write_lines("chats.data", CHATS)
+    assert llmhip("eval", "model", "chats.data") == llmhip("eval", "model", "chats.jsonl")
 
 
 def test_a_run_resumes_and_repeats_on_another_day_but_not_on_other_chats(monkeypatch):

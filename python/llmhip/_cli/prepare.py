@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from llmhip._cli.group import Command, main, say
-from llmhip._cli.values import MARKERS_OPTION, PATH, TEXT, Number, iso_date, text_encoding
+from llmhip._cli.values import DATE_OPTION, MARKERS_OPTION, PATH, TEXT, Number, text_encoding
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,12 +42,7 @@ def reading_options(command: _Function) -> _Function:
             type=click.Choice(["text", "chat"]),
             help="Learn all of a text, or the replies in chats.  [default: as the data is]",
         ),
-        click.option(
-            "--date",
-            metavar="YYYY-MM-DD",
-            callback=iso_date,
-            help="For a chat template that writes one.  [default: today]",
-        ),
+        DATE_OPTION,
         MARKERS_OPTION,
         click.option("--tokenizer", default="gpt2", help="gpt2, bytes, or a model's folder or hub name."),
         click.option("--encoding", default="utf-8", callback=text_encoding, help="Encoding of the files."),

@@ -15,6 +15,7 @@ from llmhip._base.terminal import as_utf8, without_control_codes
 from llmhip._cli.group import main, say
 from llmhip._cli.values import (
     COUNT,
+    DATE_OPTION,
     DEVICE_OPTION,
     JSON_FLAG,
     MARKERS_OPTION,
@@ -89,6 +90,8 @@ def sample(model: str, prompt: str, **settings: Any) -> None:
 @click.argument("model")
 @click.option("--prompt", type=TEXT, help="Print the reply to this alone.  [default: a message a line]")
 @click.option("--system", type=TEXT, help="The system message.  [default: the template's own, if any]")
+@click.option("--tools", metavar="FILE", type=PATH, help="A JSON list of the tools that the model may call.")
+@DATE_OPTION
 @_drawing_options(tokens=1024, temperature=0.7)
 @click.option(
     "-t", "--seq-len", type=COUNT, help="Tokens to remember.  [default: the model's context, up to 4096]"

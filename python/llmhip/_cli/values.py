@@ -72,3 +72,11 @@ def picture(_ctx: click.Context, _param: click.Parameter, path: Path | None) -> 
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.BadParameter(f"{path} must end in .png, .svg or .pdf.")
     return path
+
+
+DATE_OPTION = click.option(
+    "--date",
+    metavar="YYYY-MM-DD",
+    callback=iso_date,
+    help="For a chat template that writes one.  [default: today]",
+)

@@ -1,5 +1,6 @@
 """`llmhip convert`: reads a model with its tokenizer in one form and writes them in another."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from llmhip._base.errors import UserError
@@ -9,9 +10,9 @@ from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Model, Precision
 from llmhip._formats.model_file import SUFFIXES, is_safetensors, write_model
 from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
-from llmhip._models.hf_model import caveat_for_export, write_hf_model
+from llmhip._models.hf_model import caveat_for_export, read_hf_model, write_hf_model
 from llmhip._models.hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
-from llmhip._models.peft_folder import write_peft_folder
+from llmhip._models.peft_folder import fingerprint, write_peft_folder
 from llmhip._models.sources import load, to_lie_beside
 
 _OTHER_FORMATS = (".pt", ".pth", ".onnx", ".zip")
@@ -58,22 +59,34 @@ def _require_empty(folder: Path) -> None:
         )
 
 
+def _name_of_base(model: Adapted) -> str | None:
+    """Unless it is a folder that has gone or changed since the run took its copy."""
+    name = model.base_name
+    if name and Path(name).is_absolute():
+        with suppress(UserError, OSError):
+            return (
+                name
+                if Path(name).is_dir() and fingerprint(read_hf_model(name)) == fingerprint(model.base)
+                else None
+            )
+        return None
+    return name
+
+
 def _to_peft_folder(source: str, folder: Path, precision: Precision) -> str:
     _require_empty(folder)
     model, tokenizer, origin, _ = load(source)
     if not isinstance(model, Adapted):
         raise UserError(f"{origin}: has no adapters. Train with --lora 16, or leave out --adapter.")
-    base, (rank, _, base_bits) = (
-        model.base_name or str(Path(model.base_origin).resolve()),
-        model.adapters.settings,
-    )
+    name, (rank, _, base_bits) = _name_of_base(model), model.adapters.settings
+    base = name or str(Path(model.base_origin).resolve())
     with staging(folder) as scratch:
-        write_peft_folder(scratch, model.adapters, base, precision)
+        write_peft_folder(scratch, model, base, precision)
         if tokenizer:
             write_hf_tokenizer(scratch, tokenizer, model.config)
         publish(scratch)
     lines = [f"{folder}: {model.adapters.parameters:,} parameters in adapters of rank {rank} for {base}"]
-    if not model.base_name:
+    if not name:
         lines.append(
             f"To load that base in Transformers, first: llmhip convert {as_word(Path(base))} base-model"
         )

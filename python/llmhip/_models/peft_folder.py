@@ -1,5 +1,6 @@
 """Adapters in PEFT's form."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,8 @@ import numpy as np
 
 from llmhip._base.errors import UserError
 from llmhip._base.hub import fetch_folder, read_json, write_json
-from llmhip._formats.adapters import MAX_RANK, Adapters, Lora, Pair, pairs_of
-from llmhip._formats.model import Array, Config, Precision, storage_type
+from llmhip._formats.adapters import MAX_RANK, Adapted, Adapters, Lora, Pair, pairs_of
+from llmhip._formats.model import Array, Config, Model, Precision, storage_type
 from llmhip._formats.safetensors_file import Stored, read_safetensors, write_safetensors
 from llmhip._models.pickled import as_arrays, read_pickled
 from llmhip._models.state_dict import FLOATS, as_stored, parts_of, unwrapped, wrapped
@@ -83,9 +84,23 @@ def describe_peft_folder(source: str) -> Described | None:
     return Described(Lora(rank, alpha), base, dropout)
 
 
-def read_peft_folder(source: str, config: Config, settings: Lora) -> Adapters:
+def fingerprint(base: Model) -> str:
+    """Of every tensor's ends: the same in any format that holds it exactly, and quick for any size."""
+    digest = hashlib.sha256()
+    for tensor in base.config.tensors():
+        values = base.weights[tensor.name]
+        digest.update(np.concatenate([values[:8], values[-8:]]).astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def read_peft_folder(source: str, base: Model, settings: Lora) -> Adapters:
     """A matrix that has no adapter gets a new one, which changes nothing until it is trained."""
-    state, metadata = _read_state(source)
+    config, (state, metadata) = base.config, _read_state(source)
+    if metadata.get("base") not in (None, fingerprint(base)):
+        raise UserError(
+            f"{source}: was trained on other weights than its base now has. Set base_model_name_or_path in "
+            f"{CONFIG} to a copy of the right model, such as the one in its run."
+        )
     stored = {unwrapped(key.removeprefix(_PREFIX)): tensor for key, tensor in state.items()}
     weights: dict[str, Array] = {}
     generator = np.random.default_rng(0)
@@ -114,7 +129,8 @@ def read_peft_folder(source: str, config: Config, settings: Lora) -> Adapters:
     )
 
 
-def write_peft_folder(folder: Path, adapters: Adapters, base: str, precision: Precision) -> None:
+def write_peft_folder(folder: Path, model: Adapted, base: str, precision: Precision) -> None:
+    adapters = model.adapters
     config, (rank, alpha, base_bits) = adapters.config, adapters.settings
     state: dict[str, Array] = {}
     for pair in adapters.pairs:
@@ -122,7 +138,8 @@ def write_peft_folder(folder: Path, adapters: Adapters, base: str, precision: Pr
         for module, rows, ranks in _blocks(config, pair):
             name = _PREFIX + wrapped(config, module)
             state |= {f"{name}.lora_A.weight": down[ranks], f"{name}.lora_B.weight": up[rows, ranks]}
-    write_safetensors(folder / _WEIGHTS, as_stored(state), {"format": "pt", "base_bits": str(base_bits)})
+    metadata = {"format": "pt", "base_bits": str(base_bits), "base": fingerprint(model.base)}
+    write_safetensors(folder / _WEIGHTS, as_stored(state), metadata)
     options = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -1,28 +1,23 @@
 """Finds the model and the tokenizer that a user's name for a model stands for."""
 
 import os
-import re
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from llmhip._base.errors import UserError
-from llmhip._base.terminal import printable
 from llmhip._formats.adapters import Lora, adapt, find_base, holds_adapters, read_adapters
 from llmhip._formats.model import Config, Model, require_finite
 from llmhip._formats.model_file import (
     SUFFIXES,
-    has_blown_up,
     read_model,
     read_tokenizer_inside,
     require_undamaged,
 )
 from llmhip._formats.run_log import LOG_NAME
 from llmhip._formats.tokenizer import DATA_TOKENIZER, GPT2_VOCAB, MODEL_TOKENIZER, Tokenizer, read_tokenizer
-from llmhip._models.families import FAMILIES, features_of
 from llmhip._models.hf_model import read_hf_config, read_hf_model
 from llmhip._models.hf_tokenizer import named_tokenizer, read_hf_tokenizer
 from llmhip._models.nanogpt import read_nanogpt
@@ -32,6 +27,7 @@ from llmhip._models.peft_folder import (
     describe_peft_folder,
     read_peft_folder,
 )
+from llmhip._models.runs import model_of_run
 from llmhip._models.tokenizer_files import GENERATION, MODEL_IDS
 
 BASE_NAME = "name.txt"  # beside a run's first model: what Transformers knows it by
@@ -92,7 +88,7 @@ def _load_peft_folder(source: str, described: Described) -> Loaded:
     with _naming_the_adapters(source):
         path = _single_file(Path(described.base))
         base = _load_file(path) if path else _load_folder(described.base)
-    adapters = read_peft_folder(source, base.model.config, described.settings)
+    adapters = read_peft_folder(source, base.model, described.settings)
     require_finite(adapters.weights, source)
     tokenizer = read_hf_tokenizer(source) or base.tokenizer
     if tokenizer and base.tokenizer:  # stop tokens are in the model's files, not the tokenizer's
@@ -127,20 +123,6 @@ def name_for_transformers(origin: str) -> str | None:
     return None if path.is_file() else str(path.resolve()) if path.is_dir() else origin
 
 
-def is_descriptor(name: str) -> bool:
-    """Of a new model. It may start with a family, as in qwen3:layers=4,channels=256,heads=4."""
-    return (
-        bool(re.match(rf"d\d+(,|$)|(gpt[23]|{'|'.join(FAMILIES)}):|\w+=", name)) and not Path(name).exists()
-    )
-
-
-def descriptor_of(name: str) -> str:
-    """For one that `is_descriptor`, as the trainer's -e takes it."""
-    family, _, rest = name.partition(":")
-    features = [f"{key}={value}" for key, value in features_of(family).items()] if family in FAMILIES else []
-    return ",".join([*features, *filter(None, [rest])]) if features else name
-
-
 def describe_source(source: str) -> tuple[Config, Lora | None]:
     """What `load` would give, from headers alone."""
     if Path(source).name in ("config.json", PEFT_CONFIG):
@@ -149,51 +131,17 @@ def describe_source(source: str) -> tuple[Config, Lora | None]:
     if path and holds_adapters(path):
         adapters = read_adapters(path)
         return adapters.config, adapters.settings
-    described = None if path else describe_peft_folder(source)
-    with _naming_the_adapters(source) if described else nullcontext():
-        if described:
-            source, path = described.base, _single_file(Path(described.base))
-        reader = read_nanogpt if path and path.suffix.lower() in _NANOGPT_SUFFIXES else read_model
-        return reader(path).config if path else read_hf_config(source)[
-            0
-        ], described.settings if described else None
+    if not path and (described := describe_peft_folder(source)):
+        with _naming_the_adapters(source):
+            return _config_of(described.base), described.settings
+    return _config_of(source), None
 
 
-def numbered_models(run: Path) -> list[Path]:
-    """From the earliest step to the latest."""
-    return sorted(path for suffix in SUFFIXES for path in run.glob(f"model_{'[0-9]' * 8}{suffix}"))
-
-
-def model_named(stem: Path) -> Path:
-    """In whichever format it is there."""
-    paths = [stem.with_name(stem.name + suffix) for suffix in SUFFIXES]
-    return next((path for path in paths if path.exists()), paths[0])
-
-
-def checkpoint_steps(run: Path) -> list[int]:
-    """Of those that are marked as whole."""
-    return sorted(int(path.name[-8:]) for path in run.glob(f"DONE_{'[0-9]' * 8}"))
-
-
-def model_of_run(run: Path) -> Path | None:
-    """The best. Without validation, the latest that is whole and had not diverged."""
-    best, latest_first = model_named(run / "best"), numbered_models(run)[::-1]
-    if best.exists():
-        return best
-    chosen = next(filter(_is_sound, latest_first), None) if latest_first[1:] else None
-    if chosen and chosen != latest_first[0]:
-        warning = f"warning: {latest_first[0]}: is damaged or had diverged. Going back to {chosen.name}."
-        print(printable(warning), file=sys.stderr)
-    return chosen or next(iter(latest_first), None)
-
-
-def _is_sound(path: Path) -> bool:
-    try:
-        (read_adapters if holds_adapters(path) else read_model)(path)
-        require_undamaged(path)
-        return not has_blown_up(path)
-    except UserError:
-        return False
+def _config_of(source: str) -> Config:
+    path = _single_file(Path(source))
+    if path is None:
+        return read_hf_config(source)[0]
+    return (read_nanogpt if path.suffix.lower() in _NANOGPT_SUFFIXES else read_model)(path).config
 
 
 def _single_file(path: Path) -> Path | None:

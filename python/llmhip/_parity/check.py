@@ -1,5 +1,6 @@
 """`llmhip parity`: trains one model on the same batches with a trainer and with PyTorch."""
 
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 
 from llmhip._base.errors import UserError
+from llmhip._base.terminal import printable
+from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Array, Config, Model, Precision
 from llmhip._formats.model_file import suffix_for, write_model
 from llmhip._formats.shards import Tokens, read_shard, write_shard
@@ -56,6 +59,8 @@ def load_inputs(source: str | None, shard: Path | None, recipe: Recipe) -> tuple
     """The user's model and the start of their shard, or random ones."""
     tokens = None if shard is None else np.array(read_shard(shard)[: recipe.tokens])
     model = load(source).model if source else random_model(SMALL)
+    if isinstance(model, Adapted):
+        print(printable(f"{source}: its adapters are merged, and all weights are checked."), file=sys.stderr)
     config, name = model.config, source or "the random model"
     if recipe.seq_len > config.context and not config.rope:
         raise UserError(f"{name}: has a context of {config.context:,} tokens. Lower --seq-len.")

@@ -18,7 +18,10 @@ SHAPES = (
     ("instruction", "output"),
     ("prompt", "completion"),
 )
-COLUMNS = (*(column for shape in SHAPES for column in shape), "input", "history", "system", "tools")
+_ASIDES = ("context", "input")  # which follow an instruction or a prompt
+_OPTIONAL = (*_ASIDES, "history", "system", "system_prompt", "tools", "functions")
+COLUMNS = (*(column for shape in SHAPES for column in shape), *_OPTIONAL)
+_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call", "weight", "train")  # of a message
 SHAPES_IN_WORDS = "'messages', 'conversations', 'instruction' with 'output', or 'prompt' with 'completion'"
 
 _ROLES = {
@@ -39,6 +42,21 @@ def shape_in(names: Iterable[str]) -> tuple[str, ...]:
     """Empty if these are not the columns of a chat."""
     known = {name.casefold().strip() for name in names}
     return next((shape for shape in SHAPES if known.issuperset(shape)), ())
+
+
+def is_message(value: Any) -> bool:
+    """Data that a model is to extract may have a `role` or a `from` too."""
+    keys = _respelled(value) if isinstance(value, dict) else {}
+    speaker = str(keys.get("role", keys.get("from"))).strip().casefold()
+    return speaker in _ROLES and bool(keys.keys() & {"content", "value", "tool_calls", "function_call"})
+
+
+def _respelled(message: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key.casefold() if str(key).casefold() in _KEYS else key: value
+        for key, value in message.items()
+        if value is not None
+    }
 
 
 def chat_columns(names: Iterable[str]) -> list[str]:
@@ -76,33 +94,44 @@ def _chat(fields: dict[str, Any], is_columnar: bool) -> Chat:
     def turns(name: str, role: str) -> list[Any]:
         """A column that holds either text or messages."""
         match _decoded(fields[name]):
-            case [{"role": _} | {"from": _}, *_]:
+            case [first, *_] if is_message(first):
                 return listed(name)
         return [{"role": role, "content": fields[name]}]
+
+    def joined(*names: str) -> str:
+        return "\n".join(_text(fields[name], repr(name)) for name in names if name in fields)
 
     match shape_in(fields):
         case (name,):
             messages = listed(name)
         case ("prompt", _):
+            fields |= {"prompt": joined("prompt", *_ASIDES)} if fields.keys() & _ASIDES else {}
             asked = turns("prompt", "user")
             messages = [_unscored(each) for each in asked] + turns("completion", "assistant")
         case _ if "output" in fields and fields.keys() & {"instruction", "input"}:
             history = listed("history")
             if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
                 raise BadChat("has a 'history' that is not pairs of a question and a reply. Correct it.")
-            parts = [_text(fields[name], repr(name)) for name in ("instruction", "input") if name in fields]
-            texts = [text for pair in [*history, ["\n".join(parts), fields["output"]]] for text in pair]
+            texts = [
+                text
+                for pair in [*history, [joined("instruction", *_ASIDES), fields["output"]]]
+                for text in pair
+            ]
             messages = [
                 {"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)
             ]
         case _:
             return Chat([], None)
     messages = [_message(each, f"message {number}") for number, each in enumerate(messages, 1)]
-    if "system" in fields and [each["role"] for each in messages[:1]] != ["system"]:
-        messages.insert(0, {"role": "system", "content": _text(fields["system"], "'system'")})
-    if not all(isinstance(tool, dict) for tool in listed("tools")):
+    if system := joined("system", "system_prompt"):
+        own = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
+        messages.insert(
+            0, {"role": "system", "content": "\n\n".join(dict.fromkeys(filter(None, [system, own])))}
+        )
+    tools = [*listed("tools"), *({"type": "function", "function": each} for each in listed("functions"))]
+    if not all(isinstance(tool, dict) for tool in tools):
         raise BadChat("has 'tools' that are not JSON objects. Correct or remove it.")
-    return Chat(messages, listed("tools") or None)
+    return Chat(messages, tools or None)
 
 
 def _unscored(message: Any) -> Any:
@@ -110,15 +139,19 @@ def _unscored(message: Any) -> Any:
 
 
 def _message(given: Any, name: str) -> Message:
-    if not isinstance(given, dict) or not given.keys() & {"role", "from"}:
+    message = _respelled(given) if isinstance(given, dict) else {}
+    if not message.keys() & {"role", "from"}:
         raise BadChat(f"has no 'role' or 'from' in {name}. Correct or remove it.")
-    message = {key: value for key, value in given.items() if value is not None}
     speaker = str(message.pop("from", None) if "role" not in message else message["role"]).strip().casefold()
     if speaker not in _ROLES:
         raise BadChat(f"has the role {speaker[:40]!r} in {name}. Make it system, user, assistant or tool.")
     message["role"] = _ROLES[speaker]
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
+    if _is_unscored(message, name):
+        message["weight"] = 0
+    if call := _decoded(message.pop("function_call", None)):  # as OpenAI's API once had it
+        message["tool_calls"] = [{"type": "function", "function": call}]
     calls = _decoded(
         message.pop("content", None) if speaker == "function_call" else message.get("tool_calls")
     )
@@ -134,6 +167,13 @@ def _message(given: Any, name: str) -> Message:
     if "content" in message and not (message["role"] == "tool" and _is_result(message["content"])):
         message["content"] = _text(message["content"], name)
     return message
+
+
+def _is_unscored(message: Message, name: str) -> bool:
+    answers = {str(message.pop(key, 1)).casefold().removesuffix(".0") for key in ("weight", "train")}
+    if not answers <= {"0", "1", "true", "false"}:
+        raise BadChat(f"has a 'weight' or a 'train' in {name} that is neither 0 nor 1. Make it one of them.")
+    return bool(answers & {"0", "false"})
 
 
 def _call(call: Any, name: str) -> dict[str, Any]:
@@ -158,11 +198,11 @@ def _is_result(content: Any) -> bool:
 
 def _text(content: Any, name: str) -> str:
     match content:
-        case list():
+        case list() if all(isinstance(part, dict) for part in content):
             return "".join(_text(part, name) for part in content)
-        case {"text": str() as text}:
+        case {"text": str() as text, **rest} if rest.get("type") == "text" or not rest:
             return str(text)
-        case dict() | None:
+        case list() | dict() | None:
             raise BadChat(f"has something other than text in {name}. Correct or remove it.")
     return str(_plain(content, False) if isinstance(content, bytes) else content)
 

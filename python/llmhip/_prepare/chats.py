@@ -36,7 +36,7 @@ class Tally:
             self.digest.update(tokens.data)
             self.needed_seq_len = max(self.needed_seq_len, len(tokens) - 1)
             if not len(tokens):
-                remarks = ["Left out for having no reply"]
+                remarks = ["Left out for having no prompt or no reply"]
             elif self._seq_len and len(tokens) - 1 > self._seq_len:
                 tokens = _whole_replies(tokens, self._seq_len + 1)
                 what = "Cut after the last reply that fits" if len(tokens) else "Left out, as no reply fits"
@@ -50,10 +50,14 @@ class Tally:
     def _encoded(self, record: ChatRecord) -> tuple[Marked, list[str]]:
         """Empty if it has nothing to score."""
         chat = read_chat(record)
-        if any(message["role"] == "assistant" for message in chat.messages):
+        replies = [message for message in chat.messages if message["role"] == "assistant"]
+        blank = [reply for reply in replies if "tool_calls" not in reply and not reply["content"].strip()]
+        for reply in blank:  # which would teach a model to say nothing
+            reply["weight"] = 0
+        if replies:
             tokens, remarks = self._encoder.encode(chat)
             if tokens.max(initial=0) >= SCORED:
-                return tokens, remarks
+                return tokens, remarks + ["A blank reply is not scored"] * bool(blank)
         return np.zeros(0, np.uint32), []
 
     @property

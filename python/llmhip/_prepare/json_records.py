@@ -7,8 +7,9 @@ from typing import Any
 
 from llmhip._base.errors import UserError
 from llmhip._prepare import records
+from llmhip._prepare.chat_records import is_message
 from llmhip._prepare.json_tables import rows_in
-from llmhip._prepare.records import ChatColumns, Number, Record, Records, TooLong
+from llmhip._prepare.records import ChatColumns, Number, Record, Records, TooLong, matching
 
 MAX_TABLE_CHARACTERS = 1_000_000_000
 
@@ -25,7 +26,7 @@ def read_json(
     first = True
     while start := scanner.peek():
         if start == "[":
-            yield from _items(scanner)
+            yield from _items(scanner, may_be_chats=bool(of_chats({"messages": []})))
         else:
             place, value = scanner.record(records.MAX_RECORD_CHARACTERS if by_line else MAX_TABLE_CHARACTERS)
             is_whole_file = first and not scanner.peek()
@@ -51,16 +52,29 @@ def _table_columns(value: dict[str, Any], columns: list[str], of_chats: ChatColu
     return found[:1]
 
 
-def _items(scanner: "_Scanner") -> Records:
+def _items(scanner: "_Scanner", may_be_chats: bool) -> Records:
+    """A list of messages is one chat."""
     scanner.take("[")
+    messages: list[tuple[str, Any]] = []
     while scanner.peek() != "]":
         place, item = scanner.record(records.MAX_RECORD_CHARACTERS)
-        if isinstance(item, list):  # pandas' "values", whose columns have only their numbers
-            item = item[0] or "" if len(item) == 1 and isinstance(item[0], str | None) else _numbered(item)
-        yield place, "" if item is None else item
+        if messages or (may_be_chats and is_message(item) and not matching("text", item)):
+            messages.append((place, item))
+        elif may_be_chats and isinstance(item, list) and item and is_message(item[0]):
+            yield place, {"messages": item}
+        else:
+            yield place, _as_record(item)
         if scanner.peek() != "]":
             scanner.take(",")
     scanner.take("]")
+    if messages:
+        yield messages[0][0], {"messages": [message for _, message in messages]}
+
+
+def _as_record(item: Any) -> Any:
+    if isinstance(item, list):  # pandas' "values", whose columns have only their numbers
+        return item[0] or "" if len(item) == 1 and isinstance(item[0], str | None) else _numbered(item)
+    return "" if item is None else item
 
 
 def _numbered(row: list[Any]) -> Record:

@@ -72,8 +72,7 @@ def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer, longest: 
     if not holds_chats(run):
         is_the_same = record.get("scored", _scored(settings)) == _scored(settings)
         return is_the_same and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer
-    kept = max(lengths_of(run, "train") | lengths_of(run, "val"))
-    fits = kept <= longest <= (record.get("cut_at") or longest)
+    fits = longest_chat(run) <= longest <= (cut_at(run) or longest)
     return fits and read_tokenizer(run.data / DATA_TOKENIZER) == for_chats(tokenizer).tokenizer
 
 
@@ -151,6 +150,15 @@ def lengths_of(run: RunFolder, split: str) -> Lengths:
     for shard in run.shards(split):
         lengths.update((read_record_shard(shard).lengths - 1).tolist())
     return lengths
+
+
+def longest_chat(run: RunFolder) -> int:
+    return max(lengths_of(run, "train") | lengths_of(run, "val"))
+
+
+def cut_at(run: RunFolder) -> int:
+    """The places that some chat was too long for, or 0."""
+    return int(_read_record(run).get("cut_at") or 0)
 
 
 def first_chat(run: RunFolder) -> str:

@@ -9,7 +9,7 @@ Settings = dict[str, Any]
 # Handed on as they are, with their short names. A test holds this list to the trainer's --help.
 PASSED = {
     "checkpoint_every": "-n", "keep_checkpoints": "-nk", "keep_every": "-nm",
-    "tokens_per_step": "-d", "schedule": "-k", "warmup": "-u", "final_lr_fraction": "-q",
+    "pack": None, "tokens_per_step": "-d", "schedule": "-k", "warmup": "-u", "final_lr_fraction": "-q",
     "weight_decay": "-c", "skip_loss": "-sl", "skip_norm": "-sg", "optimizer": None, "seed": None,
     "val_every": "-v", "val_batches": "-m", "hellaswag": None, "overfit": "-a", "dump_state": None,
     "sample_every": "-s", "sample_length": "-g", "prompt": None, "prompt_tokens": None,

@@ -16,7 +16,7 @@ from llmhip._base.own_files import OwnFiles
 from llmhip._formats.model_file import read_best_score
 from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME
 from llmhip._formats.tokenizer import DATA_TOKENIZER, MODEL_TOKENIZER
-from llmhip._models.sources import checkpoint_steps, model_named, numbered_models
+from llmhip._models.runs import checkpoint_steps, model_named, numbered_models
 
 
 class RunFolder:

@@ -12,8 +12,10 @@ from llmhip._formats.eval_file import write_eval_file
 from llmhip._formats.header import format_of
 from llmhip._formats.model_file import read_best_score
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip._models.descriptors import is_descriptor
 from llmhip._models.encoder import Encoder
-from llmhip._models.sources import is_descriptor, load, model_of_run
+from llmhip._models.runs import model_of_run
+from llmhip._models.sources import load
 from llmhip._prepare.hellaswag import read_hellaswag
 from llmhip._train import data, logs, recipe, resuming, stages, start
 from llmhip._train.flags import NOT_SAVED, Settings, overlay, trainer_flags
@@ -53,6 +55,8 @@ class Job:
             # Until a run has trained, a whole command replaces it, so that a mistake can be left out.
             if has_trained or "inputs" not in given:
                 saved |= data.markers_of(folder) | self.read_settings(folder.settings)
+            if not has_trained and bool(given.get("lora", saved.get("lora"))) != bool(saved.get("lora")):
+                saved = {name: saved[name] for name in saved if name not in recipe.SET_BY_LORA}
             self.settings = overlay(saved, given)
             trainer = self._find_trainer(self.settings)
             if has_trained:

@@ -6,6 +6,7 @@ They do not depend on the device, so a command learns the same thing on any mach
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from statistics import median_low
 from typing import NamedTuple
 
 from llmhip._prepare.holding_out import USUAL_VAL_TOKENS
@@ -21,6 +22,7 @@ GPT2_PARAMETERS, GPT2_LEARNING_RATE = 124e6, 6e-4
 LONGEST_CHAT, MOST_CHATS_PER_STEP, CHAT_STEPS_PER_PASS = 8192, 16, 32
 ENOUGH_CHAT_STEPS, MOST_CHAT_PASSES = 300, 10
 LORA_RATE_FACTOR = 10
+SET_BY_LORA = ("learning_rate", "weight_decay")  # whose values for all weights would not suit it
 
 Size = int | Lengths  # the tokens of a text, or the lengths of chats
 
@@ -71,7 +73,8 @@ def defaults(given: Settings, start: Start, train: Size, val: Size) -> Settings:
     batch_tokens = _batch_tokens(chosen | given)
 
     wanted = min(max(train_tokens / MOST_STEPS_PER_PASS, wanted / 2), MOST_TOKENS_PER_STEP)
-    batches = 2 ** math.ceil(math.log2(max(wanted / batch_tokens, 1)))
+    filled = batch_tokens * _row_tokens(chosen | given) / (chosen | given)["seq_len"]
+    batches = 2 ** math.ceil(math.log2(max(wanted / filled, 1)))
     if batches > 1:
         chosen["tokens_per_step"] = batches * batch_tokens
 
@@ -114,13 +117,17 @@ def _batch_tokens(settings: Settings) -> int:
     return int(settings["batch_size"] * settings["seq_len"] * settings.get("gpus", 1))
 
 
+def _row_tokens(settings: Settings) -> int:
+    return min(int(settings.get("pack") or settings["seq_len"]), int(settings["seq_len"]))
+
+
 def _step_tokens(settings: Settings) -> int:
     return max(int(settings.get("tokens_per_step", -1)), _batch_tokens(settings))
 
 
 def _steps_per_pass(settings: Settings, train: Size) -> int:
     seq_len = settings["seq_len"]
-    places = train - 1 if isinstance(train, int) else count_rows(train, seq_len) * seq_len
+    places = train - 1 if isinstance(train, int) else count_rows(train, _row_tokens(settings)) * seq_len
     return max(-(-places // _step_tokens(settings)), 1)
 
 
@@ -143,9 +150,13 @@ def _tokens_per_chat_step(train: Lengths) -> float:
 def _chat_batch(given: Settings, train: Lengths, wanted: float, longest: int, limit: int) -> Settings:
     """Rows that hold the longest chat and are nearly full, and as many as make up the wanted tokens."""
     room = int(wanted) // given.get("gpus", 1)
-    least = max(longest, min(room // given.get("batch_size", 1), SEQ_LEN))
-    length = given.get("seq_len") or tight_seq_len(train, least, limit)
-    return {"batch_size": min(max(round(room / length), 1), BATCH_SIZE), "seq_len": length}
+    usual = max(min(room // given.get("batch_size", 1), SEQ_LEN), median_low(train.elements()))
+    has_outliers = longest > 2 * usual  # rows of that length would make the steps too few
+    length = given.get("seq_len") or tight_seq_len(
+        train, usual if has_outliers else max(longest, usual), limit
+    )
+    chosen = {"batch_size": min(max(round(room / length), 1), BATCH_SIZE), "seq_len": max(length, longest)}
+    return chosen | ({"pack": length} if length < longest else {})
 
 
 def _power_of_two_within(limit: int) -> int:

@@ -10,12 +10,16 @@ FIXED = ("init", "tokenizer", "lora", "lora_alpha", "base_bits", *data.READING)
 
 
 def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: data.Identified) -> None:
-    before = data.READING | {"task": "text", "val_fraction": None if "val_data" in saved else 0.1} | saved
+    unsaid: Settings = {"lora": 0, "lora_alpha": float(saved.get("lora", 0)), "base_bits": 16}
+    unsaid |= {"task": "text", "val_fraction": None if "val_data" in saved else 0.1}
+    before = data.READING | unsaid | saved
     found = [
         f"{flag(name)} was {'unset' if before.get(name) is None else before[name]} and is now {given[name]}"
         for name in FIXED
         if name in given and str(before.get(name)) != str(given[name])
     ]
+    if "seq_len" in given and data.holds_chats(run):
+        found += _chats_unfit_for(run, given["seq_len"])
     if found := found or data.changes(run, overlay(saved, given), named):
         more = f"; and {len(found) - 5:,} more" if len(found) > 5 else ""
         raise UserError(
@@ -24,6 +28,13 @@ def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: da
             f"  To start anew:            choose another folder with -o\n"
             f"  To build on its model:    choose another folder, and add --init {as_word(run.path)}"
         )
+
+
+def _chats_unfit_for(run: RunFolder, seq_len: int) -> list[str]:
+    longest, cut_at = data.longest_chat(run), data.cut_at(run)
+    if seq_len < longest:
+        return [f"it has a chat that needs --seq-len {longest}"]
+    return [f"its chats were cut or left out to fit --seq-len {cut_at}"] * (0 < cut_at < seq_len)
 
 
 def resumed_settings(run: RunFolder, saved: Settings, given: Settings) -> Settings:

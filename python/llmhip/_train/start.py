@@ -20,15 +20,9 @@ from llmhip._formats.tokenizer import (
     read_tokenizer,
     write_tokenizer,
 )
+from llmhip._models.descriptors import descriptor_of, is_descriptor
 from llmhip._models.hf_tokenizer import named_tokenizer
-from llmhip._models.sources import (
-    BASE_NAME,
-    Loaded,
-    descriptor_of,
-    is_descriptor,
-    name_for_transformers,
-    to_lie_beside,
-)
+from llmhip._models.sources import BASE_NAME, Loaded, name_for_transformers, to_lie_beside
 from llmhip._train.flags import Settings, flag, trainer_flags
 from llmhip._train.folder import RunFolder
 from llmhip._train.recipe import SEQ_LEN, Start

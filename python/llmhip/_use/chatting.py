@@ -1,8 +1,10 @@
 """`llmhip chat`: a conversation with one trainer, which keeps the keys and values of what has been said."""
 
+import datetime
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from llmhip._base.errors import UserError
@@ -26,6 +28,8 @@ class Conversation:
         model: str,
         *,
         system: str | None = None,
+        tools: Path | Sequence[dict[str, Any]] = (),
+        date: str | None = None,
         tokens: int = 1024,
         temperature: float = 0.7,
         top_k: int | None = None,
@@ -40,6 +44,7 @@ class Conversation:
     ) -> None:
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._tokens, self._window, self._is_one_reply = tokens, seq_len, is_one_reply
+        self._tools = _read_tools(tools)
         self._drawing = drawing_flags(temperature, top_k, top_p, seed)
         self._note = on_note or (lambda text: print(printable(text), file=sys.stderr))
         self._remarked: set[str] = set()
@@ -47,12 +52,10 @@ class Conversation:
         self._is_replying = False
         with ExitStack() as stack:
             self._runner = runner = stack.enter_context(open_runner(model, device))
-            if seq_len and seq_len > runner.config.context and not runner.config.rope:
-                most = f"{runner.config.context:,}"
-                raise UserError(
-                    f"--seq-len {seq_len}: {runner.origin} reads at most {most} tokens. Lower it."
-                )
-            self._encoder = ChatEncoder(runner.tokenizer, markers=markers)
+            runner.require_context(seq_len)
+            self._encoder = ChatEncoder(
+                runner.tokenizer, datetime.date.fromisoformat(date) if date else None, markers
+            )
             self._pieces = Encoder(runner.tokenizer).whole_pieces()
             self._stop_ids = [id_ for id_ in self._encoder.stop_ids if id_ < runner.config.vocab] * (
                 not past_end
@@ -92,7 +95,7 @@ class Conversation:
                 yield text
 
     def _encode(self, messages: list[Message]) -> list[int]:
-        ids, remarks = self._encoder.encode_prompt(Chat(messages))
+        ids, remarks = self._encoder.encode_prompt(Chat(messages, self._tools))
         for remark in sorted({*remarks} - self._remarked):
             self._note(f"{remark}.")
         self._remarked.update(remarks)
@@ -156,6 +159,17 @@ class Conversation:
 def one_reply(model: str, prompt: str | Sequence[Message], **settings: Any) -> Iterator[str]:
     with Conversation(model, is_one_reply=True, **settings) as conversation:
         yield from conversation.reply(prompt)
+
+
+def _read_tools(tools: Path | Sequence[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+    """As a record's are."""
+    listed = tools.read_text("utf-8-sig", "replace") if isinstance(tools, Path) else list(tools or ())
+    try:
+        return read_chat(ChatRecord("", {"messages": EXCHANGE, "tools": listed}, is_columnar=False)).tools
+    except BadChat as error:
+        raise UserError(
+            f"{tools if isinstance(tools, Path) else 'tools'}: must be a JSON list of objects."
+        ) from error
 
 
 def _without_first_exchange(messages: list[Message]) -> list[Message]:

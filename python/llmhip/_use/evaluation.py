@@ -28,6 +28,7 @@ from llmhip._prepare.chat_splitting import ChatSplitter
 from llmhip._prepare.hellaswag import read_hellaswag
 from llmhip._prepare.inputs import File
 from llmhip._prepare.records import MissingColumn
+from llmhip._prepare.sniffing import is_json_of_chats
 from llmhip._trainer import Event, as_glob, select
 from llmhip._use.inference import Runner, open_runner
 
@@ -52,10 +53,7 @@ def evaluate(
 ) -> dict[str, Any]:
     with open_runner(model, device, precision) as runner:
         context = runner.config.context
-        if seq_len and seq_len > context and not runner.config.rope:
-            raise UserError(
-                f"--seq-len {seq_len}: {runner.origin} reads at most {context:,} tokens. Lower it."
-            )
+        runner.require_context(seq_len)
         T = seq_len or (min(context, _USUAL_LENGTH) if runner.config.rope else context)
         # Both inputs are read first, so that a fault in the second does not waste the first's work.
         chats = _read_chats(runner, text, encoding, T) if text else []
@@ -109,7 +107,12 @@ def _read_tokens(runner: Runner, path: Path, encoding: str, markers: Markers) ->
             "Make a shard of it with `llmhip prepare`, or name it .txt."
         )
     else:
-        encoder, passages = Encoder(runner.tokenizer, markers), as_passages(read_passages(path, encoding))
+        encoder, passages = (
+            Encoder(runner.tokenizer, markers),
+            list(as_passages(read_passages(path, encoding))),
+        )
+        if not kind and passages and is_json_of_chats(passages[0].text):
+            raise UserError(f"{path}: holds chats, which cannot be scored from a pipe. Name their file.")
         pieces = [encoder.encode_passages([passage]).tokens for passage in passages]
         unwanted = len(encoder.document_start) - len(encoder.encode_prompt(""))
         tokens = np.concatenate([np.zeros(0, np.uint16), *pieces])[unwanted:]
@@ -144,8 +147,13 @@ def _scores(total: float, count: int) -> dict[str, Any]:
 
 def _read_chats(runner: Runner, path: Path, encoding: str, T: int) -> list[Path]:
     """As record shards. None if the file holds something else."""
-    if (kind := format_of(path)) or File(path).format in (None, "text"):
+    if kind := format_of(path):
         return [path.absolute()] if kind == Format.RECORD_SHARD else []
+    named = File(path).format
+    if named == "text" or not (
+        named or (path.is_file() and is_json_of_chats(next(read_passages(path, encoding), "")))
+    ):
+        return []
     settings = Settings(val_fraction=0, encoding=encoding)
     try:
         splitter = splitter_for(sides_of([str(path)], settings), settings, runner.tokenizer, T)

@@ -44,6 +44,11 @@ class Runner:
     def trainer(self) -> Path:
         return _build.trainer(self.device)
 
+    def require_context(self, seq_len: int | None) -> None:
+        if seq_len and seq_len > self.config.context and not self.config.rope:
+            most = self.config.context
+            raise UserError(f"--seq-len {seq_len}: {self.origin} reads at most {most:,} tokens. Lower it.")
+
     def require_in_vocabulary(self, highest_id: int, name: object) -> None:
         if highest_id >= self.config.vocab:
             raise UserError(
@@ -78,12 +83,13 @@ class Runner:
 def open_runner(source: str | Path, device: str, precision: Precision | None = None) -> Iterator[Runner]:
     model, tokenizer, origin, _ = load(str(source))
     with tempfile.TemporaryDirectory(prefix="llmhip-") as folder, ExitStack() as held:
-        if isinstance(
-            model, Adapted
-        ):  # which stays apart from its base, so that it runs where it was trained
+        # Adapters stay apart from their base, so that a model runs where it was trained.
+        if isinstance(model, Adapted):
             base = _hold(held, Path(folder, "base"), model.base, Path(model.base_origin))
-            file = Path(folder, _MODEL_STEM + SAFETENSORS)
-            write_adapters(held.enter_context(_linked(file, None)), model.adapters, base)
+            existing = Path(origin) if Path(origin).is_file() else None
+            file = held.enter_context(_linked(Path(folder, _MODEL_STEM + SAFETENSORS), existing))
+            if not existing:
+                write_adapters(file, model.adapters, base)
         else:
             file = _hold(held, Path(folder, _MODEL_STEM), model, Path(origin))
         runner = Runner(origin, model.config, tokenizer, device, precision, Path(folder), file.name)

@@ -19,7 +19,7 @@ from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, read_tokenizer
 from llmhip._models.hf_model import read_hf_config
 from llmhip._models.peft_folder import describe_peft_folder
-from llmhip._models.sources import checkpoint_steps, model_named, model_of_run, numbered_models
+from llmhip._models.runs import checkpoint_steps, model_named, model_of_run, numbered_models
 from llmhip._prepare.chats import first_record
 
 Facts = dict[str, Any]

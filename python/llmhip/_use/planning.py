@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from llmhip import _build
-from llmhip._models.sources import describe_source, descriptor_of, is_descriptor
+from llmhip._models.descriptors import descriptor_of, is_descriptor
+from llmhip._models.sources import describe_source
 from llmhip._trainer import run_in_view
 
 
