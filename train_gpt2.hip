@@ -537,12 +537,12 @@ static int64_t compute_gradients(const Optimizer *optimizer, Job *job) {
 
 typedef struct {
     int step;
-    float learning_rate, weight_decay, max_norm;
+    float learning_rate, weight_decay, beta2, max_norm;
     const float *norm;
 } Update;
 
 static void adamw_update(const Model *model, Update u, size_t offset, size_t count, State state) {
-    const double beta1 = 0.9, beta2 = 0.95;
+    const double beta1 = 0.9, beta2 = u.beta2;
     AdamW op = {
         .params = (char *)model->weights + bytes_of(model, offset),
         .master = state.master,
@@ -584,12 +584,13 @@ static void muon_update(const Optimizer *optimizer, Update u, const Tensor *matr
 }
 
 // Gradients are clipped by their norm, which stays on the device. Only matrices decay.
-static void update(const Optimizer *optimizer, int step, float learning_rate, float weight_decay) {
+static void update(const Optimizer *optimizer, int step, float learning_rate, const Options *options) {
     const Model *model = optimizer->model;
+    float max_norm = options->max_norm ? options->max_norm : INFINITY;
     for (Role role = WTE; role < ROLES; role++) {
         const Tensor *first = tensor(model, role, 0);
-        Update u = {step, learning_rate, first->is_matrix ? weight_decay : 0, .max_norm = 1,
-                    gradient_norm(model)};
+        Update u = {step,           learning_rate, first->is_matrix ? options->weight_decay : 0,
+                    options->beta2, max_norm,      gradient_norm(model)};
         bool by_muon = is_muons(optimizer->kind, first);
         size_t piece = by_muon ? tensor_size(first) : optimizer->piece_size;
         Range own = overlap(role_range(&model->tensors, role), optimizer->share);
@@ -652,7 +653,7 @@ static float step_loss(const Optimizer *optimizer, Job *job) {
 
 static void bare_step(const Optimizer *optimizer, Job *job) {
     compute_gradients(optimizer, job);
-    update(optimizer, 0, 0, 0);
+    update(optimizer, 0, 0, &(Options){0});
 }
 
 static const Passes passes = {forward, download_logits, step_loss};
@@ -680,7 +681,7 @@ static bool train_step(const Optimizer *optimizer, Job *job, const Options *opti
     bool is_warm_up = step == job->first_step && step + 1 < job->steps;
     if (!is_warm_up) profile_begin_step();
     int64_t targets = compute_gradients(optimizer, job), tokens = job->train.step_tokens;
-    if (!may_skip) update(optimizer, step, rate, options->weight_decay);
+    if (!may_skip) update(optimizer, step, rate, options);
     if (!options->overfit && step + 1 < job->steps) loader_prefetch(&job->train); // while the device works
     Results results = download_results(model, targets);
 
@@ -696,7 +697,7 @@ static bool train_step(const Optimizer *optimizer, Job *job, const Options *opti
     if (job->steps_not_finite > (may_skip ? MOST_STEPS_NOT_FINITE : 0))
         fail_diverged(model, step + 1, isfinite(results.loss) ? "gradient norm" : "loss",
                       isfinite(results.loss) ? results.norm : results.loss);
-    if (may_skip && !should_skip(options, &summary)) update(optimizer, step, rate, options->weight_decay);
+    if (may_skip && !should_skip(options, &summary)) update(optimizer, step, rate, options);
     profile_end_step();
     if (!job->health.first_loss && is_finite) job->health.first_loss = (float)results.loss;
     job->history.tokens += job->tokens_per_step;
@@ -707,24 +708,43 @@ static bool train_step(const Optimizer *optimizer, Job *job, const Options *opti
 
 static bool is_multiple(int step, int every) { return every > 0 && step % every == 0; }
 
-static void validate(const Model *model, Job *job, const Options *options, int step) {
+static double validate(const Model *model, Job *job, const Options *options, int step) {
     double loss = validation_loss(model, job);
     if (!isfinite(loss)) fail_diverged(model, step, "validation loss", loss);
     report_validation(step, loss);
     if (options->keep_best) best_save_if_better(model, job, options, step, loss);
+    return loss;
 }
 
 static bool is_validated(const Job *job, const Options *options, int step) {
     return step == job->steps || is_multiple(step, options->val_every);
 }
 
-static void evaluate(const Model *model, Job *job, const Options *options, int step) {
+// Returns whether --patience has run out.
+static bool evaluate(const Model *model, Job *job, const Options *options, int step) {
     bool last = step == job->steps, validates = is_validated(job, options, step);
-    if (job->val_batches && validates) validate(model, job, options, step);
+    int waited = 0;
+    if (job->val_batches && validates)
+        waited =
+            plateau_add(&job->plateau, step, (float)validate(model, job, options, step), options->min_gain);
     if (job->hellaswag.count && validates && (last || step > 0))
         report_hellaswag(step, hellaswag_score(model, &job->hellaswag, token_losses), job->hellaswag.count);
     if (options->sample_every && ranks.rank == 0 && (last || (step > 0 && step % options->sample_every == 0)))
         generate_sample(&passes, model, job, options);
+    return options->patience && waited && waited / options->patience >= options->val_every;
+}
+
+// A run that resumes from here finds the same, and ends at once.
+static int end_early(Trainer *trainer, Job *job, const Options *options, int step, bool keeps_state) {
+    bool is_saved = step == job->first_step || is_multiple(step, options->checkpoint_every);
+    if (options->output && !keeps_state) save_final_model(&trainer->model, job, options, step);
+    if (options->output && keeps_state && !is_saved)
+        checkpoint_save(trainer, job, options, step, job->plateau.lowest_loss);
+    ranks_wait();
+    report_note("Ending early at step %d: the validation loss has gained no more than %g at a time since "
+                "step %d. To go on, raise --patience.",
+                step, options->min_gain, job->plateau.gain_step);
+    return job->steps = step;
 }
 
 // Returns the last step that was done. Saving comes before evaluating, so that nothing can lose the work.
@@ -733,7 +753,7 @@ static int train(Trainer *trainer, Job *job, const Options *options) {
     bool keeps_state = options->checkpoint_every || options->resume;
     stop_signals_defer(options->output);
     for (int step = job->first_step; step < job->steps;) {
-        evaluate(model, job, options, step);
+        if (evaluate(model, job, options, step)) return end_early(trainer, job, options, step, keeps_state);
         bool goes_on = train_step(&trainer->optimizer, job, options, step++), last = step == job->steps;
         if (is_multiple(step, options->gpu_status_every)) device_report_status();
         if (options->output && (last || !goes_on || is_multiple(step, options->checkpoint_every))) {

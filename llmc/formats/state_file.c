@@ -19,7 +19,8 @@ typedef struct {
     uint64_t first, end;
     uint32_t order_checksum, model_checksum;
     Health health;
-    uint32_t unused_51[205];
+    Plateau plateau;
+    uint32_t unused_53[203];
 } Header;
 
 typedef struct {
@@ -70,6 +71,7 @@ void state_file_write(const char *path, const StateRecord *record, StateTransfer
         .order_checksum = record->order_checksum,
         .model_checksum = record->model_checksum,
         .health = record->health,
+        .plateau = record->plateau,
     };
     OutputFile file = output_create(path, MAGIC_OPTIMIZER_STATE, &header, sizeof header);
     float *values = host_allocate(PIECE, sizeof *values);
@@ -158,6 +160,7 @@ StateRecord state_file_read(const char *path, const Tensors *tensors) {
                           .has_master = h.has_master,
                           .range = h.additions ? (Range){h.first, h.end} : (Range){0, P},
                           .health = h.health,
+                          .plateau = h.plateau,
                           .order_checksum = h.order_checksum,
                           .model_checksum = h.model_checksum};
     require(path,

@@ -3,6 +3,7 @@
 
 #include "../base/random.h"
 #include "../optim/optimizer.h"
+#include "../optim/plateau.h"
 #include "../optim/zscore.h"
 
 enum { MOST_RANKS = 99999 }; // a state file's name has five digits for the rank
@@ -43,6 +44,7 @@ typedef struct {
     char *settings; // NULL if llm.c wrote the file, and then the rest is missing too
     History history;
     Health health;
+    Plateau plateau;
     uint32_t order_checksum; // of all that the cursor's meaning depends on
     uint32_t model_checksum; // of the model file; only rank 0 has it
 } StateRecord;

@@ -59,6 +59,7 @@ void checkpoint_save(Trainer *trainer, Job *job, const Options *options, int ste
         .settings = settings_of_device(job, options, model),
         .history = job->history,
         .health = job->health,
+        .plateau = job->plateau,
         .order_checksum = settings_order_checksum(job, options),
     };
     if (job->train.settings.shuffled) record.cursor = loader_cursor(&job->train);
@@ -214,7 +215,7 @@ void checkpoint_restore(Trainer *trainer, Job *job, const Options *options) {
     report_note("Resuming from %s.", options->model);
     job->history =
         first.settings ? first.history : (History){.tokens = job->first_step * job->tokens_per_step};
-    job->health = first.health;
+    job->health = first.health, job->plateau = first.plateau;
     if (!job->health.blown_rate) job->health.sound_step = job->first_step;
     if (first.settings && job->trains) {
         char *settings = settings_of_device(job, options, &trainer->model);

@@ -31,6 +31,7 @@ typedef struct {
     Prompt prompt;
     History history;
     Health health;
+    Plateau plateau;
     float best_loss;      // that best.bin has, on rank 0
     Model last_pass;      // of a step
     int steps_not_finite; // in a row

@@ -57,10 +57,14 @@ static const Flag flags[] = {
     {"-u", "--warmup", INTEGER, FIELD(schedule.warmup_steps), "N", "0", "warm-up steps", 0},
     {"-q", "--final-lr-fraction", NUMBER, FIELD(schedule.final_fraction), "X", "1", "final rate as a share of the peak", 0},
     {"-c", "--weight-decay", NUMBER, FIELD(weight_decay), "X", "0", "weight decay, on matrices", 0},
+    {NULL, "--beta2", NUMBER, FIELD(beta2), "X", "0.95", "how much of Adam's second moment a step keeps", 0},
+    {NULL, "--max-norm", NUMBER, FIELD(max_norm), "X", "1", "clip gradients to this norm; 0 is off", 0},
     {"-sl", "--skip-loss", NUMBER, FIELD(skip_loss), "Z", "0", "skip an update whose loss has a z-score above this; 0 is off", 0},
     {"-sg", "--skip-norm", NUMBER, FIELD(skip_norm), "Z", "0", "the same for the gradient norm", 0},
     {"-v", "--val-every", INTEGER, FIELD(val_every), "N", "20", "steps between validations; 0 is only at the end", 0},
     {"-m", "--val-batches", INTEGER, FIELD(val_batches), "N", NULL, "batches in a validation; -1 is all, 0 is off (20, or all of llmhip prepare's)", -1},
+    {NULL, "--patience", INTEGER, FIELD(patience), "N", "0", "end the run after this many validations with no gain; 0 is never", 0},
+    {NULL, "--min-gain", NUMBER, FIELD(min_gain), "X", "0", "a gain beats the lowest loss by more than this", 0},
     {"-h", "--eval-hellaswag", CHOICE, FIELD(eval_hellaswag), "0|1", "0", "1 scores HellaSwag at each validation", 0},
     {NULL, "--hellaswag", TEXT, FIELD(hellaswag), "FILE", "dev/data/hellaswag/hellaswag_val.bin", "its examples", 0},
     {"-s", "--sample-every", INTEGER, FIELD(sample_every), "N", "20", "steps between samples; 0 is off", 0},
@@ -210,6 +214,8 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--lora-alpha 0: would leave the adapters no effect. Leave it out, or raise it.");
     if (options->converse && (!options->json || options->steps != 0))
         fail(EXIT_USAGE, "--converse: needs --json and -x 0. To talk to a model yourself, use llmhip chat.");
+    if (options->beta2 >= 1)
+        fail(EXIT_USAGE, "--beta2 %g: must be below 1. PyTorch's is 0.999.", options->beta2);
     if (options->sampling.top_p > 1)
         fail(EXIT_USAGE, "--top-p %g: is a probability, so it can be at most 1.", options->sampling.top_p);
 }

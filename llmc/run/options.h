@@ -28,7 +28,9 @@ typedef struct {
     int optimizer;             // an OptimizerKind
     Lora lora;                 // UNSET in what was not given
     const char *base;          // or NULL
-    float weight_decay, skip_loss, skip_norm;
+    float weight_decay, beta2, max_norm, skip_loss, skip_norm;
+    int patience; // or 0
+    float min_gain;
     int checkpoint_every, keep_checkpoints, keep_every, keep_best, resume;
     int val_every, val_batches, eval_hellaswag, gpu_status_every;
     const char *hellaswag;

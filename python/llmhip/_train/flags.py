@@ -11,6 +11,7 @@ PASSED = {
     "checkpoint_every": "-n", "keep_checkpoints": "-nk", "keep_every": "-nm",
     "pack": None, "tokens_per_step": "-d", "schedule": "-k", "warmup": "-u", "final_lr_fraction": "-q",
     "weight_decay": "-c", "skip_loss": "-sl", "skip_norm": "-sg", "optimizer": None, "seed": None,
+    "beta2": None, "max_norm": None, "patience": None, "min_gain": None,
     "val_every": "-v", "val_batches": "-m", "hellaswag": None, "overfit": "-a", "dump_state": None,
     "sample_every": "-s", "sample_length": "-g", "prompt": None, "prompt_tokens": None,
     "temperature": None, "top_k": None, "top_p": None,

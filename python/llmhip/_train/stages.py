@@ -12,7 +12,7 @@ from llmhip._train.flags import Settings
 STAGED = (
     "steps", "batch_size", "seq_len", "gpus", "tokens_per_step", "learning_rate", "schedule", "warmup",
     "final_lr_fraction", "weight_decay", "optimizer", "seed", "skip_loss", "skip_norm", "overfit",
-    "val_every", "val_batches", "pack",
+    "val_every", "val_batches", "pack", "beta2", "max_norm", "patience", "min_gain",
 )  # fmt: skip
 _COUNTS = ("until", "steps", "batch_size", "seq_len", "gpus")
 
