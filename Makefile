@@ -25,8 +25,10 @@ compile = $(Q)mkdir -p $(@D) && $(if $(filter $(BUILD)/host/%,$@),,echo "  compi
 link = $(Q)echo "  link    $@" && $1 $(LDFLAGS) $(SANITIZERS) $(filter %.o,$^) $2 $(HOST_LIBRARIES) -pthread -o $@
 
 # Objects depend on a file that holds their command, so that a change of variables rebuilds them.
+quoted = '$(subst ','\'',$1)'
 $(BUILD)/%.command: FORCE
-	@mkdir -p $(@D) && echo '$(COMMAND_$*) $(LDFLAGS)' > $@.new && { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
+	@mkdir -p $(@D) && echo $(call quoted,$(COMMAND_$*) $(LDFLAGS)) > $@.new && \
+	    { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
 .PRECIOUS: $(BUILD)/%.command
 
 # The trainers are built in $(BUILD) and copied here.
@@ -60,7 +62,7 @@ NO_GPU := $(BUILD)/host/llmc/gpu/absent.o
 KERNELS := $(wildcard llmc/gpu/*.hip)
 
 # The tuner's cache is good for one version of the kernels.
-KERNEL_SOURCES := $(sort $(KERNELS) $(wildcard llmc/gpu/*.h llmc/gpu/arch/*.h))
+KERNEL_SOURCES := $(sort $(KERNELS) $(wildcard llmc/gpu/*.h llmc/gpu/arch/*.h llmc/machine/targets.h))
 FLAGS_tuner = -DLLMHIP_KERNELS_CHECKSUM=$(firstword $(shell cat $(KERNEL_SOURCES) | cksum))u
 $(BUILD)/amd/tuner.o $(BUILD)/cu/tuner.o: $(KERNEL_SOURCES)
 
@@ -86,42 +88,62 @@ $(BUILD)/train_gpt2 $(BUILD)/op_server_cpu: $(NO_GPU)
 # ---- AMD
 
 comma := ,
-ALL_TARGETS := gfx906 gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx1151 gfx1201
+FIND_HIP := llmc/gpu/find_hip.sh
 # The kernels use compiler builtins alone, so they need neither ROCm's device libraries nor its device headers.
 HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
 # Packed fp32 instructions slow the matrix core down and spill. LEAST_WAVES is a register budget, not a promise.
 HIP_LANGUAGE += -fno-slp-vectorize -Wno-pass-failed
+WSL := $(shell $(FIND_HIP) wsl)
+ifeq ($(WSL),)
 HIP_INSTALL := install ROCm 6 or 7 and set ROCM_PATH, or for a card up to RDNA 2 or MI250: \
     sudo apt install clang-19 lld-19 libamdhip64-dev
+else
+HIP_INSTALL := as this is WSL2, install AMD's Windows driver for WSL2 and the WSL build of ROCm
+endif
+
+find_hip = $(shell $(foreach name,HIPCC ROCM_PATH HIP_LANGUAGE,$(name)=$(call quoted,$($(name)))) \
+    PROBE_LOG=$(BUILD)/hip_probe.log $(FIND_HIP) $1)
+targets_in = $(sort $(patsubst --offload-arch=%,%,$(filter --offload-arch=%,$1)))
+undescribed = $(strip $(foreach target,$1,$(filter-out $(DESCRIBED),$(firstword $(subst :, ,$(target))))))
+# What AMDGPU_TARGETS=all comes to with the compiler here.
+ALL_TARGETS = $(call targets_in,$(call find_hip,compiler '' '$(shell $(FIND_HIP) all)'))
 
 ifneq ($(filter %amd audit machine-code gpu-check,$(GOALS)),)
-AMD_GPUS := $(shell llmc/gpu/find_hip.sh gpus)
-TARGETS := $(subst ;, ,$(subst $(comma), ,$(or $(AMDGPU_TARGETS),$(AMD_GPUS),gfx1100)))
-TARGETS := $(sort $(patsubst all,$(ALL_TARGETS),$(TARGETS)))
+DESCRIBED := $(shell $(FIND_HIP) described)
+AMD_GPUS := $(call find_hip,gpus)
+ifneq ($(AMDGPU_TARGETS),)
+NAMED := $(subst ;, ,$(subst $(comma), ,$(AMDGPU_TARGETS)))
+NEEDED := $(sort $(filter-out all,$(NAMED)))
+WANTED := $(if $(filter all,$(NAMED)),$(shell $(FIND_HIP) all))
+else
+# A GPU that llmhip or the compiler does not know must not keep the card beside it from being used.
+NEEDED := $(or $(filter $(shell $(FIND_HIP) cards),$(AMD_GPUS)),$(AMD_GPUS),gfx1100)
+WANTED := $(filter-out $(NEEDED),$(filter $(DESCRIBED),$(AMD_GPUS)))
+endif
+ifneq ($(call undescribed,$(NEEDED)),)
+$(error llmhip has no kernels for $(call undescribed,$(NEEDED)), and another target's would give wrong numbers. \
+    AMDGPU_TARGETS takes all, or any of: $(DESCRIBED). For the CPU, run: make train_gpt2. \
+    To add a target, see llmc/machine/targets.h)
+endif
 $(shell mkdir -p $(BUILD) && : > $(BUILD)/hip_probe.log)
-find_hip = $(shell PROBE_LOG=$(BUILD)/hip_probe.log HIPCC='$(HIPCC)' ROCM_PATH='$(ROCM_PATH)' \
-    HIP_LANGUAGE='$(HIP_LANGUAGE)' llmc/gpu/find_hip.sh compiler $(TARGETS))
-HIP := $(find_hip)
-# An integrated GPU that the compiler does not know must not keep the card beside it from being used.
-DISCRETE := $(if $(HIP)$(AMDGPU_TARGETS),,$(shell llmc/gpu/find_hip.sh discrete))
-ifneq ($(and $(DISCRETE),$(filter-out $(DISCRETE),$(TARGETS))),)
-TARGETS := $(DISCRETE)
-HIP := $(find_hip)
-$(if $(HIP),$(info Leaving out the integrated $(filter-out $(TARGETS),$(AMD_GPUS)), which no compiler here knows.))
-endif
-ifeq ($(HIP),)
-ifneq ($(AMD_GPUS)$(AMDGPU_TARGETS)$(HIPCC),)
-$(error No HIP compiler can build for $(TARGETS); $(BUILD)/hip_probe.log has what was tried. To get one, $(HIP_INSTALL))
-endif
-ifneq ($(filter %amd,$(GOALS)),)
-$(info No AMD GPU and no HIP compiler: building the CPU back end alone. For GPU code, $(HIP_INSTALL))
-endif
+HIP := $(call find_hip,compiler '$(NEEDED)' '$(WANTED)')
+TARGETS := $(call targets_in,$(HIP))
+ifneq ($(HIP),)
+$(if $(filter-out $(TARGETS),$(WANTED)),$(info Leaving out $(filter-out $(TARGETS),$(WANTED)), which no compiler here knows.))
+$(if $(AMDGPU_TARGETS),,$(foreach target,$(call undescribed,$(AMD_GPUS)),$(info Leaving out $(target), which llmhip has no kernels for.)))
+else ifneq ($(AMD_GPUS)$(AMDGPU_TARGETS)$(HIPCC),)
+$(error No HIP compiler can build for $(or $(NEEDED),all); $(BUILD)/hip_probe.log has what was tried. To get one, $(HIP_INSTALL))
+else ifneq ($(REQUIRE_HIP),)
+$(error No HIP compiler was found; $(BUILD)/hip_probe.log has what was tried. For an AMD GPU, $(HIP_INSTALL))
+else ifneq ($(filter %amd,$(GOALS)),)
+$(info No $(if $(WSL),,AMD GPU and no )HIP compiler: building the CPU back end alone. For GPU code, $(HIP_INSTALL))
 endif
 endif
 
-COMMAND_amd = HIP_PLATFORM=amd $(word 1,$(HIP)) $(HIP_LANGUAGE) $(word 4,$(HIP)) -fPIC -fno-exceptions \
+spaced = $(subst <>,\ ,$1)
+COMMAND_amd = HIP_PLATFORM=amd $(call spaced,$(word 1,$(HIP)) $(HIP_LANGUAGE) $(filter -isystem%,$(HIP))) -fPIC -fno-exceptions \
     $(TARGETS:%=--offload-arch=%) -DLLMHIP_TARGETS=$(subst $() ,$(comma),$(TARGETS)) $(WARNINGS) $(HIPFLAGS)
-HIP_LIBRARIES = $(if $(HIP),-L$(word 3,$(HIP)) -Xlinker -rpath=$(word 3,$(HIP)) -lamdhip64)
+COMMAND_hip_libraries = $(if $(HIP),$(call spaced,-L$(word 3,$(HIP)) $(patsubst %,-Xlinker %,$(filter -rpath=%,$(HIP))) $(filter -l:%,$(HIP))))
 
 $(BUILD)/amd/%.o: llmc/gpu/%.hip $(BUILD)/amd.command
 	$(call compile,$(COMMAND_amd))
@@ -129,9 +151,9 @@ $(BUILD)/amd/absent.o: llmc/gpu/absent.c $(BUILD)/host.command
 	$(call compile,$(COMMAND_host) -DNO_HIP_COMPILER)
 $(BUILD)/train_gpt2amd: $(TRAINER)
 $(BUILD)/op_server_amd: $(OP_SERVER)
-$(BUILD)/train_gpt2amd $(BUILD)/op_server_amd: $(BUILD)/amd.command \
+$(BUILD)/train_gpt2amd $(BUILD)/op_server_amd: $(BUILD)/amd.command $(BUILD)/hip_libraries.command \
     $(if $(HIP),$(KERNELS:llmc/gpu/%.hip=$(BUILD)/amd/%.o),$(BUILD)/amd/absent.o)
-	$(call link,$(CC),$(HIP_LIBRARIES))
+	$(call link,$(CC),$(COMMAND_hip_libraries))
 
 # ---- NVIDIA
 

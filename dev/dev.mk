@@ -3,10 +3,6 @@
 # ---- The source emulator. SANITIZE=address,undefined builds it, and all host code, with those sanitizers.
 
 EMU_FAMILIES ?= gfx906 gfx942 gfx1030 gfx1100 gfx1201 sm80
-DEFINES_gfx906 := -D__GFX9__
-DEFINES_gfx942 := -D__GFX9__ -D__gfx942__
-DEFINES_gfx1100 := -D__GFX11__
-DEFINES_gfx1201 := -D__gfx1201__
 DEFINES_sm80 := -DLLMHIP_NVIDIA
 COMMAND_emu = $(CXX) -x c++ -std=c++17 -fno-strict-aliasing -fno-exceptions $(CXXFLAGS) $(WARNINGS) -Wno-psabi \
     -Wno-unknown-pragmas $(SANITIZERS)
@@ -18,7 +14,7 @@ $(BUILD)/emu/%.o: %.cpp $(BUILD)/emu.command
 define emulated_family
 EMULATED_KERNELS += $(KERNELS:llmc/gpu/%.hip=$(BUILD)/emu/$1/%.o)
 $(BUILD)/emu/$1/%.o: llmc/gpu/%.hip $(BUILD)/emu.command
-	$$(call compile,$$(COMMAND_emu) -include dev/emulator/primitives.h $(DEFINES_$1) -Dgpu=$1 -Dgpu_open=gpu_open_$1)
+	$$(call compile,$$(COMMAND_emu) -include dev/emulator/primitives.h $(or $(DEFINES_$1),-D__$1__) -Dgpu=$1 -Dgpu_open=gpu_open_$1)
 endef
 $(foreach family,$(EMU_FAMILIES),$(eval $(call emulated_family,$(family))))
 

@@ -13,6 +13,11 @@ const Backend *gpu_open(int index, Precision precision) {
         gpu_unusable("This machine has an AMD GPU, but this binary was built without a HIP compiler. Install "
                      "ROCm 6 or 7, or for a card up to RDNA 2 or MI250 \"sudo apt install clang-19 lld-19 "
                      "libamdhip64-dev\", and run: make train_gpt2amd");
+    if (m->wsl)
+        gpu_unusable(
+            "This is WSL2, which may have a GPU behind /dev/dxg, but this binary was built without a HIP "
+            "compiler. For an AMD card, install AMD's Windows driver for WSL2 and the WSL build of ROCm, "
+            "and run: make train_gpt2amd. For NVIDIA, run: make train_gpt2cu");
     if (m->nvidia_driver)
         gpu_unusable("This machine's GPU is NVIDIA's, and this binary is for AMD. Run: make train_gpt2cu");
 #endif

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "../base/fail.h"
+#include "targets.h"
 
 ActiveGpu active_gpu = {.why_none = "No GPU was found"};
 
@@ -39,10 +40,20 @@ bool gpu_has_code(const GpuRuntime *runtime, const char *target) {
     return runtime->vendor == VENDOR_EMULATED || is_listed(target, runtime->targets);
 }
 
+typedef enum { UNDESCRIBED, CARD, INTEGRATED } Kind;
+
+static Kind kind_of(const char *target) {
+#define MATCH(name, core, wave, lds, waves, registers, step, chiplets, kind, all)                            \
+    if (strcmp(target, #name) == 0) return kind;
+    FOR_EACH_TARGET(MATCH)
+    return UNDESCRIBED;
+}
+
+bool gpu_is_described(const GpuInfo *info) { return kind_of(info->target) != UNDESCRIBED; }
+
 // The flag alone is not enough: sysfs has none, and HIP 6.2 leaves it unset.
 bool gpu_is_integrated(const GpuInfo *info) {
-    return info->integrated || is_listed(info->target, "gfx902,gfx909,gfx90c,gfx1013,gfx1033,gfx1035,gfx1036,"
-                                                       "gfx1103,gfx1150,gfx1151,gfx1152,gfx1153");
+    return info->integrated || kind_of(info->target) == INTEGRATED;
 }
 
 Printable printable(const char *text) {

@@ -1,5 +1,6 @@
 #include "preflight.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,6 +59,12 @@ static void drop_useless_override(const GpuRuntime *runtime) {
     unsetenv(OVERRIDE);
 }
 
+// Under WSL2 the runtime reaches the GPU through librocdxg, but before ROCm 7.13 only if it is told to.
+// Older WSL builds have no such library, and must not be sent to look for it.
+static void enable_dxg(void) {
+    if (dlopen("librocdxg.so", RTLD_LAZY)) setenv("HSA_ENABLE_DXG_DETECTION", "1", 0);
+}
+
 // Whether a `real` GPU has all the instructions and registers that code for `posed` takes for granted.
 static bool may_pose_as(const char *real, const char *posed) {
     static const char *const prefixes[][2] = {
@@ -75,7 +82,8 @@ static bool may_pose_as(const char *real, const char *posed) {
 static int rank(const GpuRuntime *runtime, const GpuInfo *info) {
     const KfdGpu *node = machine_find(info); // which no override fools
     bool integrated = gpu_is_integrated(info) || (node && gpu_is_integrated(&node->info));
-    return 2 * !integrated + gpu_has_code(runtime, info->target);
+    return 4 * !integrated + 2 * gpu_is_described(node ? &node->info : info) +
+           gpu_has_code(runtime, info->target);
 }
 
 static int best_of(const GpuRuntime *runtime, const GpuInfo *gpus, int count) {
@@ -117,8 +125,19 @@ int preflight_prepare(const GpuRuntime *runtime, int index) {
     users_visibility = visibility(runtime->vendor);
     bool may_have_amd = machine()->kfd_count || machine()->wsl;
     if (runtime->vendor != VENDOR_AMD || !may_have_amd) return index;
+    if (!machine()->kfd_count) enable_dxg();
     drop_useless_override(runtime);
     return hide_gpus_without_code(runtime, index);
+}
+
+static void require_description(const GpuInfo *info, int count) {
+    const KfdGpu *node = machine_find(info);
+    const GpuInfo *real = node && *node->info.target ? &node->info : info;
+    if (gpu_is_described(real)) return;
+    gpu_unusable("%s is %s, which llmhip has no kernels for: another target's would give wrong numbers. "
+                 "docs/hardware.md lists the targets.%s",
+                 printable(info->name).text, printable(real->target).text,
+                 count > 1 ? " Choose another GPU with --device gpu:N." : "");
 }
 
 static void require_real_target(const GpuInfo *info) {
@@ -157,7 +176,10 @@ int preflight_choose(const GpuRuntime *runtime, const GpuInfo *gpus, int count, 
         gpu_unusable("--device gpu:%d: the last GPU is gpu:%d%s%s. Leave the number out to get the best one.",
                      index, count - 1, users_visibility.count ? ", given " : "", users_visibility.text);
     if (index < 0) index = best_of(runtime, gpus, count);
-    if (runtime->vendor == VENDOR_AMD) require_real_target(&gpus[index]);
+    if (runtime->vendor == VENDOR_AMD) {
+        require_description(&gpus[index], count);
+        require_real_target(&gpus[index]);
+    }
     require_code(runtime, &gpus[index]);
     return index;
 }

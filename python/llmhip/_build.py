@@ -10,12 +10,15 @@ import sys
 from pathlib import Path
 
 from llmhip._base.errors import UserError
+from llmhip._base.native import NATIVE
+from llmhip._diagnose.doctor.environments import own_sites
 from llmhip._diagnose.doctor.machine import Machine, read_machine
 from llmhip._diagnose.doctor.sysroot import Sysroot
+from llmhip._diagnose.doctor.targets import DESCRIBED
+from llmhip._diagnose.doctor.toolchain import read_toolchain
 
 CPU, AMD, NVIDIA = "train_gpt2", "train_gpt2amd", "train_gpt2cu"
 
-_PACKAGE = Path(__file__).resolve().parent
 _SOURCE_PATTERNS = ("Makefile", "train_gpt2.hip", "llmc/**/*")
 # Set for other purposes, these would move the build, slow it or turn its warnings into errors.
 _NOT_FOR_MAKE = ("BUILD", "CI", "MAKEFLAGS", "MAKELEVEL", "SANITIZE")
@@ -47,26 +50,37 @@ def trainer(device: str = "auto") -> Path:
         if not (folder / target).exists():
             print(f"Building {target}, once, in {folder}", file=sys.stderr)
             _write_sources(sources, folder)
-        _make(target, folder)  # every time, as only the Makefile knows when a new toolchain matters
+        _make(target, folder, machine)  # every time, as only the Makefile knows when a toolchain matters
     return folder / target
 
 
 def make_target(machine: Machine) -> str:
     """An AMD card that is out of order still gets the AMD trainer, which names the fault."""
-    discrete_amd = any(not gpu.integrated for gpu in machine.gpus) or machine.withheld
-    if discrete_amd or os.environ.get("AMDGPU_TARGETS"):
+    cards = [gpu for gpu in machine.gpus if not gpu.integrated and gpu.target in (*DESCRIBED, None)]
+    if cards or machine.withheld or os.environ.get("AMDGPU_TARGETS"):
         return AMD
-    if machine.nvidia_driver or os.environ.get("CUDA_ARCH"):
+    if os.environ.get("CUDA_ARCH"):
         return NVIDIA
-    return AMD if machine.gpus or any(card.vendor == "AMD" for card in machine.bus) else CPU
+    # WSL2 does not say whose GPU it has, and a driver outlives its card. Nobody has ROCm there by chance.
+    if machine.nvidia_driver and not (machine.wsl2 and _has_rocm()):
+        return NVIDIA
+    return AMD if machine.gpus or machine.wsl2 or any(card.vendor == "AMD" for card in machine.bus) else CPU
 
 
 def means_cpu(device: str) -> bool:
     return device == "cpu" or (device == "auto" and make_target(_this_machine()) == CPU)
 
 
+def _sysroot() -> Sysroot:
+    return Sysroot(Path(os.environ.get("LLMHIP_SYSROOT") or "/"))
+
+
 def _this_machine() -> Machine:
-    return read_machine(Sysroot(Path(os.environ.get("LLMHIP_SYSROOT") or "/")))
+    return read_machine(_sysroot())
+
+
+def _has_rocm() -> bool:
+    return any(rocm.can_build for rocm in read_toolchain(_sysroot()).installations)
 
 
 def _cache() -> Path:
@@ -74,11 +88,8 @@ def _cache() -> Path:
 
 
 def _read_sources() -> dict[str, bytes]:
-    root = _PACKAGE / "_native"  # in a wheel
-    if not root.is_dir():
-        root = _PACKAGE.parents[1]  # in a checkout
-    files = sorted(file for pattern in _SOURCE_PATTERNS for file in root.glob(pattern) if file.is_file())
-    return {str(file.relative_to(root)): file.read_bytes() for file in files}
+    files = sorted(file for pattern in _SOURCE_PATTERNS for file in NATIVE.glob(pattern) if file.is_file())
+    return {str(file.relative_to(NATIVE)): file.read_bytes() for file in files}
 
 
 def _write_sources(sources: dict[str, bytes], folder: Path) -> None:
@@ -91,7 +102,7 @@ def _write_sources(sources: dict[str, bytes], folder: Path) -> None:
             file.chmod(0o755)
 
 
-def _make(target: str, folder: Path) -> None:
+def _make(target: str, folder: Path, machine: Machine) -> None:
     if not (shutil.which("make") and (os.environ.get("CC") or shutil.which("cc"))):
         raise UserError(
             "building the trainer needs make and a C compiler. Install them (sudo apt install "
@@ -104,6 +115,9 @@ def _make(target: str, folder: Path) -> None:
             status=3,
         )
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_MAKE}
+    environment["LLMHIP_SITES"] = os.pathsep.join(own_sites())  # where ROCm's wheels may be
+    if machine.wsl2:  # a trainer without GPU code would only refuse to start
+        environment["REQUIRE_HIP"] = "1"
     result = subprocess.run(
         ["make", target],
         cwd=folder,

@@ -214,7 +214,39 @@ def test_a_gpu_behind_another_driver(tmp_path, path, verdict):
     doctor(machine).only(verdict)
 
 
+def test_wsl2_without_rocm_is_not_sent_to_a_distributions_packages(tmp_path):
+    machine = Machine(tmp_path / "bare")
+    machine.write("dev/dxg")
+    answer = doctor(machine)
+    assert answer.verdicts == ["warning wsl2", "warning rocm-missing", "warning compiler-missing"]
+    assert all("--usecase=wsl" in finding["fix"] for finding in answer["findings"][1:])
+    machine.write("usr/lib/wsl/lib/libcuda.so.1")
+    assert doctor(machine).verdicts == ["warning wsl2", "note nvidia-gpu"]
+
+
+def test_rocm_as_wheels(tmp_path):
+    machine = Machine(tmp_path / "bare")
+    machine.add_gpu("gfx1201")
+    core = "env/lib/python3.12/site-packages/_rocm_sdk_core"
+    machine.write(f"{core}/.info/version", "7.13.0\n")
+    for path in ("lib/libamdhip64.so.7", "include/hip/hip_runtime_api.h", "lib/llvm/bin/clang++"):
+        machine.write(f"{core}/{path}")
+    machine.write(f"{core}/lib/llvm/lib/clang/23/include/stddef.h")
+    assert doctor(machine).verdicts == ["warning rocm-missing", "warning compiler-missing"]
+    answer = doctor(machine, VIRTUAL_ENV="/env")
+    assert answer.verdicts == []
+    assert [(rocm["path"], rocm["version"]) for rocm in answer["rocm"]] == [(f"/{core}", "7.13.0")]
+    assert [compiler["clang_version"] for compiler in answer["compilers"]] == [23]
+
+
 # ---- The GPU itself
+
+
+@pytest.mark.parametrize(("beside", "severity"), [([], "warning"), (["gfx1100"], "note")])
+def test_a_target_that_llmhip_has_no_kernels_for(tmp_path, beside, severity):
+    answer = doctor(machine_with(tmp_path, "gfx1170", *beside))
+    assert "no kernels for gfx1170" in answer.only(f"{severity} target-undescribed")["cause"]
+    assert answer.of_gpus("integrated")[0] is None
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ import subprocess
 import pytest
 import safetensors
 
-from dev.amd.targets import find_target
 from llmhip._diagnose.doctor.override import verdict
-from llmhip._diagnose.doctor.targets import GENERIC, INTEGRATED
+from llmhip._diagnose.doctor.targets import GENERIC
 from llmhip._diagnose.explain.gpus import _STAND_INS
 from llmhip._formats.header import Format
 from llmhip._formats.model import LIMITS, Config
@@ -26,26 +25,12 @@ def between(source, start, end):
     return (ROOT / source).read_text().split(start)[1].split(end)[0]
 
 
-def test_integrated_gpus():
-    assert (
-        set(re.findall(r"gfx\w+", between("llmc/machine/gpu_info.c", "bool gpu_is_integrated", "}")))
-        == INTEGRATED
-    )
-
-
 def test_safe_overrides():
     pairs = re.findall(r'\{"(\w+)", "(\w+)"\}', between("llmc/machine/preflight.c", "prefixes[][2]", ";"))
     for real, posed in itertools.permutations(sorted(set().union(*GENERIC.values())), 2):
         in_c = any(real.startswith(first) and posed.startswith(second) for first, second in pairs)
         assert in_c == (verdict(real, posed) == "safe"), (real, posed)
     assert [real for real, posed in _STAND_INS.items() if verdict(real, posed) != "safe"] == ["gfx90c"]
-
-
-def test_every_target_of_the_makefile_has_its_figures():
-    targets = between("Makefile", "ALL_TARGETS :=", "\n").split()
-    assert [find_target(name).wave_size for name in targets] == [
-        64 if "gfx9" in name else 32 for name in targets
-    ]
 
 
 def test_magic_numbers():

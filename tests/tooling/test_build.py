@@ -10,9 +10,13 @@ import pytest
 from tests.conftest import ROOT
 from tests.diagnose.machines import Machine
 
-ALL = {"gfx906", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"}
+ALL = {"gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1200", "gfx1201"}
+ALL |= {f"gfx103{n}" for n in range(7)} | {f"gfx11{minor}{n}" for minor in (0, 5) for n in range(4)}
+SITE = "lib/python3.12/site-packages"
 INSTALL_LINE = "sudo apt install clang-19 lld-19 libamdhip64-dev"
-TOOLS = "sh make cc as ld awk cat cmp cp find getconf grep mkdir mktemp mv od rm sed seq sort tr uname"
+TOOLS = (
+    "sh make cc as ld awk cat cmp cp find getconf grep mkdir mktemp mv od rm sed seq sort timeout tr uname"
+)
 
 
 class Computer(Machine):
@@ -21,6 +25,7 @@ class Computer(Machine):
     def __init__(self, folder):
         super().__init__(folder / "machine")
         self.build = folder / "build"
+        self.variables = {}
         self.path = self.root / "usr/bin"
         self.path.mkdir(parents=True)
         for tool in TOOLS.split():
@@ -44,9 +49,17 @@ class Computer(Machine):
         self.install_runtime(root)
         return self.install_compiler(f"{root}/llvm/bin/clang++", **settings)
 
+    def install_wheel(self, prefix="opt/venv", **settings):
+        """As ROCm's rocm-sdk-core unpacks: with no links, and so no libamdhip64.so."""
+        core = f"{prefix}/{SITE}/_rocm_sdk_core"
+        self.write(f"{core}/lib/libamdhip64.so.7")
+        self.write(f"{core}/include/hip/hip_runtime_api.h")
+        self.install_compiler(f"{core}/lib/llvm/bin/clang++", **settings)
+        return self.root / core
+
     def make(self, *arguments):
         command = ["make", f"BUILD={self.build}", *map(str, arguments)]
-        environment = {"PATH": str(self.path), "LLMHIP_SYSROOT": str(self.root)}
+        environment = {"PATH": str(self.path), "LLMHIP_SYSROOT": str(self.root), **self.variables}
         return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
     def plan(self, *variables):
@@ -55,7 +68,7 @@ class Computer(Machine):
         assert result.returncode == 0, result.stderr
         lines = result.stdout.splitlines()
         compile_line = next(line for line in lines if "-c llmc/gpu/backend.hip" in line)
-        return compile_line, next(line for line in lines if "-lamdhip64" in line)
+        return compile_line, next(line for line in lines if "  link  " in line and "amdhip" in line)
 
     def targets(self, *variables):
         command, _ = self.plan(*variables)
@@ -116,7 +129,9 @@ def test_a_distributions_packages(computer, folder):
         (["gfx90a", "gfx90a"], "", {"gfx90a"}),
         (["gfx1036", "gfx1201"], "", {"gfx1036", "gfx1201"}),
         (["gfx1031"], "all", ALL),
-        ([], "all gfx1102", ALL | {"gfx1102"}),
+        ([], "all gfx900 gfx1010", ALL | {"gfx900", "gfx1010"}),
+        (["gfx1170", "gfx1100"], "", {"gfx1100"}),
+        (["gfx1170", "gfx1036"], "gfx1036", {"gfx1036"}),
         ([], "gfx1101;gfx950,gfx90a:xnack-", {"gfx1101", "gfx950", "gfx90a:xnack-"}),
     ],
 )
@@ -134,13 +149,87 @@ def test_targets_of_real_machines(computer, test_data, tree, target):
     assert computer.targets() == {target}
 
 
+@pytest.mark.parametrize(
+    ("gpus", "setting", "refused"),
+    [
+        (["gfx803"], "", "gfx803"),
+        (["gfx1310", "gfx1036"], "", "gfx1310"),  # the integrated GPU is no substitute
+        (["gfx1100"], "all gfx1170", "gfx1170"),
+        ([], "gfx1100,gfx1250:xnack-", "gfx1250"),
+        ([], "gfx11-generic", "gfx11-generic"),
+    ],
+)
+def test_an_undescribed_target_is_refused_though_the_compiler_knows_it(computer, gpus, setting, refused):
+    computer.install_rocm()
+    for gpu in gpus:
+        computer.add_gpu(gpu)
+    result = computer.make("--dry-run", "train_gpt2amd", f"AMDGPU_TARGETS={setting}")
+    assert result.returncode != 0
+    for phrase in (f"no kernels for {refused},", "any of: gfx900 ", "make train_gpt2."):
+        assert phrase in result.stderr
+
+
+def test_all_is_what_the_best_compiler_knows(computer):
+    computer.install_rocm(rejects="gfx950")
+    assert computer.targets("AMDGPU_TARGETS=all") == ALL - {"gfx950"}
+    assert computer.make("--dry-run", "train_gpt2amd", "AMDGPU_TARGETS=all gfx950").returncode != 0
+    computer.install_compiler("usr/bin/clang++-23")
+    assert computer.targets("AMDGPU_TARGETS=all") == ALL
+
+
+def test_all_with_clang_19_says_what_it_leaves_out(computer, require_tool):
+    variables = ["AMDGPU_TARGETS=all", f"HIPCC={require_tool('clang++-19')}"]
+    command = ["make", "--dry-run", f"BUILD={computer.build}", "train_gpt2amd", *variables]
+    plan = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "Leaving out gfx950 gfx1153, which no compiler here knows." in plan
+    assert set(re.findall(r"--offload-arch=(\w+)", plan)) == ALL - {"gfx950", "gfx1153"}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"VIRTUAL_ENV": "/env"},
+        {"CONDA_PREFIX": "/env"},
+        {"PATH": "/env/bin:{path}"},
+        {"PYTHONPATH": f"/src:/env/{SITE}"},
+        {"LLMHIP_SITES": f"/env/{SITE}"},
+    ],
+    ids=lambda variables: next(iter(variables)),
+)
+def test_rocms_wheels_come_before_a_distributions_packages(computer, variables):
+    computer.install_runtime("usr")
+    computer.install_compiler("usr/bin/clang++-19")
+    core = computer.install_wheel("env")
+    computer.variables = {name: value.format(path=computer.path) for name, value in variables.items()}
+    assert_uses(computer.plan(), core / "lib/llvm/bin/clang++", core, core / "lib")
+
+
+def test_a_runtime_without_its_own_headers_is_passed_over(computer):
+    computer.write("opt/rocm/lib/libamdhip64.so.6")
+    computer.install_compiler("opt/rocm/llvm/bin/clang++")
+    core = computer.install_wheel()
+    assert_uses(computer.plan(), core / "lib/llvm/bin/clang++", core, core / "lib")
+
+
+@pytest.mark.parametrize("condition", ["true", '[ "$HSA_ENABLE_DXG_DETECTION" = 1 ]'])
+def test_under_wsl2_the_runtime_names_the_target(computer, condition):
+    computer.install_rocm()
+    names = ("AMD Ryzen 7", "${HSA_OVERRIDE_GFX_VERSION:-gfx1201}", "amdgcn-amd-amdhsa--gfx12-generic")
+    agents = "\n".join(f"  Name:  {name}  " for name in names)
+    computer.write("opt/rocm/bin/rocminfo", f'#!/bin/sh\n{condition} && echo "{agents}"\n').chmod(0o755)
+    computer.variables = {"HSA_OVERRIDE_GFX_VERSION": "gfx1030"}
+    assert computer.targets() == {"gfx1100"}  # elsewhere it is not asked
+    computer.write("dev/dxg")
+    assert computer.targets() == {"gfx1201"}
+
+
 def test_an_unknown_integrated_gpu_is_left_out(computer):
     computer.install_rocm(rejects="gfx1153")
     computer.add_gpu("gfx1153")
     assert computer.make("--dry-run", "train_gpt2amd").returncode != 0  # while it is the only one
     computer.add_gpu("gfx1100")
     assert computer.targets() == {"gfx1100"}
-    assert "Leaving out the integrated gfx1153" in computer.make("--dry-run", "train_gpt2amd").stdout
+    assert "Leaving out gfx1153" in computer.make("--dry-run", "train_gpt2amd").stdout
 
 
 def test_an_unknown_discrete_gpu_is_not_left_out(computer):
@@ -174,6 +263,11 @@ def test_no_compiler_and_no_gpu_builds_for_the_cpu_until_a_gpu_appears(computer,
         return subprocess.run(command, cwd=computer.root, env=environment, capture_output=True, text=True)
 
     assert "step    1/1" in train().stdout
+    computer.write("dev/dxg")
+    result = train()
+    assert result.returncode == 3
+    for phrase in ("This is WSL2", "WSL build of ROCm", "--device cpu"):
+        assert phrase in result.stderr
     computer.add_gpu("gfx1100")
     result = train()
     assert result.returncode == 3
@@ -197,12 +291,17 @@ def test_a_change_of_variables_rebuilds(computer):
 
 
 def test_the_binary_finds_the_runtime_and_headers_of_its_own_installation(computer, make, tmp_path):
-    """With the real compiler, against an installation whose runtime is the stand-in."""
+    """With the real compiler, against wheels whose runtime is the stand-in, in an awkward folder."""
     make("build/train_gpt2amd")
     compiler = (ROOT / "build/amd.command").read_text().split()[1]
-    root = computer.root / "rocm"
-    shutil.copytree(make("build/stand_in/libamdhip64.so").parent, root / "lib")
-    computer.write("rocm/include/hip/hip_runtime_api.h", "#include_next <hip/hip_runtime_api.h>\n")
+    prefix = "home/Ann O'Neil (2)/venv"
+    root = computer.install_wheel(prefix)
+    (root / "lib/libamdhip64.so.7").unlink()
+    (runtime,) = make("build/stand_in/libamdhip64.so").parent.glob("libamdhip64.so.?")
+    shutil.copy(runtime, root / "lib")
+    (root / "include/hip/hip_runtime_api.h").write_text("#include_next <hip/hip_runtime_api.h>\n")
+    rccl = computer.write(f"{prefix}/{SITE}/_rocm_sdk_libraries_gfx110X_all/lib/librccl.so.1")
+    computer.variables = {"VIRTUAL_ENV": f"/{prefix}"}
     shutil.copytree(
         ROOT / "build/amd", computer.build / "amd", ignore=shutil.ignore_patterns("backend.*", "*.d")
     )
@@ -210,13 +309,14 @@ def test_the_binary_finds_the_runtime_and_headers_of_its_own_installation(comput
     computer.path = os.environ["PATH"]
 
     binary = computer.build / "train_gpt2amd"
-    variables = [f"ROCM_PATH={root}", f"HIPCC={compiler}", "HIPFLAGS=-H"]
+    variables = [f"HIPCC={compiler}", "HIPFLAGS=-H"]
     result = computer.make(binary, *variables, *reused, *computer.reuse_host_objects())
     assert result.returncode == 0, result.stderr
     assert f"{root}/include/hip/hip_runtime_api.h" in result.stderr
     environment = {"LLMHIP_SYSROOT": str(computer.root), "LLMHIP_SKIP_SELF_TEST": "1"}
     output = subprocess.check_output([binary, "-x", "0", "-s", "0"], cwd=tmp_path, env=environment, text=True)
     assert "device: Stand-in GPU" in output
+    assert f":{rccl.parent}" in subprocess.check_output(["readelf", "--dynamic", binary], text=True)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Which trainer `llmhip` builds, and where. test_packaging.py does it with the real Makefile."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from llmhip import UserError, _build
+from tests.conftest import ROOT
 from tests.diagnose.machines import Machine
 
 MAKEFILE = """
@@ -26,7 +28,7 @@ def source(tmp_path, monkeypatch, machine):
     (tmp_path / "_native/llmc").mkdir(parents=True)
     (tmp_path / "_native/Makefile").write_text(MAKEFILE)
     (tmp_path / "_native/llmc/part.c").write_text("echo first")
-    monkeypatch.setattr(_build, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(_build, "NATIVE", tmp_path / "_native")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my $cache"))
     monkeypatch.setenv("NVCC", "nvcc")
     return tmp_path / "_native/llmc/part.c"
@@ -42,6 +44,8 @@ def source(tmp_path, monkeypatch, machine):
         ("no driver", False, "auto", "train_gpt2amd"),
         (None, True, "auto", "train_gpt2cu"),
         ("gfx1036", True, "auto", "train_gpt2cu"),
+        ("gfx1170", True, "auto", "train_gpt2cu"),
+        ("gfx1170", False, "auto", "train_gpt2amd"),
         ("gfx1100", True, "gpu", "train_gpt2amd"),
     ],
 )
@@ -53,6 +57,39 @@ def test_the_target_suits_the_machine(machine, amd, nvidia, device, target):
     if nvidia:
         machine.write("dev/nvidiactl")
     assert _build.trainer(device).name == target
+
+
+def test_under_wsl2_only_the_user_chooses_the_cpu(machine):
+    machine.write("dev/dxg")
+    assert not _build.means_cpu("auto")
+    assert (_build.trainer().name, _build.trainer("cpu").name) == ("train_gpt2amd", "train_gpt2")
+    machine.write("usr/lib/wsl/lib/libcuda.so.1")
+    assert _build.trainer().name == "train_gpt2cu"
+    machine.write("opt/rocm/lib/libamdhip64.so")
+    machine.write("opt/rocm/include/hip/hip_runtime_api.h")
+    assert _build.trainer().name == "train_gpt2amd"
+
+
+def test_under_wsl2_without_rocm_the_real_makefile_stops_at_once(machine, monkeypatch):
+    monkeypatch.setattr(_build, "NATIVE", ROOT)
+    machine.write("dev/dxg")
+    with pytest.raises(UserError, match=r"(?s)this is WSL2.*WSL build of ROCm.*--device cpu") as caught:
+        _build.trainer()
+    assert caught.value.status == 3
+
+
+def test_the_real_makefile_finds_wheels_beside_llmhip(machine, monkeypatch):
+    monkeypatch.setattr(_build, "NATIVE", ROOT)
+    monkeypatch.setattr(sys, "path", [*sys.path, "/not/on/the/path"])
+    machine.add_gpu("gfx1100")
+    core = "not/on/the/path/_rocm_sdk_core"
+    for name in ("lib/libamdhip64.so.7", "include/hip/hip_runtime_api.h"):
+        machine.write(f"{core}/{name}")
+    script = '#!/bin/sh\ncase "$*" in *llmc/gpu/*) echo "the wheel\'s compiler" >&2; exit 1; esac\n'
+    machine.write(f"{core}/lib/llvm/bin/clang++", script).chmod(0o755)
+    monkeypatch.setenv("CC", "true")
+    with pytest.raises(UserError, match="the wheel's compiler"):
+        _build.trainer()
 
 
 def test_commands_at_the_same_time_share_one_build(tmp_path, monkeypatch):

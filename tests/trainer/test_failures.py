@@ -136,6 +136,21 @@ def test_wsl2(amd, machine):
     assert_trains_on(amd(), "Stand-in GPU")
 
 
+def test_wsl2s_runtime_is_sent_to_librocdxg_only_if_that_is_there(amd, machine, tmp_path):
+    source = """#include <stdio.h>
+    #include <stdlib.h>
+    __attribute__((destructor)) static void tell(void) {
+        printf("[%s]", getenv("HSA_ENABLE_DXG_DETECTION") ?: "");
+    }"""
+    spy = tmp_path / "spy.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", spy], input=source, text=True, check=True)
+    machine.write("dev/dxg")
+    assert amd(LD_PRELOAD=str(spy)).stdout.endswith("[]")
+    shutil.copy(spy, tmp_path / "runtime/librocdxg.so")
+    assert amd().stdout.endswith("[1]")
+    assert amd(HSA_ENABLE_DXG_DETECTION="0").stdout.endswith("[0]")
+
+
 @pytest.mark.parametrize(
     ("kind", "driver", "phrase"),
     [
@@ -188,7 +203,7 @@ def test_real_topologies(amd, machine, test_data, tree, target):
 # ---- Choosing a GPU that there is code for
 
 
-@pytest.mark.parametrize("reported", ["gfx1201", "gfx942:sramecc+:xnack-", "gfx110", "gfx11000"])
+@pytest.mark.parametrize("reported", ["gfx1201", "gfx942:sramecc+:xnack-"])
 def test_a_target_missing_from_the_binary(amd, reported):
     target = reported.partition(":")[0]
     result = amd(gpus=f"target={reported},name=Card")
@@ -197,8 +212,22 @@ def test_a_target_missing_from_the_binary(amd, reported):
     )
 
 
+@pytest.mark.parametrize("target", ["gfx803", "gfx1170", "gfx110", "gfx11000"])
+def test_an_undescribed_target_is_not_sent_to_rebuild(amd, target):
+    result = amd(gpus=f"target={target},name=Card")
+    assert_stops(result, f"Card is {target}, which llmhip has no kernels for")
+    assert "make" not in result.stderr
+
+
+def test_an_undescribed_target_under_an_override(amd, machine):
+    machine.add_gpu("gfx1170")
+    assert_stops(
+        amd(gpus="target=gfx1170", **{OVERRIDE: "11.0.0"}), "gfx1170, which llmhip has no kernels for"
+    )
+
+
 @pytest.mark.parametrize("version", ["60200000", "70000000"])
-@pytest.mark.parametrize("first", ["gfx1036", "gfx1030"])
+@pytest.mark.parametrize("first", ["gfx1036", "gfx1030", "gfx1170"])
 def test_a_first_gpu_without_code_is_hidden_from_the_runtime(amd, machine, first, version):
     machine.add_gpu(first, bus=18, memory_gib=64)
     machine.add_gpu("gfx1100", bus=3)

@@ -1,5 +1,5 @@
-// Picks the primitives, the wave size and the matrix core for the target being compiled. This is the only
-// place that tests an architecture.
+// Picks the primitives, the wave size and the matrix core for the target being compiled. No file outside
+// this folder tests an architecture.
 //
 // A core computes D += A B^T for a tile of ROWS x COLS, DEPTH deep. Whatever the hardware's own layout, each
 // file here permutes rows until it offers the same view, so that one GEMM and one attention serve them all:
@@ -14,6 +14,7 @@
 #pragma once
 
 #include "../../machine/gpu_info.h"
+#include "target.h"
 
 #if defined(LLMHIP_EMULATED) // the emulator has already declared its own primitives
 #elif defined(__CUDACC__)
@@ -23,13 +24,13 @@
 #endif
 
 namespace gpu {
-#if defined(__GFX9__)
+#if THIS_TARGET(WAVE) == 64
 constexpr int WAVE = 64;
 #else
 constexpr int WAVE = 32; // also in the host pass, where nothing depends on it
 #endif
-#if defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) || defined(__gfx950__)
-constexpr int CHIPLETS = 8; // each has its own L2, and they are dealt blocks in turn
+#if THIS_TARGET(CHIPLETS) == 8
+constexpr int CHIPLETS = 8;
 #else
 constexpr int CHIPLETS = 1;
 #endif
@@ -38,12 +39,11 @@ DEVICE int wave() { return thread_index() / WAVE; }
 } // namespace gpu
 
 #include "fma.h"
-#if defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || defined(__gfx942__) ||              \
-    defined(__gfx950__)
+#if THIS_TARGET(CORE) == CORE_GFX9_MFMA
 #include "gfx9_mfma.h"
-#elif defined(__GFX11__)
+#elif THIS_TARGET(CORE) == CORE_GFX11_WMMA
 #include "gfx11_wmma.h"
-#elif defined(__gfx1200__) || defined(__gfx1201__)
+#elif THIS_TARGET(CORE) == CORE_GFX12_WMMA
 #include "gfx12_wmma.h"
 #elif defined(LLMHIP_NVIDIA)
 #include "sm80_mma.h"

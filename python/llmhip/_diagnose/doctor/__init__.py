@@ -12,7 +12,7 @@ from llmhip._diagnose.doctor.override import check_overrides
 from llmhip._diagnose.doctor.pytorch import check_torch, find_torch
 from llmhip._diagnose.doctor.report import Report, print_report
 from llmhip._diagnose.doctor.sysroot import Sysroot
-from llmhip._diagnose.doctor.toolchain import check_toolchain, read_toolchain
+from llmhip._diagnose.doctor.toolchain import check_targets, check_toolchain, read_toolchain
 from llmhip._diagnose.doctor.visibility import apply_visibility, check_integrated
 
 __all__ = ["examine", "print_report"]
@@ -40,6 +40,7 @@ def examine(sysroot: Path, binary_file: Path | None) -> Report:
         *check_integrated(reachable, visible),
         *check_memory(root, machine, training),
         *check_atomics(training),
+        *check_targets(machine.gpus),
         *check_toolchain(root, toolchain, machine, training),
     ]
     blocked = any(finding.severity == "error" for finding in access)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from shlex import quote
 
-from llmhip._diagnose.doctor.machine import Gpu, Machine
+from llmhip._diagnose.doctor.machine import WSL2_CUDA, Gpu, Machine
 from llmhip._diagnose.doctor.sysroot import Sysroot
 from llmhip._diagnose.findings import Finding, Severity
 
@@ -39,7 +39,7 @@ def check_access(root: Sysroot, machine: Machine) -> Iterator[Finding]:
             KERNEL_LOG,
         )
     if not machine.withheld and not machine.damaged:  # which would hide a GPU's address
-        yield from _check_wsl2() if machine.wsl2 and not machine.gpus else _check_bus(machine)
+        yield from _check_wsl2(machine) if machine.wsl2 and not machine.gpus else _check_bus(machine)
 
 
 def _check_devices(root: Sysroot, machine: Machine) -> Iterator[Finding]:
@@ -88,12 +88,16 @@ def _forbidden(root: Sysroot, machine: Machine, devices: list[str]) -> Finding:
     return Finding("device-permission", "error", cause, "\n".join(lines), fix)
 
 
-def _check_wsl2() -> Iterator[Finding]:
+def _check_wsl2(machine: Machine) -> Iterator[Finding]:
+    if machine.nvidia_driver:
+        cause = "Windows has NVIDIA's driver. If the GPU is NVIDIA's, llmhip has a build for it."
+        yield Finding("nvidia-gpu", "note", cause, f"{WSL2_CUDA} exists", "make train_gpt2cu")
     yield Finding(
         "wsl2",
         "warning",
         "This is WSL2, so could not tell which GPU there is. An AMD card needs AMD's Windows driver for WSL2 "
-        "and the WSL build of ROCm. It is no fault that /dev/kfd is absent or that amd-smi fails.",
+        "and the WSL build of ROCm. It is no fault that /dev/kfd is absent or that amd-smi fails. "
+        "llmhip uses the CPU here only with --device cpu.",
         "/dev/dxg exists",
         "rocminfo | grep -e gfx -e 'Marketing Name'",
     )

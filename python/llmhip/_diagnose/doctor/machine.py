@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from llmhip._diagnose.doctor.sysroot import Sysroot
-from llmhip._diagnose.doctor.targets import INTEGRATED, target_name
+from llmhip._diagnose.doctor.targets import DESCRIBED, INTEGRATED, target_name
 
 KFD_FOLDERS = ("/sys/class/kfd/kfd", "/sys/devices/virtual/kfd/kfd")
+WSL2_CUDA = "/usr/lib/wsl/lib/libcuda.so.1"  # which NVIDIA's Windows driver puts there
 VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA"}
 GPU_CLASSES = ("0x03", "0x12")  # display, accelerator
 VIDEO_HEAPS = (1, 2)  # with a large BAR, with a small one
@@ -22,7 +23,7 @@ LINK_LACKS_ATOMICS = 4 | 8  # 32-bit and 64-bit
 
 @dataclass(frozen=True)
 class Gpu:
-    """None stands for what the kernel does not say."""
+    """None stands for what neither the kernel nor the table of targets says."""
 
     node: int
     target: str | None
@@ -68,7 +69,7 @@ def read_machine(root: Sysroot) -> Machine:
         driver_version=root.text("/sys/module/amdgpu/version") or None,
         container=root.exists("/.dockerenv") or root.exists("/run/.containerenv"),
         wsl2=root.exists("/dev/dxg"),
-        nvidia_driver=root.exists("/dev/nvidiactl"),
+        nvidia_driver=root.exists("/dev/nvidiactl") or root.exists(WSL2_CUDA),
         bus=[gpu for folder in root.glob("/sys/bus/pci/devices", "*") if (gpu := _pci_gpu(root, folder))],
     )
     _add_topology(root, machine)
@@ -117,7 +118,9 @@ def _gpu(root: Sysroot, folder: str, node: int, values: dict[str, int], cpus: se
         node=node,
         target=target,
         memory_bytes=memory or None,
-        integrated=(target in INTEGRATED or values.get("device_id") == MI300A) if target else None,
+        integrated=(target in INTEGRATED or values.get("device_id") == MI300A)
+        if target in DESCRIBED
+        else None,
         pcie_atomics=next((_has_atomics(link) for link in links if link.get("node_to") in cpus), None),
         pci_address=f"{values.get('domain', 0):04x}:{bus:02x}:{device:02x}.{function}",
         uuid=f"GPU-{values['unique_id']:016x}" if values.get("unique_id") else None,

@@ -1,24 +1,21 @@
 """Which build of PyTorch is installed and whether it can use the GPU, without importing it."""
 
-import os
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
 from shlex import quote
 
 from llmhip._diagnose.doctor.binary import Targets, read_targets
+from llmhip._diagnose.doctor.environments import environments
 from llmhip._diagnose.doctor.machine import Gpu, Machine
 from llmhip._diagnose.doctor.override import OVERRIDE, effective_target, variable_for, verdict
-from llmhip._diagnose.doctor.sysroot import Sysroot, natural_order, search_path
+from llmhip._diagnose.doctor.sysroot import Sysroot, natural_order
 from llmhip._diagnose.doctor.targets import target_version
 from llmhip._diagnose.doctor.toolchain import check_rocblas
 from llmhip._diagnose.findings import Finding
 
 WHEELS_ROCM = "7.1"  # a release that pytorch.org has wheels for
 BUILDS = {"hip": "ROCm", "cuda": "CUDA", "xpu": "XPU"}  # by their names in version.py
-IMAGE_PREFIXES = ("/opt/venv", "/opt/conda")
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Torch:
 
 
 def find_torch(root: Sysroot) -> Torch | None:
-    for python, sites in _environments(root):
+    for python, sites in environments(root):
         for path in (f"{site}/torch" for site in sites):
             if root.exists(f"{path}/version.py") or root.exists(f"{path}/__init__.py"):
                 return _read_torch(root, path, python, sites)
@@ -121,18 +118,6 @@ def _check_wsl2_runtime(root: Sysroot, torch: Torch) -> Iterator[Finding]:
             f"{bundled} is not a copy of {system}",
             f"cp --backup {system} {quote(bundled)}",
         )
-
-
-def _environments(root: Sysroot) -> Iterator[tuple[str, list[str]]]:
-    """Each Python with its package folders. Ours is first, but llmhip may be installed apart."""
-    # sys.path[0] is only where this command was started from.
-    yield sys.executable, [str(Path(folder).absolute()) for folder in sys.path[1:]]
-    active = filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX")))
-    on_path = (str(PurePosixPath(folder).parent) for folder in search_path())
-    for prefix in dict.fromkeys([*active, *on_path, *IMAGE_PREFIXES]):
-        python = f"{prefix.rstrip('/')}/bin/python3"
-        for site in reversed(root.glob(prefix, "lib*/python3*/*-packages")):
-            yield python if root.exists(python) else "python3", [site]
 
 
 def _read_torch(root: Sysroot, path: str, python: str, sites: list[str]) -> Torch:

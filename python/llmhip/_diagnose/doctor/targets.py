@@ -1,18 +1,45 @@
-"""Facts about GPU targets: which code runs on which chip."""
+"""Facts about GPU targets: those that llmhip builds for, and which code runs on which chip."""
 
+import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
-# sysfs has no flag for it. A test holds this list to the trainer's.
-INTEGRATED = {
-    *("gfx902", "gfx909", "gfx90c", "gfx1013", "gfx1033", "gfx1035", "gfx1036"),
-    *("gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
-}
+from llmhip._base.native import NATIVE
+
+
+@dataclass(frozen=True)
+class Description:
+    """A row of llmc/machine/targets.h, which explains the columns."""
+
+    core: str
+    wave_size: int
+    lds_bytes: int
+    most_waves: int
+    registers: int
+    register_step: int
+    integrated: bool
+    in_all: bool
+
+
+def _read_table() -> dict[str, Description]:
+    table = {}
+    for row in re.findall(r"^ +X\((.*)\)", (NATIVE / "llmc/machine/targets.h").read_text(), re.MULTILINE):
+        name, core, *figures, kind, in_all = re.split(r", *", row)
+        wave, lds_kib, waves, registers, step, _chiplets = map(int, figures)
+        table[name] = Description(
+            core, wave, lds_kib << 10, waves, registers, step, kind == "INTEGRATED", in_all == "1"
+        )
+    return table
+
+
+DESCRIBED = _read_table()
+INTEGRATED = {name for name, row in DESCRIBED.items() if row.integrated}
 GENERIC = {
     "gfx9-generic": {"gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"},
     "gfx9-4-generic": {"gfx942", "gfx950"},
     "gfx10-1-generic": {f"gfx101{step}" for step in range(4)},
     "gfx10-3-generic": {f"gfx103{step}" for step in range(7)},
-    "gfx11-generic": {f"gfx11{minor}{step}" for minor in (0, 5) for step in range(4)},
+    "gfx11-generic": {f"gfx11{minor}{step}" for minor in (0, 5) for step in range(4)} | {"gfx1154"},
     "gfx12-generic": {"gfx1200", "gfx1201"},
 }
 SPIRV = "amdgcnspirv"  # compiled at load time, by runtimes that can

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from shlex import quote
 
+from llmhip._diagnose.doctor.environments import environments
 from llmhip._diagnose.doctor.machine import Gpu, Machine
 from llmhip._diagnose.doctor.override import effective_target
 from llmhip._diagnose.doctor.sysroot import Sysroot, search_path
+from llmhip._diagnose.doctor.targets import DESCRIBED
 from llmhip._diagnose.findings import Finding
 
 INSTALL = "sudo apt install clang-19 lld-19 libamdhip64-dev"
+INSTALL_UNDER_WSL2 = "sudo amdgpu-install --usecase=wsl,rocm --no-dkms"
 OLDEST_CLANG = 17
+WHEELS = ("_rocm_sdk_core*", "_rocm_sdk_devel*")
 ROCM_COMPILERS = ("llvm/bin/clang++", "lib/llvm/bin/clang++", "bin/amdclang++")
 # The ROCm release whose support list first has each of the newer targets.
 FIRST_RELEASE = {"gfx942": (6, 0), "gfx1200": (6, 4), "gfx1201": (6, 4), "gfx950": (7, 0)}
@@ -40,7 +44,11 @@ class Toolchain:
 
 def read_toolchain(root: Sysroot) -> Toolchain:
     versioned = [*reversed(root.glob("/opt/rocm", "core-*")), *reversed(root.glob("/opt", "rocm-*"))]
-    folders = [chosen] if (chosen := os.environ.get("ROCM_PATH")) else ["/opt/rocm", *versioned, "/usr"]
+    sites = (site for _, sites in environments(root) for site in sites)
+    wheels = [folder for site in sites for name in WHEELS for folder in root.glob(site, name)]
+    folders = (
+        [chosen] if (chosen := os.environ.get("ROCM_PATH")) else ["/opt/rocm", *versioned, *wheels, "/usr"]
+    )
     installations = [rocm for folder in _distinct(root, folders) if (rocm := _rocm(root, folder))]
 
     if chosen := os.environ.get("HIPCC"):
@@ -56,8 +64,10 @@ def check_toolchain(
     root: Sysroot, toolchain: Toolchain, machine: Machine, gpus: list[Gpu]
 ) -> Iterator[Finding]:
     """No errors: a program that was built elsewhere, or that brings its own runtime, runs all the same."""
-    if not gpus and not machine.wsl2:
+    may_have_amd = machine.wsl2 and (toolchain.installations or not machine.nvidia_driver)
+    if not gpus and not may_have_amd:
         return
+    install = INSTALL_UNDER_WSL2 if machine.wsl2 else INSTALL  # a distribution's runtime sees no GPU there
     if not any(rocm.can_build for rocm in toolchain.installations):
         chosen = os.environ.get("ROCM_PATH")
         yield Finding(
@@ -65,8 +75,12 @@ def check_toolchain(
             "warning",
             "HIP's library and headers were not found, so the trainer cannot be built for the GPU here.",
             "no libamdhip64.so with hip_runtime_api.h under "
-            + (f"ROCM_PATH={quote(chosen)}" if chosen else "/opt/rocm* or /usr"),
-            "unset ROCM_PATH" if chosen else INSTALL,
+            + (
+                f"ROCM_PATH={quote(chosen)}"
+                if chosen
+                else "/opt/rocm*, /usr or a Python environment's _rocm_sdk_core"
+            ),
+            "unset ROCM_PATH" if chosen else install,
         )
     if all((compiler.clang_version or OLDEST_CLANG) < OLDEST_CLANG for compiler in toolchain.compilers):
         chosen = os.environ.get("HIPCC")
@@ -77,11 +91,25 @@ def check_toolchain(
             f"Building the trainer for the GPU needs clang {OLDEST_CLANG} or later, and none was found.",
             "\n".join(f"{each.path} is clang {each.clang_version}" for each in toolchain.compilers)
             or f"no compiler {places}",
-            "unset HIPCC" if chosen else INSTALL,
+            "unset HIPCC" if chosen else install,
         )
     for rocm in toolchain.installations[:1]:
         yield from _check_release(rocm, gpus)
         yield from check_rocblas(root, f"{rocm.path}/lib", gpus)
+
+
+def check_targets(gpus: list[Gpu]) -> Iterator[Finding]:
+    """As the Makefile decides. Other programs may well have code for such a GPU."""
+    if unknown := [gpu for gpu in gpus if gpu.target and gpu.target not in DESCRIBED]:
+        has_card = any(gpu.target in DESCRIBED and not gpu.integrated for gpu in gpus)
+        yield Finding(
+            "target-undescribed",
+            "note" if has_card else "warning",
+            f"llmhip has no kernels for {', '.join(map(str, unknown))}, so its build "
+            + ("leaves that GPU out." if has_card else "stops."),
+            f"llmhip's targets are {', '.join(DESCRIBED)}",
+            "make train_gpt2amd" if has_card else "make train_gpt2",
+        )
 
 
 def check_rocblas(root: Sysroot, libraries: str, gpus: list[Gpu]) -> Iterator[Finding]:
@@ -134,7 +162,7 @@ def _rocm(root: Sysroot, folder: str) -> Rocm | None:
     )
     if not (version or hip_version or libraries):
         return None
-    linkable = any(path.endswith(".so") for path in libraries)
+    linkable = any(path.endswith(".so") or path.startswith(f"{folder}/lib/libamdhip64") for path in libraries)
     can_build = linkable and root.exists(f"{folder}/include/hip/hip_runtime_api.h")
     return Rocm(folder, version[0] if version else None, hip_version or None, can_build)
 

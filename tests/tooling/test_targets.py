@@ -1,0 +1,119 @@
+"""The table of AMD targets, against what LLVM says of each, the kernels' choice of core, and the docs."""
+
+import re
+import subprocess
+
+import pytest
+
+from llmhip._diagnose.doctor.targets import DESCRIBED
+from tests.conftest import FAMILIES, ROOT
+
+LATER_THAN_CLANG_19 = {"gfx950", "gfx1153", "gfx1154"}
+REGISTERS = (8, 44, 52, 68, 76, 100, 140, 200, 256)  # enough to tell each size of file, and of step
+PROBE = "".join(f'kernel void v{n}() {{ __asm volatile("" ::: "v{n - 1}"); }}\n' for n in REGISTERS)
+PROBE += """
+kernel void too_large(global int *x) { volatile local int lds[1 << 16]; lds[*x] = 1; }
+#if __has_builtin(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12)
+#warning core GFX12_WMMA
+#elif __has_builtin(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32)
+#warning core GFX11_WMMA
+#elif __has_builtin(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
+#warning core GFX9_MFMA
+#else
+#warning core FMA
+#endif
+"""
+
+
+def assert_is_llvms(compiler, name):
+    row = DESCRIBED[name]
+    command = [
+        compiler,
+        "-x",
+        "cl",
+        "--target=amdgcn-amd-amdhsa",
+        f"-mcpu={name}",
+        "-nogpulib",
+        "-cl-no-stdinc",
+    ]
+    command += ["-S", "-Rpass-analysis=kernel-resource-usage", "-", "-o", "-"]
+    result = subprocess.run(command, input=PROBE, capture_output=True, text=True)
+    assert f"warning: core {row.core} " in result.stderr
+    assert f"exceeds limit ({row.lds_bytes})" in result.stderr
+    assert set(re.findall(r"\.wavefront_size: (\d+)", result.stdout)) == {str(row.wave_size)}
+    waves = re.findall(r"Occupancy \[waves/SIMD\]: (\d+)", result.stderr)[: len(REGISTERS)]
+    steps = (-(-count // row.register_step) for count in REGISTERS)
+    assert list(map(int, waves)) == [
+        min(row.most_waves, row.registers // (n * row.register_step)) for n in steps
+    ]
+
+
+@pytest.mark.parametrize("name", sorted(DESCRIBED.keys() - LATER_THAN_CLANG_19))
+def test_a_row_is_what_llvm_says(require_tool, name):
+    assert_is_llvms(require_tool("clang-19"), name)
+
+
+def select(require_tool, target, *flags, source=""):
+    command = [
+        require_tool("clang++-19"),
+        "-x",
+        "hip",
+        "-std=c++17",
+        "-nogpulib",
+        "-nogpuinc",
+        "--cuda-device-only",
+    ]
+    command += [f"--offload-arch={target}", *flags, "-"]
+    source = f'#include "llmc/gpu/arch/select.h"\n{source}'
+    return subprocess.run(command, cwd=ROOT, input=source, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "wave", "chiplets", "core"),
+    [
+        ("gfx900", 64, 1, []),
+        ("gfx90a:xnack-", 64, 1, ["gfx9_mfma"]),
+        ("gfx942", 64, 8, ["gfx9_mfma"]),
+        ("gfx1010", 32, 1, []),
+        ("gfx1103", 32, 1, ["gfx11_wmma"]),
+        ("gfx1200", 32, 1, ["gfx12_wmma"]),
+    ],
+)
+def test_the_kernels_follow_the_table(require_tool, target, wave, chiplets, core):
+    source = f"static_assert(gpu::WAVE == {wave} && gpu::CHIPLETS == {chiplets});"
+    result = select(require_tool, target, "-fsyntax-only", "-H", source=source)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"arch/(gfx\w+)\.h", result.stderr) == core
+
+
+def test_the_kernels_refuse_a_target_that_gets_past_the_makefile(require_tool):
+    result = select(require_tool, "gfx803", "-fsyntax-only")
+    assert result.returncode != 0
+    assert "llmhip has no kernels for gfx803" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("question", "holds"),
+    [
+        ("described", lambda row: True),
+        ("cards", lambda row: not row.integrated),
+        ("all", lambda row: row.in_all),
+    ],
+)
+def test_the_makefile_reads_the_same_table(question, holds):
+    answer = subprocess.check_output([ROOT / "llmc/gpu/find_hip.sh", question], text=True)
+    assert answer.split() == [name for name, row in DESCRIBED.items() if holds(row)]
+
+
+def test_the_docs_give_every_target_its_evidence():
+    lines = (ROOT / "docs/hardware.md").read_text().splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| gfx")]
+    listed = [(name, cells) for names, _, *cells in rows for name in names.split(", ")]
+    assert sorted(name for name, _ in listed) == sorted(DESCRIBED)
+    for name, (core, audited, emulated, _machine_code, _hardware) in listed:
+        row = DESCRIBED[name]
+        assert core == row.core.rpartition("_")[2], name
+        assert audited.startswith("Yes") == row.in_all, name
+        played = name if emulated == "Yes" else emulated.split()[-1]
+        assert played in FAMILIES, name
+        assert (DESCRIBED[played].core, DESCRIBED[played].wave_size) == (row.core, row.wave_size), name
