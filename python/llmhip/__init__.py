@@ -13,9 +13,12 @@ from llmhip._base.errors import UserError
 from llmhip._train.result import Run
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from llmhip._use.chatting import Conversation
 
-__all__ = ["Run", "UserError", "chat", "convert", "prepare", "sample", "train"]
+__all__ = ["Run", "UserError", "chat", "convert", "embed", "prepare", "sample", "train"]
 
 _Path = str | os.PathLike[str]
 
@@ -105,6 +108,27 @@ def chat(
     return one_reply(os.fspath(model), prompt, **settings)
 
 
+def embed(
+    model: _Path,
+    texts: str | Iterable[str],
+    *,
+    seq_len: int | None = None,
+    normalize: bool = False,
+    precision: Literal["fp32", "bf16"] | None = None,
+    device: str = "auto",
+    on_note: Callable[[str], None] | None = None,
+) -> "NDArray[np.float32]":
+    """Returns a row for each of `texts`, or for one text its vector. They are texts, not names of files.
+
+    `on_note` takes what the command would print to standard error.
+    """
+    from llmhip._use.embedding import embed_texts
+
+    settings = _checked("embed", seq_len=seq_len, normalize=normalize, precision=precision, device=device)
+    vectors = embed_texts(os.fspath(model), [texts] if isinstance(texts, str) else texts, on_note, **settings)
+    return vectors.ravel() if isinstance(texts, str) else vectors
+
+
 def prepare(
     inputs: _Path | Iterable[_Path],
     out: _Path,
@@ -115,7 +139,7 @@ def prepare(
     encoding: str = "utf-8",
     column: str | None = None,
     template: str | None = None,
-    **options: str,
+    **options: str | int,
 ) -> tuple[int, int]:
     """Writes token shards to `out`. Returns the numbers of training and validation tokens.
 
@@ -125,7 +149,8 @@ def prepare(
 
     reading = {"encoding": encoding, "column": column, "template": template, "val_data": _names(val_data)}
     settings = _checked("prepare", tokenizer=tokenizer, val_fraction=val_fraction, **reading, **options)
-    summary = _prepare.prepare(_names(inputs), Path(out), _prepare.Settings(**settings))
+    seq_len = settings.pop("seq_len", None)
+    summary = _prepare.prepare(_names(inputs), Path(out), _prepare.Settings(**settings), seq_len)
     return summary.train_tokens, summary.val_tokens
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from llmhip._base.tasks import PAIR_TASKS
 from llmhip._cli.group import main, say
 from llmhip._cli.lora import lora_options
 from llmhip._cli.values import COUNT, DEVICE_OPTION, JSON_FLAG, PATH, PRECISION
@@ -43,7 +44,12 @@ def convert(source: str, destination: Path, precision: str | None, adapter: bool
 
 @main.command()
 @click.argument("model")
-@click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch.  [default: 4]")
+@click.option(
+    "--task", type=click.Choice(["text", "chat", *PAIR_TASKS]), help="As for train.  [default: text]"
+)
+@click.option(
+    "-b", "--batch-size", type=COUNT, help="Sequences or pairs in a batch.  [default: 4, or 32 pairs]"
+)
 @click.option(
     "-t", "--seq-len", type=COUNT, help="Tokens in a sequence.  [default: 1024, or a shorter context]"
 )

@@ -79,8 +79,8 @@ def _stage_lines(_ctx: click.Context, _param: click.Parameter, lines: tuple[str,
     "--epochs", type=Number(min=0, min_open=True), help="Passes over the data, in place of --steps."
 )
 @click.option("--earlier", multiple=True, hidden=True, callback=_stage_lines)
-@click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch, on each GPU.")
-@click.option("-t", "--seq-len", type=COUNT, help="Tokens in a sequence.")
+@click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch, on each GPU; or pairs, on all.")
+@click.option("-t", "--seq-len", type=COUNT, help="Tokens in a sequence, or the most in a pair's text.")
 @click.option("-l", "--learning-rate", type=Number(min=0), help="Peak learning rate.")
 @lora_options
 @DEVICE_OPTION
@@ -98,6 +98,7 @@ def train(context: click.Context, /, config: Path | None, **options: Any) -> Non
     \b
       llmhip train notes/ --init HuggingFaceTB/SmolLM2-135M -o run
       llmhip train chats.jsonl --init HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 -o run
+      llmhip train pairs.csv --task pair-score --init HuggingFaceTB/SmolLM2-135M -o run
       llmhip train notes/ --init layers=4,channels=256,heads=4 --tokenizer bytes -o small
       llmhip train -o run --steps 500
     """

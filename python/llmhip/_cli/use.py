@@ -1,4 +1,4 @@
-"""`llmhip sample`, `llmhip chat` and `llmhip eval`."""
+"""`llmhip sample`, `llmhip chat`, `llmhip embed` and `llmhip eval`."""
 
 import io
 import json
@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import click
 
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import PAIR_TASKS
 from llmhip._base.terminal import as_utf8, without_control_codes
 from llmhip._cli.group import main, say
+from llmhip._cli.prepare import FILE_OPTIONS, PAIR_OPTIONS, TEXT_OPTIONS, ReadingCommand, adding
 from llmhip._cli.values import (
     COUNT,
     DATE_OPTION,
@@ -55,13 +57,7 @@ def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _
         ),
         click.option("--seed", type=click.IntRange(0, _LARGEST + 1), help="[default: a new one each time]"),
     ]
-
-    def add(command: _Function) -> _Function:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return add
+    return adding(*options)
 
 
 @main.command()
@@ -154,6 +150,33 @@ def _stream(pieces: Iterator[str], before: str = "") -> None:
         click.echo()
 
 
+@main.command(cls=ReadingCommand)
+@click.argument("model")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("-t", "--seq-len", type=COUNT, help="Cut texts to so many tokens.  [default: as in training]")
+@click.option("--normalize", is_flag=True, help="Scale each vector to a length of 1.")
+@adding(*TEXT_OPTIONS, *FILE_OPTIONS)
+@click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]")
+@DEVICE_OPTION
+def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
+    """Print a vector for each text, as one JSON array a line.
+
+    MODEL is as for sample. INPUT is as for prepare: each record of a table is a text, and so is each line
+    of a text file, or of standard input with -.
+
+    \b
+      llmhip embed run questions.txt > vectors.jsonl
+      llmhip embed my-embedder faq.csv --column answer
+    """
+    from llmhip import _prepare
+    from llmhip._use import embedding
+
+    running = {name: settings.pop(name) for name in ("seq_len", "normalize", "precision", "device")}
+    texts = _prepare.short_texts(inputs, _prepare.Settings(task="text", **settings), embedding.print_note)
+    for vectors in embedding.embed(model, texts, embedding.print_note, **running):
+        click.echo("".join(f"[{', '.join(map(str, vector))}]\n" for vector in vectors), nl=False)
+
+
 @main.command("eval")
 @click.argument("model")
 @click.argument("text", metavar="[FILE]", required=False, type=PATH)
@@ -171,6 +194,10 @@ def _stream(pieces: Iterator[str], before: str = "") -> None:
     help="Tokens read at a time.  [default: the model's context; under RoPE, at most 4096]",
 )
 @click.option("--encoding", default="utf-8", callback=text_encoding, help="Of a text FILE.")
+@click.option(
+    "--task", type=click.Choice(PAIR_TASKS), help="Score it as an embedder.  [default: an embedder's own]"
+)
+@adding(*PAIR_OPTIONS)
 @MARKERS_OPTION
 @click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]")
 @DEVICE_OPTION
@@ -178,7 +205,8 @@ def _stream(pieces: Iterator[str], before: str = "") -> None:
 def evaluate(model: str, text: Path | None, hellaswag: str | None, as_json: bool, **settings: Any) -> None:
     """Give a model's perplexity on a file, or its HellaSwag accuracy.
 
-    MODEL is as for sample. FILE is plain text, chats, of which the replies are scored, or a shard.
+    MODEL is as for sample. FILE is plain text, chats, of which the replies are scored, or a shard. For an
+    embedder it holds pairs, and the measure is Spearman's correlation or retrieval accuracy.
 
     \b
       llmhip eval run held-out.txt

@@ -19,7 +19,7 @@ _TIMESTAMP = "ts"  # of the AMD fork
 @dataclass(frozen=True)
 class RunLog:
     path: Path
-    series: dict[str, Series]  # by the log's own names: trl, tel, eval, lr, norm, tok/s
+    series: dict[str, Series]  # by the log's own names: trl, tel, eval, spearman, lr and so on
     unread_lines: list[int]  # such as one that a crash cut short
 
 

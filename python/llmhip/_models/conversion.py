@@ -10,6 +10,7 @@ from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Model, Precision
 from llmhip._formats.model_file import SUFFIXES, is_safetensors, write_model
 from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
+from llmhip._models.embedders import embedder_of
 from llmhip._models.hf_model import caveat_for_export, read_hf_model, write_hf_model
 from llmhip._models.hf_tokenizer import token_ids_for_config, without_idle_files, write_hf_tokenizer
 from llmhip._models.peft_folder import fingerprint, write_peft_folder
@@ -81,7 +82,7 @@ def _to_peft_folder(source: str, folder: Path, precision: Precision) -> str:
     name, (rank, _, base_bits) = _name_of_base(model), model.adapters.settings
     base = name or str(Path(model.base_origin).resolve())
     with staging(folder) as scratch:
-        write_peft_folder(scratch, model, base, precision)
+        write_peft_folder(scratch, model, base, precision, has_head=not embedder_of(tokenizer))
         if tokenizer:
             write_hf_tokenizer(scratch, tokenizer, model.config)
         publish(scratch)
@@ -115,6 +116,12 @@ def _to_trainable(source: str, destination: Path, precision: Precision) -> str:
         lines.append(f"{destination.with_name(MODEL_TOKENIZER)}: {len(tokenizer.pieces):,} tokens")
     elif not to_model_file and (export_caveat := caveat_for_export(model)):
         lines.append(export_caveat)
+    if not to_model_file and (embedder := embedder_of(tokenizer)):
+        lines.append(
+            f"The folder holds the model alone, without {embedder.unsupported}."
+            if embedder.unsupported
+            else f"It is an embedder, which loads as SentenceTransformer({str(destination)!r})."
+        )
     return "\n".join([*lines, caveat] if caveat else lines)
 
 

@@ -12,12 +12,14 @@ from llmhip._formats.model import Model
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._models import gguf_model
 from llmhip._models.chat_template import EXCHANGE, Refused, template_of
+from llmhip._models.embedders import embedder_of
 from llmhip._models.gguf_file import write_gguf
 from llmhip._models.gguf_tokenizer import vocabulary_for
 from llmhip._models.modelfile import go_template_for, modelfile_text
 
 # For these, Ollama has an engine of its own, which ignores how the file says to split text.
 _OLLAMAS_SPLITTERS = {"qwen3": "qwen2", "gemma3": "default"}
+_MEAN_POOLING = 1
 
 
 def export_gguf(
@@ -30,9 +32,14 @@ def export_gguf(
         raise UserError(
             f"{origin}: came with no tokenizer, and a GGUF file needs one. Put the model's own beside it."
         )
+    if (embedder := embedder_of(tokenizer)) and embedder.unsupported:
+        raise UserError(
+            f"{origin}: embeds with {embedder.unsupported}, which llmhip cannot write to a GGUF file. "
+            "Use llama.cpp's own converter."
+        )
     architecture = gguf_model.architecture_for(model.config, origin)
     model, lines = gguf_model.with_windows_that_run(model, architecture)
-    config, template = model.config, template_of(tokenizer)
+    config, template = model.config, None if embedder else template_of(tokenizer)
     try:
         chat, turn_ends = (template.render(EXCHANGE), template.turn_ends) if template else (None, [])
     except Refused:  # it may want a system turn, or tools
@@ -42,8 +49,13 @@ def export_gguf(
         **{f"{architecture}.{key}": x for key, x in gguf_model.settings_for(config, architecture).items()},
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.settings.items()},
         **({"tokenizer.chat_template": template.source} if template else {}),
+        **({f"{architecture}.pooling_type": _MEAN_POOLING} if embedder else {}),
     }
     lines += vocabulary.caveats
+    if embedder:
+        lines.append(
+            f"llama.cpp does not cut texts to {embedder.longest(config.context):,} tokens, as llmhip does."
+        )
     if _OLLAMAS_SPLITTERS.get(architecture) not in (None, vocabulary.settings["pre"]):
         lines.append(f"Its tokenizer is not of {architecture}'s usual kind, which Ollama may assume.")
     go_template = go_template_for(template, vocabulary.opening)
@@ -57,7 +69,7 @@ def export_gguf(
         modelfile = _place_for(recipe, path)
         (scratch / modelfile.name).write_bytes(recipe)
         publish(scratch)
-    return [*lines, *_commands(path, modelfile, is_chat=template is not None)]
+    return [*lines, *_commands(path, modelfile, is_chat=template is not None, is_embedder=bool(embedder))]
 
 
 def _place_for(recipe: bytes, model: Path) -> Path:
@@ -67,11 +79,12 @@ def _place_for(recipe: bytes, model: Path) -> Path:
     return next(p for p in places if not os.path.lexists(p) or (p.is_file() and p.read_bytes() == recipe))
 
 
-def _commands(model: Path, modelfile: Path, *, is_chat: bool) -> list[str]:
+def _commands(model: Path, modelfile: Path, *, is_chat: bool, is_embedder: bool) -> list[str]:
     name = "-".join(re.findall(r"[a-z0-9][a-z0-9_.]*", model.stem.lower()))[:80] or "model"  # as Ollama takes
     run = f"llama-cli -m {as_word(model)}" if is_chat else f"llama-completion -m {as_word(model)} -p TEXT"
+    run, text = (f"llama-server -m {as_word(model)} --embeddings", " TEXT") if is_embedder else (run, "")
     return [
         f"{modelfile}: its Modelfile",
         f"llama.cpp: {run}",
-        f"Ollama:    ollama create {name} -f {as_word(modelfile)} && ollama run {name}",
+        f"Ollama:    ollama create {name} -f {as_word(modelfile)} && ollama run {name}{text}",
     ]

@@ -13,6 +13,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from llmhip._base.errors import UserError
 from llmhip._formats.model import Config
 from llmhip._formats.tokenizer import Tokenizer
+from llmhip._models.embedders import embedder_of
 from llmhip._models.hf_tokenizer import named_tokenizer, write_hf_tokenizer
 from llmhip._models.tokenizer_files import TokenizerFiles
 
@@ -64,9 +65,12 @@ def vocabulary_for(
             f"{config.vocab:,}. Check that they belong together."
         )
     read = TokenizerFiles(tokenizer.files or _files_from_table(tokenizer, config))
-    pipeline = json.loads(read.backend.to_str())
+    pipeline, embedder = json.loads(read.backend.to_str()), embedder_of(tokenizer)
+    closing = read.closing if embedder else []  # which a prompt must not have
     try:
         _require_plain_bpe(pipeline, read)
+        if closing not in ([], [tokenizer.end_of_text]):
+            raise _Unlike("puts other tokens than its end-of-text token after a text")
         words, types = _tokens(pipeline, config.vocab)
         if any(step["type"] == "ByteLevel" for step in _steps(pipeline["pre_tokenizer"])):
             settings, caveats = _byte_level(pipeline)
@@ -93,7 +97,7 @@ def vocabulary_for(
         "eot_token_id": tokenizer.end_of_text,  # without one, Ollama takes Gemma's
         **dict(zip(["eos_token_id", "eot_token_id", "eom_token_id"], stop_ids, strict=False)),
         "eos_token_ids": stop_ids,  # Ollama's
-        **{"add_bos_token": bool(opening), "add_eos_token": False},
+        **{"add_bos_token": bool(opening), "add_eos_token": bool(closing)},
     }
     return Vocabulary(settings, caveats, opening, [words[id_] for id_ in stop_ids])
 

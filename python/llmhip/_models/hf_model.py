@@ -9,8 +9,9 @@ from llmhip._base.hub import fetch_folder, read_json, write_json
 from llmhip._formats.model import Config, Model, Precision, storage_type
 from llmhip._formats.safetensors_file import Stored, read_safetensors, write_safetensors
 from llmhip._models import families
+from llmhip._models.embedders import MODULES
 from llmhip._models.pickled import as_arrays, read_pickled
-from llmhip._models.state_dict import as_stored, assemble_model, take_apart
+from llmhip._models.state_dict import HEAD, as_stored, assemble_model, take_apart
 
 # GPT-2's sizes, with their keys in config.json and the values that Transformers assumes.
 _SIZES = {
@@ -102,6 +103,9 @@ def read_hf_model(source: str) -> Model:
     for name, read in (("model.safetensors", _read_safetensors), ("pytorch_model.bin", _read_pytorch)):
         if paths := _weight_files(source, name):
             state = {key: values for path in paths for key, values in read(path).items()}
+            if origin and HEAD not in state and (fetch_folder(source, MODULES) / MODULES).exists():
+                # sentence-transformers saves no head
+                config, origin = replace(config, tied=1), origin | {"tie_word_embeddings": True}
             return replace(assemble_model(source, config, state, flipped=config.is_gpt2), origin=origin)
     raise UserError(
         f"{source}: has neither model.safetensors nor pytorch_model.bin. "

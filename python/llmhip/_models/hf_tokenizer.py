@@ -13,6 +13,7 @@ from llmhip._base.errors import UserError
 from llmhip._base.hub import GPT2, NotSupplied, fetch_folder, read_json, write_json
 from llmhip._formats.model import LIMITS, Config
 from llmhip._formats.tokenizer import END_OF_TEXT, LONGEST_PIECE, Tokenizer, byte_tokenizer
+from llmhip._models.embedders import EMBEDDER, FOLDER_FILES, read_embedder_files, write_embedder_files
 from llmhip._models.tokenizer_files import (
     GENERATION,
     ID_KEYS,
@@ -58,16 +59,20 @@ def _files_in(folder: Path) -> dict[str, bytes]:
 
 
 def read_hf_tokenizer(source: str) -> Tokenizer | None:
-    folder = fetch_folder(source, MODEL_IDS, *PATTERNS)
+    folder = fetch_folder(source, MODEL_IDS, *PATTERNS, *FOLDER_FILES)
     files = _files_in(folder)
     if "tokenizer.json" not in files and "vocab.json" not in files:
         return None
+    config = {}
     if (folder / MODEL_IDS).exists():
         config = read_json(folder / MODEL_IDS)
         keys = [*ID_KEYS, "model_type"] if config.get("model_type") in PLAIN_MODELS else ID_KEYS
         files[MODEL_IDS] = json.dumps({key: config[key] for key in keys if key in config}).encode()
     try:
-        return _describe(files)
+        context = config.get("max_position_embeddings", config.get("n_positions"))
+        return _describe(files | read_embedder_files(folder, files, context))
+    except UserError:
+        raise
     except Exception as error:  # the tokenizers library raises no narrower kind
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(
@@ -134,7 +139,7 @@ def without_idle_files(tokenizer: Tokenizer) -> Tokenizer:
         (tokenizer.has_gpt2s_tokens or tokenizer.table == byte_tokenizer().table)
         and tokenizer.added == {end: True}
         and not tokenizer.is_unlike_gpt2
-        and not any("chat_template" in name for name in tokenizer.files)
+        and not any("chat_template" in name or name == EMBEDDER for name in tokenizer.files)
         and all(is_idle(*setting) for setting in settings)
     )
     return Tokenizer(tokenizer.pieces, end) if is_plain else tokenizer
@@ -168,6 +173,7 @@ def write_hf_tokenizer(folder: Path, tokenizer: Tokenizer, config: Config) -> No
     # Transformers takes vocab.json alone only for some families.
     if not config.is_gpt2 and not whole.exists():
         TokenizerFiles(_files_in(folder)).backend.save(str(whole))
+    write_embedder_files(folder, tokenizer, config)
 
 
 def _write_own_files(folder: Path, tokenizer: Tokenizer, context: int) -> None:

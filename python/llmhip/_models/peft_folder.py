@@ -28,7 +28,7 @@ _UNDERSTOOD = {
 # Any other must be unset, or one of these. The ways to start that are missing here rewrite the base.
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM"],
+    "task_type": ["CAUSAL_LM", "FEATURE_EXTRACTION"],
     "bias": ["none"],
     "revision": ["main"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
@@ -129,20 +129,21 @@ def read_peft_folder(source: str, base: Model, settings: Lora) -> Adapters:
     )
 
 
-def write_peft_folder(folder: Path, model: Adapted, base: str, precision: Precision) -> None:
+def write_peft_folder(folder: Path, model: Adapted, base: str, precision: Precision, has_head: bool) -> None:
+    """An embedder is loaded with no head, and its modules then have shorter names."""
     adapters = model.adapters
     config, (rank, alpha, base_bits) = adapters.config, adapters.settings
     state: dict[str, Array] = {}
     for pair in adapters.pairs:
         down, up = (adapters.weights[tensor.name].astype(storage_type(precision)) for tensor in pair[1:])
         for module, rows, ranks in _blocks(config, pair):
-            name = _PREFIX + wrapped(config, module)
+            name = _PREFIX + (wrapped(config, module) if has_head else module)
             state |= {f"{name}.lora_A.weight": down[ranks], f"{name}.lora_B.weight": up[rows, ranks]}
     metadata = {"format": "pt", "base_bits": str(base_bits), "base": fingerprint(model.base)}
     write_safetensors(folder / _WEIGHTS, as_stored(state), metadata)
     options = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "CAUSAL_LM" if has_head else "FEATURE_EXTRACTION",
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,

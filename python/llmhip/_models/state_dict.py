@@ -24,7 +24,7 @@ _WITH_POST_NORMS = _OTHERS | {
     "ln1post": "post_attention_layernorm", "ln2": "pre_feedforward_layernorm",
     "ln2post": "post_feedforward_layernorm",
 }  # fmt: skip
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
 # Left by DistributedDataParallel, by torch.compile, and by the class that adds the head.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|transformer\.|model\.)+")
 _DERIVED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq")
@@ -52,7 +52,7 @@ def unwrapped(key: str) -> str:
 
 def wrapped(config: Config, key: str) -> str:
     """As the class with the head has it."""
-    return key if key == _HEAD else f"{'transformer' if config.is_gpt2 else 'model'}.{key}"
+    return key if key == HEAD else f"{'transformer' if config.is_gpt2 else 'model'}.{key}"
 
 
 def as_stored(arrays: Mapping[str, Array]) -> dict[str, Stored]:
@@ -69,8 +69,8 @@ def assemble_model(
     stored = {unwrapped(key): tensor for key, tensor in state.items()}
     if not config.is_valid or config.layers > len(stored):
         raise UserError(f"{source}: its tensors cannot make up {config.descriptor}. Correct its sizes.")
-    if _HEAD in stored and config.tied:  # a saver may keep either name of a tied pair
-        stored.setdefault(next(iter(parts_of(config, config.tensors()[0]))), stored[_HEAD])
+    if HEAD in stored and config.tied:  # a saver may keep either name of a tied pair
+        stored.setdefault(next(iter(parts_of(config, config.tensors()[0]))), stored[HEAD])
 
     def take(key: str, shape: tuple[int, ...], is_flipped: bool) -> Callable[[], Array]:
         found = stored.pop(key, None)
@@ -91,7 +91,7 @@ def assemble_model(
         parts = [take(key, shape, is_flipped) for key, shape in parts_of(config, tensor).items()]
         readers[tensor.name] = partial(_stacked, parts)
     for key, extra in stored.items():
-        if not (key == _HEAD and _is_equal(extra, readers["wte"]())) and not _DERIVED.fullmatch(key):
+        if not (key == HEAD and _is_equal(extra, readers["wte"]())) and not _DERIVED.fullmatch(key):
             raise UserError(
                 f"{source}: has its own {key!r}, for which {config.descriptor} has no place. "
                 "Choose a plain language model, and check that the weights and the config belong together."

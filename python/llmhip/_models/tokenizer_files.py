@@ -127,6 +127,18 @@ class TokenizerFiles:
         encoding = self.backend.encode("a")
         return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
+    @cached_property
+    def closing(self) -> list[int]:
+        """What it puts after a whole text."""
+        encoding = self.backend.encode("a")
+        mask = encoding.special_tokens_mask
+        return list(encoding.ids[len(mask) - mask[::-1].index(0) :]) if 0 in mask else []
+
+    @property
+    def cut_side(self) -> str:
+        """Where a text that is too long loses tokens."""
+        return "left" if self.settings.get("truncation_side") == "left" else "right"
+
     def _follow_class(self, backend: tokenizers.Tokenizer) -> None:
         """A model's own class splits text by its settings, whatever tokenizer.json says."""
         kind, prefix = self.settings.get("tokenizer_class"), self.settings.get("add_prefix_space")

@@ -1,18 +1,21 @@
-"""`llmhip prepare`: texts or chats to shards."""
+"""`llmhip prepare`: texts, chats or pairs to shards."""
 
 import fcntl
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from llmhip._base.errors import UserError
 from llmhip._base.files import refuse_to_replace, staging
 from llmhip._base.own_files import OwnFiles
+from llmhip._base.tasks import PAIR_TASKS
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, write_tokenizer
 from llmhip._models.chat_template import has_template
+from llmhip._models.embedders import marked
 from llmhip._models.hf_tokenizer import named_tokenizer, without_idle_files
 from llmhip._prepare.chat_splitting import ChatSplitter
 from llmhip._prepare.corpus import Corpus, settle_by_folders
 from llmhip._prepare.inputs import File, find_sources
+from llmhip._prepare.pair_splitting import PairSplitter
 from llmhip._prepare.settings import Settings
 from llmhip._prepare.sides import Sides, sides_of
 from llmhip._prepare.splitting import Splitter, Summary
@@ -25,6 +28,7 @@ __all__ = [
     "earlier_shards",
     "input_files",
     "prepare",
+    "short_texts",
     "sides_of",
     "splitter_for",
 ]
@@ -37,10 +41,15 @@ def input_files(inputs: Sequence[str]) -> list[Path]:
     ]
 
 
-def prepare(inputs: Sequence[str], out: Path, settings: Settings) -> Summary:
+def prepare(inputs: Sequence[str], out: Path, settings: Settings, seq_len: int | None = None) -> Summary:
+    if seq_len and settings.task not in PAIR_TASKS:
+        raise UserError(
+            "--seq-len cuts the texts of pairs. Give --task pair-score or pair, or leave it out.", 2
+        )
     sides, own = sides_of(inputs, settings), OwnFiles(out, "prepare")
     earlier_shards(own, out)  # a refusal is better before an hour of tokenizing
-    splitter = splitter_for(sides, settings, without_idle_files(named_tokenizer(settings.tokenizer)))
+    tokenizer = without_idle_files(marked(named_tokenizer(settings.tokenizer), None))
+    splitter = splitter_for(sides, settings, tokenizer, seq_len or 0)
     with staging(out) as scratch:
         write_tokenizer(scratch / DATA_TOKENIZER, splitter.tokenizer)
         refuse_to_replace(out / DATA_TOKENIZER, scratch / DATA_TOKENIZER)  # a model may depend on it
@@ -49,8 +58,20 @@ def prepare(inputs: Sequence[str], out: Path, settings: Settings) -> Summary:
     return summary
 
 
+def short_texts(
+    inputs: Sequence[str], settings: Settings, note: Callable[[str], None]
+) -> Iterator[tuple[str, str]]:
+    """Those to embed, each after its place. No file is set aside for being called a test set."""
+    corpus = Corpus(find_sources(inputs), settings)
+    yield from corpus.short_texts()
+    if corpus.unread_tables and not any(corpus.counts):
+        raise corpus.unread_tables[0]
+    for text in corpus.notes(skips_empty=False):
+        note(text)
+
+
 def splitter_for(sides: Sides, settings: Settings, tokenizer: Tokenizer, seq_len: int = 0) -> Splitter:
-    """Of texts or of chats, as the inputs turn out to be. `seq_len` limits a chat."""
+    """Of what the inputs turn out to be. `seq_len` limits a chat, or a text of a pair."""
     choice = TaskChoice(settings, has_template(tokenizer))
     settle_by_folders(sides.train.sources, settings, choice)
     corpora = [Corpus(found, settings, choice) for found in (sides.train, sides.val)]
@@ -59,6 +80,8 @@ def splitter_for(sides: Sides, settings: Settings, tokenizer: Tokenizer, seq_len
             corpus.look_ahead()
     if choice.task == "chat":
         return ChatSplitter(sides, settings, tokenizer, corpora, seq_len)
+    if choice.pairs:
+        return PairSplitter(sides, settings, tokenizer, corpora, seq_len)
     return Splitter(sides, settings, tokenizer, corpora)
 
 

@@ -8,18 +8,18 @@ import pyarrow.parquet as pq
 
 from llmhip._base.errors import UserError
 from llmhip._prepare.compression import seekable
-from llmhip._prepare.records import ChatColumns, Records, outer_column
+from llmhip._prepare.records import ColumnChoice, Records, outer_column
 
 # The file does not say how long its rows are once decoded, so batches stay small.
 _BATCH_ROWS = 8
 
 
 def read_columnar(
-    stream: IO[bytes], name: str, columns: list[str], of_chats: ChatColumns, format_: str
+    stream: IO[bytes], name: str, columns: list[str], choose: ColumnChoice, format_: str
 ) -> Records:
     def wanted(schema: pa.Schema) -> list[str]:
         where = f"{name}: the table"
-        return of_chats(schema.names) or sorted({outer_column(where, each, schema.names) for each in columns})
+        return choose(schema.names) or sorted({outer_column(where, each, schema.names) for each in columns})
 
     def parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
         table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)

@@ -1,4 +1,4 @@
-"""Reads every kind of source as one stream of documents, or of chats."""
+"""Reads every kind of source as one stream of documents, of chats or of pairs."""
 
 import io
 import re
@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from copy import copy
 from functools import partial
 from itertools import chain, islice
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from llmhip._base.decoding import read_blocks
 from llmhip._base.errors import UserError
@@ -18,7 +18,8 @@ from llmhip._prepare.delimited import read_delimited
 from llmhip._prepare.hub import read_data_set
 from llmhip._prepare.inputs import DataSet, File, Found, Source, format_by_suffix, holds_a_model
 from llmhip._prepare.json_records import read_json
-from llmhip._prepare.records import MissingColumn, Records, Template
+from llmhip._prepare.pair_columns import Columns, NoPairs
+from llmhip._prepare.records import MAX_RECORD_CHARACTERS, MissingColumn, Records, Template, TooLong
 from llmhip._prepare.settings import Settings
 from llmhip._prepare.sniffing import is_json_of_chats, unnamed_format
 from llmhip._prepare.tasks import OtherTask, TaskChoice
@@ -30,6 +31,16 @@ _PEEKED = 4096
 _ENDS_IN_LINE_FEED = re.compile(r"[^\r\n]*\r?\n")
 
 
+class PairRecord(NamedTuple):
+    source: str
+    where: str
+    fields: dict[str, Any]
+    columns: Columns
+
+
+_Item = Document | ChatRecord | PairRecord
+
+
 class Corpus:
     """Iterate once, and use up each document before taking the next. A record without text gives ""."""
 
@@ -37,22 +48,31 @@ class Corpus:
         self._settings, self._template = settings, Template(settings)
         self._choice = choice or TaskChoice(settings)
         self._items = self._read()
-        self._ahead: list[Document | ChatRecord] = []
+        self._ahead: list[_Item] = []
         self._sources, self._skipped = found.sources, found.skipped
         self._open_file: io.BufferedReader | None = None
         self._finished_bytes = 0
         self._headers: list[str] = []
         self._empty_records, self._first_empty = 0, ""
         self._read_a_table = False
+        self._place = ""  # of the latest document
         self.unread_tables: list[UserError] = []
         self.counts: list[int] = []  # of each source's documents that have text
 
     def __iter__(self) -> Iterator[Document]:
-        return (item for item in chain(self._ahead, self._items) if not isinstance(item, ChatRecord))
+        return (item for item in chain(self._ahead, self._items) if isinstance(item, str | Iterator))
 
     def chats(self) -> Iterator[ChatRecord]:
         """The caller adds those that it keeps to `counts`."""
         return (item for item in chain(self._ahead, self._items) if isinstance(item, ChatRecord))
+
+    def pairs(self) -> Iterator[PairRecord]:
+        return (item for item in self._items if isinstance(item, PairRecord))
+
+    def short_texts(self) -> Iterator[tuple[str, str]]:
+        """Each record, and each line of a text file, after its place. Empty ones count too."""
+        for item in self:
+            yield from [(self._place, item)] if isinstance(item, str) else _lines_of(self._place, item)
 
     def look_ahead(self) -> None:
         """To the first document or chat, which settles the task."""
@@ -69,21 +89,21 @@ class Corpus:
         file = self._open_file
         return self._finished_bytes + (file.tell() if file and not file.closed and file.seekable() else 0)
 
-    def notes(self) -> list[str]:
+    def notes(self, skips_empty: bool = True) -> list[str]:
         """Everything that did not become tokens."""
         notes = _first_few(self._headers) + _first_few([f"Skipped {error}" for error in self.unread_tables])
         models = [path for path in self._skipped if holds_a_model(path)]
         notes += _first_few([f"Skipped {path}, which holds a model." for path in models])
         if others := [path for path in self._skipped if path not in models]:
             notes.append(f"Skipped {len(others):,} without a text suffix, such as {others[0]}.")
-        if self._empty_records:
+        if self._empty_records and skips_empty:
             notes.append(f"Skipped {self._empty_records:,} without any text, such as {self._first_empty}.")
         notes += self._choice.take_notes()
         if self._settings.names_columns and not self._read_a_table:
             notes.append("No columns were read. If a text file holds a table, name its --format.")
         return notes
 
-    def _read(self) -> Generator[Document | ChatRecord, None, None]:
+    def _read(self) -> Generator[_Item, None, None]:
         for source in self._sources:
             self.counts.append(0)
             started = False
@@ -105,17 +125,19 @@ class Corpus:
         """A folder of notes may also hold a package.json or a budget.csv, and one of chats a README."""
         if not (isinstance(source, File) and source.in_folder):
             return False
+        if self._choice.pairs:
+            return isinstance(error, NoPairs)
         unasked = not (self._settings.names_columns or self._settings.format)
         is_other = isinstance(error, MissingColumn) or source.format in ("json", "csv", "tsv")
         return isinstance(error, OtherTask) or (unasked and is_other)
 
-    def _read_source(self, source: Source) -> Iterator[Document | ChatRecord]:
+    def _read_source(self, source: Source) -> Iterator[_Item]:
         name, columns, settings = str(source), self._template.columns, self._settings
-        of_chats = partial(self._choice.chat_columns, name)
+        choose = partial(self._choice.chat_columns, name)
+        if pairs := self._choice.pairs:
+            columns, choose = pairs.sought, partial(pairs.to_read, name)
         if isinstance(source, DataSet):
-            yield from self._records(
-                name, read_data_set(source, settings, columns, of_chats), is_columnar=True
-            )
+            yield from self._records(name, read_data_set(source, settings, columns, choose), is_columnar=True)
             return
         with _open(source) as self._open_file, unpacked(self._open_file, name) as (stream, inner_name):
             named = settings.format or source.format or (inner_name and format_by_suffix(inner_name))
@@ -133,24 +155,30 @@ class Corpus:
             if format_ == "text":
                 self._choice.admit("text", name)
                 self.counts[-1] += 1
+                self._place = name
                 yield blocks
             elif format_ in ("parquet", "arrow"):
                 from llmhip._prepare.columnar import read_columnar
 
-                rows = read_columnar(stream, name, columns, of_chats, format_)
+                rows = read_columnar(stream, name, columns, choose, format_)
                 yield from self._records(name, rows, is_columnar=True)
             elif format_ in ("json", "jsonl"):
-                yield from self._records(name, read_json(blocks, name, columns, of_chats, format_ == "jsonl"))
+                yield from self._records(name, read_json(blocks, name, columns, choose, format_ == "jsonl"))
             else:
                 rows = read_delimited(
-                    blocks, name, columns, of_chats, format_ != "unquoted", self._headers.append
+                    blocks, name, columns, choose, format_ != "unquoted", self._headers.append
                 )
                 yield from self._records(name, rows)
 
-    def _records(self, name: str, records: Records, is_columnar: bool = False) -> Iterator[str | ChatRecord]:
+    def _records(self, name: str, records: Records, is_columnar: bool = False) -> Iterator[_Item]:
         self._read_a_table = True
         for place, record in records:
-            where = f"{name}: {place}"
+            where = self._place = f"{name}: {place}"
+            if pairs := self._choice.pairs:
+                if record:
+                    fields = record if isinstance(record, dict) else {}
+                    yield PairRecord(name, where, fields, pairs.of(where, fields))
+                continue
             if isinstance(record, dict) and self._choice.chat_columns(name, record):
                 self._choice.admit("chat", where)
                 yield ChatRecord(where, record, is_columnar)
@@ -180,6 +208,18 @@ def settle_by_folders(sources: list[Source], settings: Settings, choice: TaskCho
     for task in ("text", "chat"):
         if task in firsts and not choice.task:
             choice.admit(task, firsts[task])
+
+
+def _lines_of(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, str]]:
+    number, pending = 1, ""
+    for block in blocks:
+        *lines, pending = (pending + block).split("\n")
+        yield from ((f"{name}: line {each}", line) for each, line in enumerate(lines, number))
+        number += len(lines)
+        if len(pending) > MAX_RECORD_CHARACTERS:
+            raise TooLong(f"{name}: line {number}")
+    if pending:
+        yield f"{name}: line {number}", pending
 
 
 def _size(source: Source) -> int | None:

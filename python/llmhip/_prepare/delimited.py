@@ -9,7 +9,7 @@ from itertools import accumulate, chain, islice
 from llmhip._base.errors import UserError
 from llmhip._prepare import records
 from llmhip._prepare.chat_records import shape_in
-from llmhip._prepare.records import ChatColumns, MissingColumn, Records, TooLong, find_column, matching
+from llmhip._prepare.records import ColumnChoice, MissingColumn, Records, TooLong, find_column, matching
 
 HEADER_WITHIN_LINES = 30
 _LONGEST_NAME = 256
@@ -24,7 +24,7 @@ def read_delimited(
     blocks: Iterator[str],
     name: str,
     columns: list[str],
-    of_chats: ChatColumns,
+    choose: ColumnChoice,
     quoted: bool,
     note: Callable[[str], None],
 ) -> Records:
@@ -33,7 +33,7 @@ def read_delimited(
     head = _head(lines)
     if not any(map(str.strip, head)):
         return
-    columns = of_chats(_telling_names(head)) or columns
+    columns = choose(_telling_names(head, choose)) or columns
     start, length, separator = _find_header(head, name, columns, quoted)
     if any(_filled(line, separator) for line in head[:start]):
         note(f"{name}: took line {start + 1} for the header, and passed over what is above it.")
@@ -153,10 +153,10 @@ def _rows_of(head: list[str]) -> list[list[str]]:
     return rows
 
 
-def _telling_names(head: list[str]) -> list[str]:
-    """Of the first line that could be the header of texts or of chats. A lone "Messages" may be a title."""
+def _telling_names(head: list[str], choose: ColumnChoice) -> list[str]:
+    """Of the first line that could be a header of any task. A lone "Messages" may be a title."""
     rows = (_filled(line, max(_SEPARATORS, key=line.count)) for line in head)
-    headers = [names for names in rows if shape_in(names) or matching("text", names)]
+    headers = [names for names in rows if shape_in(names) or matching("text", names) or choose(names)]
     return min(
         headers, key=lambda names: (len(names) == 1, len(names) == 1 and bool(shape_in(names))), default=[]
     )

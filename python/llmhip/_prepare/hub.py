@@ -5,11 +5,11 @@ from pathlib import Path
 from llmhip._base.errors import UserError
 from llmhip._base.hub import reason
 from llmhip._prepare.inputs import DataSet
-from llmhip._prepare.records import ChatColumns, Records, outer_column
+from llmhip._prepare.records import ColumnChoice, Records, outer_column
 from llmhip._prepare.settings import Settings
 
 
-def read_data_set(source: DataSet, settings: Settings, columns: list[str], of_chats: ChatColumns) -> Records:
+def read_data_set(source: DataSet, settings: Settings, columns: list[str], choose: ColumnChoice) -> Records:
     """Streams the rows, so that nothing is stored but the tokens."""
     try:
         import datasets
@@ -25,7 +25,7 @@ def read_data_set(source: DataSet, settings: Settings, columns: list[str], of_ch
         rows = datasets.load_dataset(source.name, settings.subset, split=split, streaming=True)
         if names := rows.column_names:  # others, such as pictures, would be fetched and decoded
             where = f"{source}: the data set"
-            wanted = of_chats(names) or {outer_column(where, column, names) for column in columns}
+            wanted = choose(names) or {outer_column(where, column, names) for column in columns}
             rows = rows.select_columns(sorted(wanted))
         for number, row in enumerate(rows, 1):
             yield f"row {number}", row

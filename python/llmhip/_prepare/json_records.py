@@ -9,7 +9,7 @@ from llmhip._base.errors import UserError
 from llmhip._prepare import records
 from llmhip._prepare.chat_records import is_message
 from llmhip._prepare.json_tables import rows_in
-from llmhip._prepare.records import ChatColumns, Number, Record, Records, TooLong, matching
+from llmhip._prepare.records import ColumnChoice, Number, Record, Records, TooLong, matching
 
 MAX_TABLE_CHARACTERS = 1_000_000_000
 
@@ -19,19 +19,19 @@ _LONGEST_WORD = len(r"\ud83d\ude42")
 
 
 def read_json(
-    blocks: Iterator[str], name: str, columns: list[str], of_chats: ChatColumns, by_line: bool
+    blocks: Iterator[str], name: str, columns: list[str], choose: ColumnChoice, by_line: bool
 ) -> Records:
     """A .json file may be one object that holds a whole table, so its objects may be far larger."""
     scanner = _Scanner(blocks, name)
     first = True
     while start := scanner.peek():
         if start == "[":
-            yield from _items(scanner, may_be_chats=bool(of_chats({"messages": []})))
+            yield from _items(scanner, may_be_chats=bool(choose({"messages": []})))
         else:
             place, value = scanner.record(records.MAX_RECORD_CHARACTERS if by_line else MAX_TABLE_CHARACTERS)
             is_whole_file = first and not scanner.peek()
             where = f"{name}: {place}"
-            wanted = _table_columns(value, columns, of_chats) if isinstance(value, dict) else []
+            wanted = _table_columns(value, columns, choose) if isinstance(value, dict) else []
             rows = rows_in(where, value, wanted, is_whole_file, by_line) if wanted else None
             if rows is None:
                 yield place, "" if value is None else value
@@ -40,9 +40,9 @@ def read_json(
         first = False
 
 
-def _table_columns(value: dict[str, Any], columns: list[str], of_chats: ChatColumns) -> list[str]:
+def _table_columns(value: dict[str, Any], columns: list[str], choose: ColumnChoice) -> list[str]:
     """Those to look for if it is a whole table. None for one chat, whose messages would pass for rows."""
-    if not (found := of_chats(value)):
+    if not (found := choose(value)):
         return columns
     match value[found[0]]:
         case [{"text": _} as first, *_] if "content" not in first:  # as messengers export their texts

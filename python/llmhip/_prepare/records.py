@@ -10,8 +10,8 @@ from llmhip._prepare.settings import Settings
 
 Record = dict[str, Any] | str  # a bare string is its own text
 Records = Iterator[tuple[str, Record]]  # each with its place, as in "line 3"
-# From a table's columns to those of its chats, with the ones that tell their shape first; none if it is text.
-ChatColumns = Callable[[Iterable[str]], list[str]]
+# From a table's columns to those of its chats or pairs, the telling ones first; none if it is text.
+ColumnChoice = Callable[[Iterable[str]], list[str]]
 
 MAX_RECORD_CHARACTERS = 16_000_000
 
@@ -28,11 +28,15 @@ class Number(str):
         return int(self) if self.lstrip("-").isdigit() and len(self) < _MOST_DIGITS else float(self)
 
 
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:40]) for name in names]
+    return ", ".join(shown[:_LISTED_COLUMNS]) + ", ..." * (len(shown) > _LISTED_COLUMNS) or "none"
+
+
 class MissingColumn(UserError):
     def __init__(self, where: str, column: str, names: Iterable[str]) -> None:
-        shown = [repr(name[:40]) for name in names]
-        listed = ", ".join(shown[:_LISTED_COLUMNS]) + ", ..." * (len(shown) > _LISTED_COLUMNS)
-        self.where, self.listed = where, listed or "none"
+        self.where, self.names = where, list(names)
+        self.listed = listed(self.names)
         super().__init__(
             f"{where} has no column {column!r}; it has {self.listed}. "
             "Choose with --column or --template, or read the whole file with --format text."
@@ -102,15 +106,20 @@ class Template:
             record = {self.columns[0]: record} if self._takes_strings else {}
         text, empty = self._literals[0], True
         for column, literal in zip(self.columns, self._literals[1:], strict=True):
-            value = _value(where, column, record)
-            value = self._decode(where, column, value) if isinstance(value, bytes) else value
+            value = self.cell(where, column, record)
             text += value + literal
             empty = empty and not value
         if len(text) > MAX_RECORD_CHARACTERS:
             raise TooLong(where)
+        return "" if empty else text
+
+    def cell(self, where: str, column: str, record: dict[str, Any]) -> str:
+        """Of any column."""
+        value = _value(where, column, record)
+        text = self._decode(where, column, value) if isinstance(value, bytes) else value
         if has_surrogate(text):
             raise UserError(rf"{where} holds half a character, like a lone \ud83d. Repair or remove it.")
-        return "" if empty else text
+        return text
 
     def _decode(self, where: str, column: str, value: bytes) -> str:
         try:

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import PAIR_TASKS, Task
 from llmhip._models.encoder import Markers
 
-Task = Literal["text", "chat"]
+# The settings that only some tasks have.
+_TASKS_WITH = {
+    "first_column": PAIR_TASKS,
+    "second_column": PAIR_TASKS,
+    "score_column": ("pair-score",),
+    "negative_column": ("pair",),
+}
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,12 @@ class Settings:
     subset: str | None = None
     split: str = "train"
     markers: Markers = "token"
-    task: Task | None = None  # told from the data
+    task: Task | None = None  # texts and chats are told from the data
     date: str | None = None  # that a chat template takes for today's
+    first_column: str | None = None
+    second_column: str | None = None
+    score_column: str | None = None
+    negative_column: str | None = None  # "" is none
     val_data: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -30,6 +40,16 @@ class Settings:
             raise UserError("--column and --template both choose the text. Give one of them.")
         if self.task == "chat" and self.names_columns:
             raise UserError("--column and --template make plain text, not chats. Leave them or --task out.")
+        if self.task in PAIR_TASKS and self.names_columns:
+            raise UserError(
+                "--column and --template make plain text, not pairs. Use --first-column and --second-column."
+            )
+        for name, tasks in _TASKS_WITH.items():
+            if getattr(self, name) is not None and self.task not in tasks:
+                option = "--" + name.replace("_", "-")
+                raise UserError(f"{option} is for --task {' or '.join(tasks)}. Give that, or leave it out.")
+        if self.first_column is not None and self.first_column == self.second_column:
+            raise UserError("--first-column and --second-column name the same column. Change one of them.")
         if self.val_data and self.val_fraction is not None:
             raise UserError(
                 "--val-data and --val-fraction both choose the validation data. Give one of them."

@@ -18,7 +18,7 @@ def unnamed_format(start: bytes, text: str, settings: Settings) -> str:
         return "parquet"
     if start.startswith(b"ARROW1\0\0"):
         return "arrow"
-    if settings.names_columns or settings.task == "chat":
+    if settings.names_columns or settings.task not in (None, "text"):
         return "json" if text.lstrip().startswith(("{", "[")) else "csv"
     if _JSON_WITH_TEXT.match(text):
         return "json"

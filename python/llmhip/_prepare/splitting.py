@@ -27,16 +27,18 @@ class Summary:
     val_tokens: int
     notes: tuple[str, ...]
     digest: str  # of all the tokens, as they were read
+    records: tuple[int, int] = (0, 0)  # of chats or pairs
+    record: str = "chat"
     # Of chats:
-    records: tuple[int, int] = (0, 0)
     has_cut: bool = False
     date: str | None = None  # that their template wrote
 
     def describe(self, out: Path) -> str:
         sizes = zip(("train", "val"), (self.train_tokens, self.val_tokens), self.records, strict=True)
         lines = [
-            f"{out / split}_*.bin: {tokens:,} tokens" + f" in {chats:,} chat{'s' * (chats > 1)}" * bool(chats)
-            for split, tokens, chats in sizes
+            f"{out / split}_*.bin: {tokens:,} tokens"
+            + f" in {count:,} {self.record}{'s' * (count > 1)}" * bool(count)
+            for split, tokens, count in sizes
             if tokens
         ]
         return "\n".join([*lines, *self.notes])

@@ -1,11 +1,16 @@
-"""Whether the inputs are texts or chats. The first with anything in it decides, and the rest must agree."""
+"""Whether the inputs are texts or chats. The first with anything in it decides, and the rest must agree.
+
+They are pairs only if the user says so.
+"""
 
 from collections.abc import Iterable
 
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import PAIR_TASKS, Task
 from llmhip._prepare.chat_records import SHAPES_IN_WORDS, chat_columns, shape_in
+from llmhip._prepare.pair_columns import NoPairs, PairColumns
 from llmhip._prepare.records import MissingColumn, matching
-from llmhip._prepare.settings import Settings, Task
+from llmhip._prepare.settings import Settings
 
 
 class OtherTask(UserError):
@@ -18,6 +23,7 @@ class TaskChoice:
     def __init__(self, settings: Settings, has_template: bool = False) -> None:
         self.task = "text" if settings.names_columns else settings.task
         self._is_given, self._names_columns = bool(self.task), settings.names_columns
+        self.pairs = PairColumns(settings) if self.task in PAIR_TASKS else None
         self._has_template = has_template
         self._decided_by = ""
         self._note = ""
@@ -43,6 +49,8 @@ class TaskChoice:
     def admit(self, task: Task, where: str) -> None:
         if not self.task:
             self.task, self._decided_by = task, where
+        elif self.pairs:
+            raise NoPairs(f"{where} is plain text, not pairs. If it holds a table, name its --format.")
         elif task != self.task:
             what = "a chat" if task == "chat" else "plain text"
             if self._is_given:
@@ -53,8 +61,11 @@ class TaskChoice:
             )
 
     def reworded(self, error: UserError) -> UserError:
+        if isinstance(error, MissingColumn) and self.pairs:
+            return self.pairs.lack(error.where, error.names) or error
         if isinstance(error, MissingColumn) and not self.task:
-            error.args = (f"{error} For chats, give it {SHAPES_IN_WORDS}.",)
+            pairs = "For pairs of texts, give --task pair-score or --task pair."
+            error.args = (f"{error} For chats, give it {SHAPES_IN_WORDS}. {pairs}",)
         elif isinstance(error, MissingColumn) and self.task == "chat":
             return OtherTask(f"{error.where} is no chat: it has {error.listed}. Give it {SHAPES_IN_WORDS}.")
         return error

@@ -13,16 +13,18 @@ from llmhip import _prepare
 from llmhip._base.errors import UserError
 from llmhip._base.files import blocks_of, staging
 from llmhip._formats.header import Format, format_of
+from llmhip._formats.pair_shards import read_pair_shard
 from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
 from llmhip._models.chat_tokenizer import for_chats
 from llmhip._prepare.chats import first_record
+from llmhip._prepare.pair_splitting import for_pairs
 from llmhip._prepare.splitting import digest_of
 from llmhip._train.flags import Settings
 from llmhip._train.folder import RunFolder
 from llmhip._train.packing import Lengths
-from llmhip._train.recipe import Size
+from llmhip._train.recipe import Pairs, Size
 
 # The settings that name files, and where the record lists those.
 INPUTS = {"inputs": "sources", "val_data": "val_sources"}
@@ -69,6 +71,9 @@ def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer, longest: 
     before = record["reading"] | record["found"], bool(record["val_sources"])
     if before != (_reading(record["found"] | settings), "val_data" in settings):
         return False
+    if holds_pairs(run):
+        reading = _prepare.Settings(**_reading(settings))
+        return read_tokenizer(run.data / DATA_TOKENIZER) == for_pairs(tokenizer, reading, longest)
     if not holds_chats(run):
         is_the_same = record.get("scored", _scored(settings)) == _scored(settings)
         return is_the_same and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer
@@ -84,7 +89,7 @@ def make(
     most_held: Callable[[int], int],
     longest: int,
 ) -> str:
-    """Returns a summary for the user. No chat takes more than `longest` places in a row."""
+    """Returns a summary for the user. No chat, and no text of a pair, is longer than `longest`."""
     named = identify({name: settings[name] for name in settings.keys() - named}) | named
     run.own.remove([run.sources])
     _prepare.earlier_shards(run.own, run.data)
@@ -94,7 +99,7 @@ def make(
         summary = splitter.write(scratch, most_held)
         run.own.add(scratch, instead_of=run.own.inside(run.data))
     record: Settings = {"reading": _reading(settings), "scored": _scored(settings), "tokens": summary.digest}
-    if any(summary.records):
+    if any(summary.records) and summary.record == "chat":
         found = {name: value for name, value in [("task", "chat"), ("date", summary.date)] if value}
         record["found"] = {name: value for name, value in found.items() if name not in settings}
         record["cut_at"] = longest if summary.has_cut else None
@@ -139,7 +144,13 @@ def holds_chats(run: RunFolder) -> bool:
     return any(format_of(shard) == Format.RECORD_SHARD for shard in run.shards("train")[:1])
 
 
+def holds_pairs(run: RunFolder) -> bool:
+    return any(format_of(shard) == Format.PAIR_SHARD for shard in run.shards("train")[:1])
+
+
 def size_of(run: RunFolder, split: str) -> Size:
+    if holds_pairs(run) and run.shards(split):
+        return Pairs(sum(len(read_pair_shard(shard).lengths) for shard in run.shards(split)))
     if holds_chats(run):
         return lengths_of(run, split)
     return sum(len(read_shard(shard)) for shard in run.shards(split))

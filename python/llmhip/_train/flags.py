@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from llmhip._base.tasks import PAIR_TASKS
+
 Settings = dict[str, Any]
 
 # Handed on as they are, with their short names. A test holds this list to the trainer's --help.
@@ -47,6 +49,7 @@ def flag(setting: str) -> str:
 
 def trainer_flags(settings: Mapping[str, Any]) -> list[str]:
     valued = [name for name in (*SHARED, *PASSED) if name in settings]
+    valued += ["task"] * (settings.get("task") in PAIR_TASKS)
     words = [word for name in valued for word in (flag(name), str(settings[name]))]
     words = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]  # in any locale
     if "hellaswag" in settings:

@@ -17,7 +17,7 @@ from llmhip._models.encoder import Encoder
 from llmhip._models.runs import model_of_run
 from llmhip._models.sources import load
 from llmhip._prepare.hellaswag import read_hellaswag
-from llmhip._train import data, logs, recipe, resuming, stages, start
+from llmhip._train import data, logs, pairs, recipe, resuming, stages, start
 from llmhip._train.flags import NOT_SAVED, Settings, overlay, trainer_flags
 from llmhip._train.folder import RunFolder
 from llmhip._train.launch import Launcher
@@ -58,12 +58,15 @@ class Job:
             if not has_trained and bool(given.get("lora", saved.get("lora"))) != bool(saved.get("lora")):
                 saved = {name: saved[name] for name in saved if name not in recipe.SET_BY_LORA}
             self.settings = overlay(saved, given)
+            pairs.require_sense(self.settings)
             trainer = self._find_trainer(self.settings)
             if has_trained:
                 resuming.require_same_run(folder, saved, given, named)
                 self.settings = resuming.resumed_settings(folder, saved, given)
             else:
                 self._begin(trainer, named)
+            if data.holds_pairs(folder):
+                pairs.require_rivals(self.settings, folder)
             self._convert_hellaswag(Path(scratch, "hellaswag.bin"))
             self._train(trainer)
         return self._conclude()
@@ -120,7 +123,7 @@ class Job:
 
         first = next(iter(stages.of(settings)), None)
         opening = first.applied_to(settings) if first else settings
-        longest = recipe.limit_of_chats(opening, shape)
+        longest = recipe.limit_of_records(opening, shape)
         if not data.is_ready(folder, opening, tokenizer, longest):
             if had_data:
                 self._note("The data has changed and nothing was trained yet, so this starts afresh.")
@@ -224,6 +227,8 @@ class Job:
             self._note(
                 f"The best model is {model}, from step {step:,}, with a validation loss of {loss:.4f}."
             )
+            for sentence in pairs.measures_at(folder, step):
+                self._note(sentence)
             if step == 0 and self.step:
                 self._note("That is the model it started from. Try more data, or a lower --learning-rate.")
         else:
@@ -233,7 +238,10 @@ class Job:
                 f"The latest checkpoint is {folder.path}/model_{folder.latest_step():08d}{model.suffix}."
             )
         device = " --device cpu" if self.settings.get("device") == "cpu" else ""
-        if data.holds_chats(folder):
+        if data.holds_pairs(folder):
+            self._note(f"  To embed:   llmhip embed {path} texts.txt{device}")
+            self._note(f"  To export:  llmhip convert {path} my-embedder")
+        elif data.holds_chats(folder):
             self._note(f"  To chat:    llmhip chat {path}{device}")
             self._note(f"  To export:  llmhip convert {path} my-model.gguf")
         else:
@@ -243,5 +251,8 @@ class Job:
 
 
 def _plan_line(event: Event, settings: Settings, folder: RunFolder) -> str:
-    steps = f"{event['steps']:,} steps of {event['tokens_per_step']:,} tokens"
+    size, unit = event["tokens_per_step"], "tokens"
+    if data.holds_pairs(folder):
+        size, unit = size // event["seq_len"], "pairs"
+    steps = f"{event['steps']:,} steps of {size:,} {unit}"
     return f"{steps} at a learning rate of {settings.get('learning_rate')}; see {folder.settings}"

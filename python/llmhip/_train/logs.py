@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import MEASURES
 from llmhip._train.folder import RunFolder
 from llmhip._trainer import Event
 
@@ -16,7 +17,7 @@ SCALARS = {
         "norm": "train/gradient_norm",
         "tokens_per_second": "train/tokens_per_second",
     },
-    "val": {"loss": "val/loss"},
+    "val": {key: f"val/{key}" for key in ("loss", *MEASURES)},
 }
 
 
@@ -48,7 +49,7 @@ def logging_to(run: RunFolder, tensorboard: bool) -> Iterator[Callable[[Event], 
                 )
             if writer:
                 for key, tag in SCALARS.get(event["event"], {}).items():
-                    if event[key] is not None:  # of a step that was skipped
+                    if event.get(key) is not None:  # a skipped step has no norm, and a text no accuracy
                         writer.add_scalar(tag, event[key], event["step"])
 
         yield log

@@ -9,6 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
 from llmhip._trainer import Event
 
@@ -100,7 +101,10 @@ def _describe(event: Event) -> str | None:
         case "note":
             return str(event["text"])
         case "val":
-            return f"step {event['step']}: validation loss {event['loss']:.4f}"
+            measured = (
+                f", {name} {event[key]:.4f}" for key, name in MEASURES.items() if event.get(key) is not None
+            )
+            return f"step {event['step']}: validation loss {event['loss']:.4f}{''.join(measured)}"
         case "hellaswag":
             return f"step {event['step']}: HellaSwag {event['correct']:,} of {event['total']:,}"
         case "skipped":

@@ -9,7 +9,11 @@ from fractions import Fraction
 from statistics import median_low
 from typing import NamedTuple
 
+from llmhip._base.tasks import PAIR_TASKS
+from llmhip._models.embedders import LONGEST_TEXT
 from llmhip._prepare.holding_out import USUAL_VAL_TOKENS
+from llmhip._prepare.pair_groups import USUAL_VAL_PAIRS
+from llmhip._prepare.pair_splitting import USUAL_BATCH
 from llmhip._train.flags import Settings
 from llmhip._train.packing import Lengths, count_rows, places_in, tight_seq_len
 from llmhip._train.stages import Stage
@@ -24,7 +28,14 @@ ENOUGH_CHAT_STEPS, MOST_CHAT_PASSES = 300, 10
 LORA_RATE_FACTOR = 10
 SET_BY_LORA = ("learning_rate", "weight_decay")  # whose values for all weights would not suit it
 
-Size = int | Lengths  # the tokens of a text, or the lengths of chats
+LEAST_PAIRS_PER_BATCH = 8
+
+
+class Pairs(NamedTuple):
+    records: int
+
+
+Size = int | Lengths | Pairs  # the tokens of a text, the lengths of chats, or the number of pairs
 
 
 class Start(NamedTuple):
@@ -33,6 +44,7 @@ class Start(NamedTuple):
     parameters: int
     context: int
     pretrained: bool
+    longest_text: int = 0  # of one that is an embedder already
 
 
 def limit_of_validation(settings: Settings, start: Start) -> Callable[[int], int]:
@@ -47,8 +59,10 @@ def limit_of_validation(settings: Settings, start: Start) -> Callable[[int], int
     return limit
 
 
-def limit_of_chats(settings: Settings, start: Start) -> int:
-    """The most places that one may take in a row."""
+def limit_of_records(settings: Settings, start: Start) -> int:
+    """The most places that a chat may take in a row, or the most tokens of a pair's text."""
+    if settings.get("task") in PAIR_TASKS:
+        return int(settings.get("seq_len", min(start.context, start.longest_text or LONGEST_TEXT)))
     return int(settings.get("seq_len", min(start.context, LONGEST_CHAT)))
 
 
@@ -63,33 +77,17 @@ def steps_for_epochs(settings: Settings, train: Size, past: Sequence[Stage] = ()
 
 def defaults(given: Settings, start: Start, train: Size, val: Size) -> Settings:
     """`given` steers the other settings, but is not copied into the answer."""
-    train_tokens, val_tokens = (size if isinstance(size, int) else places_in(size) for size in (train, val))
-    if isinstance(train, int):
-        chosen, wanted = _batch(given, start.context, train), 0.0
-    else:
-        wanted = _tokens_per_chat_step(train)
-        longest = max(train if isinstance(val, int) else train | val)
-        chosen = _chat_batch(given, train, wanted, longest, limit_of_chats(given, start))
-    batch_tokens = _batch_tokens(chosen | given)
-
-    wanted = min(max(train_tokens / MOST_STEPS_PER_PASS, wanted / 2), MOST_TOKENS_PER_STEP)
-    filled = batch_tokens * _row_tokens(chosen | given) / (chosen | given)["seq_len"]
-    batches = 2 ** math.ceil(math.log2(max(wanted / filled, 1)))
-    if batches > 1:
-        chosen["tokens_per_step"] = batches * batch_tokens
-
+    chosen = _pair_batch(given, start, train) if isinstance(train, Pairs) else _step(given, start, train, val)
     one_pass = _steps_per_pass(chosen | given, train)
     passes, enough = (3, 1000) if start.pretrained else (20, 2000)
     usual = max(one_pass, min(passes * one_pass, enough))
-    if not isinstance(train, int):  # a few chats need many passes
+    if not isinstance(train, int | Pairs):  # a few chats need many passes
         usual = max(usual, min(MOST_CHAT_PASSES * one_pass, ENOUGH_CHAT_STEPS))
     chosen["steps"] = steps_for_epochs(chosen | given, train) if "epochs" in given else usual
     steps: int = (chosen | given)["steps"]
     val_every = _steps_between_validations(steps)
-    if (
-        val_tokens > USUAL_VAL_TOKENS and "val_batches" not in given
-    ):  # so scoring takes a quarter of the time at most
-        val_every = max(val_every, val_tokens // _step_tokens(chosen | given))
+    if "val_batches" not in given:
+        val_every = max(val_every, _steps_worth(chosen | given, val))
     is_lora = int(given.get("lora", 0)) > 0
     return chosen | {
         "learning_rate": _learning_rate(start, LORA_RATE_FACTOR if is_lora else 1),
@@ -97,11 +95,35 @@ def defaults(given: Settings, start: Start, train: Size, val: Size) -> Settings:
         "final_lr_fraction": 0.1,
         "weight_decay": 0.0 if is_lora else 0.1,
         "val_every": val_every,
-        "val_batches": -1 if val_tokens else 0,
+        "val_batches": -1 if val else 0,
         "checkpoint_every": steps_between_checkpoints(steps),
         "keep_checkpoints": 2,  # a damaged one needs another to fall back on
         "sample_every": 0,
     }
+
+
+def _step(given: Settings, start: Start, train: int | Lengths, val: Size) -> Settings:
+    """The batch, and how many make a step."""
+    if isinstance(train, int):
+        chosen, train_tokens, wanted = _batch(given, start.context, train), train, 0.0
+    else:
+        train_tokens, wanted = places_in(train), _tokens_per_chat_step(train)
+        longest = max(train if isinstance(val, int | Pairs) else train | val)
+        chosen = _chat_batch(given, train, wanted, longest, limit_of_records(given, start))
+    batch_tokens = _batch_tokens(chosen | given)
+
+    wanted = min(max(train_tokens / MOST_STEPS_PER_PASS, wanted / 2), MOST_TOKENS_PER_STEP)
+    filled = batch_tokens * _row_tokens(chosen | given) / (chosen | given)["seq_len"]
+    batches = 2 ** math.ceil(math.log2(max(wanted / filled, 1)))
+    return chosen | ({"tokens_per_step": batches * batch_tokens} if batches > 1 else {})
+
+
+def _steps_worth(settings: Settings, val: Size) -> int:
+    """Of a large validation split. With so many between, scoring takes a quarter of the time at most."""
+    if isinstance(val, Pairs):
+        return _steps_per_pass(settings, val) if val.records > USUAL_VAL_PAIRS else 0
+    tokens = val if isinstance(val, int) else places_in(val)
+    return tokens // _step_tokens(settings) if tokens > USUAL_VAL_TOKENS else 0
 
 
 def steps_between_checkpoints(steps: int) -> int:
@@ -127,6 +149,10 @@ def _step_tokens(settings: Settings) -> int:
 
 def _steps_per_pass(settings: Settings, train: Size) -> int:
     seq_len = settings["seq_len"]
+    if isinstance(train, Pairs):  # whose batch is that of all ranks together
+        return -(
+            -train.records // max(int(settings.get("tokens_per_step", -1)) // seq_len, settings["batch_size"])
+        )
     places = train - 1 if isinstance(train, int) else count_rows(train, _row_tokens(settings)) * seq_len
     return max(-(-places // _step_tokens(settings)), 1)
 
@@ -139,6 +165,12 @@ def _batch(given: Settings, context: int, train_tokens: int) -> Settings:
     size = min(_power_of_two_within(room // length), BATCH_SIZE)
     length = min(_power_of_two_within(room // given.get("batch_size", size)), longest)
     return {"batch_size": size, "seq_len": length}
+
+
+def _pair_batch(given: Settings, start: Start, train: Pairs) -> Settings:
+    """The loss compares a batch's pairs, so a small one teaches little, however many steps it makes."""
+    size = max(_power_of_two_within(train.records // LEAST_STEPS_PER_PASS), LEAST_PAIRS_PER_BATCH)
+    return {"batch_size": min(size, USUAL_BATCH), "seq_len": limit_of_records(given, start)}
 
 
 def _tokens_per_chat_step(train: Lengths) -> float:

@@ -20,6 +20,8 @@ def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: da
     ]
     if "seq_len" in given and data.holds_chats(run):
         found += _chats_unfit_for(run, given["seq_len"])
+    if data.holds_pairs(run) and given.get("seq_len", saved.get("seq_len")) != saved.get("seq_len"):
+        found.append(f"its texts were made to fit --seq-len {saved.get('seq_len')}")
     if found := found or data.changes(run, overlay(saved, given), named):
         more = f"; and {len(found) - 5:,} more" if len(found) > 5 else ""
         raise UserError(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llmhip._base.errors import UserError
 from llmhip._base.files import staging
+from llmhip._base.tasks import PAIR_TASKS
 from llmhip._base.terminal import as_word
 from llmhip._formats.adapters import Adapted, Lora, write_adapters
 from llmhip._formats.model_file import read_model, suffix_for, write_model
@@ -21,6 +22,7 @@ from llmhip._formats.tokenizer import (
     write_tokenizer,
 )
 from llmhip._models.descriptors import descriptor_of, is_descriptor
+from llmhip._models.embedders import Embedder, embedder_of, marked
 from llmhip._models.hf_tokenizer import named_tokenizer
 from llmhip._models.sources import BASE_NAME, Loaded, name_for_transformers, to_lie_beside
 from llmhip._train.flags import Settings, flag, trainer_flags
@@ -70,8 +72,12 @@ def bring_in(loaded: Loaded, run: RunFolder, settings: Settings) -> str:
         if tokenizer:
             write_tokenizer(scratch / MODEL_TOKENIZER, to_lie_beside(tokenizer, model.config.vocab))
         run.own.add(scratch)
+    if (embedder := embedder_of(tokenizer)) and embedder.unsupported and settings.get("task") in PAIR_TASKS:
+        caveat += (
+            f"\nIt embeds with {embedder.unsupported}. This run teaches it a mean over plain text instead."
+        )
     source = f"{adapted.base_origin}, with the adapters of {origin}" if adapted else origin
-    return f"{run.first_model}: {model.parameters:,} parameters, from {source}\n{caveat}".strip()
+    return f"{run.first_model}: {model.parameters:,} parameters, from {source}\n{caveat.strip()}".strip()
 
 
 def _take_settings(settings: Settings, own: Lora, origin: str) -> None:
@@ -85,6 +91,13 @@ def _take_settings(settings: Settings, own: Lora, origin: str) -> None:
 
 
 def describe(settings: Settings, run: RunFolder, trainer: Path) -> tuple[Start, Tokenizer]:
+    shape, tokenizer = _describe(settings, run, trainer)
+    if settings.get("task") not in PAIR_TASKS:
+        return shape, marked(tokenizer, None)
+    return shape._replace(longest_text=(embedder_of(tokenizer) or Embedder()).max_length), tokenizer
+
+
+def _describe(settings: Settings, run: RunFolder, trainer: Path) -> tuple[Start, Tokenizer]:
     init, tokenizer_name = settings["init"], settings.get("tokenizer")
     if is_descriptor(init):
         return _new_model(descriptor_of(init), tokenizer_name, trainer)

@@ -16,12 +16,14 @@ from rich.progress import track
 
 from llmhip._base.decoding import read_passages
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import MEASURES, Task
 from llmhip._base.terminal import printable
 from llmhip._formats.eval_file import ENDINGS, Example, read_eval_file, write_eval_file
 from llmhip._formats.header import Format, format_of
 from llmhip._formats.model import Precision
 from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.shards import Tokens, read_shard, write_shard
+from llmhip._models.embedders import embedder_of
 from llmhip._models.encoder import Encoder, Markers, as_passages
 from llmhip._prepare import Settings, sides_of, splitter_for
 from llmhip._prepare.chat_splitting import ChatSplitter
@@ -30,6 +32,7 @@ from llmhip._prepare.inputs import File
 from llmhip._prepare.records import MissingColumn
 from llmhip._prepare.sniffing import is_json_of_chats
 from llmhip._trainer import Event, as_glob, select
+from llmhip._use.embedding import score_pairs
 from llmhip._use.inference import Runner, open_runner
 
 _RUN_TOKENS = 2**16
@@ -50,8 +53,24 @@ def evaluate(
     markers: Markers = "token",
     device: str = "auto",
     precision: Precision | None = None,
+    task: Task | None = None,
+    **columns: Any,
 ) -> dict[str, Any]:
-    with open_runner(model, device, precision) as runner:
+    """`task` and `columns` are for pairs."""
+    with open_runner(model, device, precision, as_embedder=True) as runner:
+        embedder = embedder_of(runner.own_tokenizer)
+        if embedder and embedder.spells_markers:
+            markers = "text"
+        reading = Settings(
+            task=task or (embedder.task if embedder else None), encoding=encoding, markers=markers, **columns
+        )
+        if embedder or task:
+            if hellaswag or not (text and reading.task):
+                raise UserError(
+                    f"{model}: as an embedder, it has no perplexity and no HellaSwag score. "
+                    "Give a file of pairs, with --task pair-score or --task pair."
+                )
+            return score_pairs(runner, text, reading, seq_len)
         context = runner.config.context
         runner.require_context(seq_len)
         T = seq_len or (min(context, _USUAL_LENGTH) if runner.config.rope else context)
@@ -71,7 +90,10 @@ def evaluate(
 
 def as_text(scores: dict[str, Any]) -> str:
     lines = []
-    if "loss" in scores:
+    for key in scores.keys() & MEASURES:
+        value = "undefined" if scores[key] is None else f"{scores[key]:.4f}"
+        lines.append(f"{MEASURES[key]} {value} (loss {scores['loss']:.4f} over {scores['pairs']:,} pairs)")
+    if "perplexity" in scores:
         perplexity = scores["perplexity"] or math.inf
         lines.append(
             f"perplexity {perplexity:.3f} (loss {scores['loss']:.4f} over {scores['tokens']:,} tokens)"

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from llmhip import _build
 from llmhip._base.errors import UserError
+from llmhip._base.terminal import as_word
 from llmhip._formats.adapters import Adapted, write_adapters
 from llmhip._formats.header import format_of
 from llmhip._formats.model import Config, Model, Precision
 from llmhip._formats.model_file import SAFETENSORS, is_safetensors, suffix_for, write_model
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer
+from llmhip._models.embedders import embedder_of
 from llmhip._models.sources import load
 from llmhip._trainer import Event, stream_events, trainer_command
 
@@ -80,8 +82,15 @@ class Runner:
 
 
 @contextmanager
-def open_runner(source: str | Path, device: str, precision: Precision | None = None) -> Iterator[Runner]:
+def open_runner(
+    source: str | Path, device: str, precision: Precision | None = None, *, as_embedder: bool = False
+) -> Iterator[Runner]:
     model, tokenizer, origin, _ = load(str(source))
+    if embedder_of(tokenizer) and not as_embedder:
+        raise UserError(
+            f"{source}: is an embedder, which turns texts into vectors and writes none. "
+            f"Use: llmhip embed {as_word(Path(source))} FILE"
+        )
     with tempfile.TemporaryDirectory(prefix="llmhip-") as folder, ExitStack() as held:
         # Adapters stay apart from their base, so that a model runs where it was trained.
         if isinstance(model, Adapted):

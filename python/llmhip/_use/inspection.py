@@ -8,24 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
 from llmhip._formats.adapters import holds_adapters, read_adapters
 from llmhip._formats.eval_file import read_eval_file
 from llmhip._formats.header import Format, format_of, read_header
 from llmhip._formats.model_file import is_safetensors, read_best_score, read_model, require_undamaged
+from llmhip._formats.pair_shards import read_pair_shard
 from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
 from llmhip._formats.shards import read_shard
-from llmhip._formats.tokenizer import DATA_TOKENIZER, read_tokenizer
+from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
+from llmhip._models.embedders import MODULES, embedder_of
 from llmhip._models.hf_model import read_hf_config
+from llmhip._models.hf_tokenizer import read_hf_tokenizer
 from llmhip._models.peft_folder import describe_peft_folder
 from llmhip._models.runs import checkpoint_steps, model_named, model_of_run, numbered_models
 from llmhip._prepare.chats import first_record
+from llmhip._prepare.pairs import first_pair
 
 Facts = dict[str, Any]
 
 _PREVIEW_TOKENS = 16
-_SHARDS = (Format.TOKEN_SHARD, Format.WIDE_TOKEN_SHARD, Format.RECORD_SHARD)
+_SHARDS = (Format.TOKEN_SHARD, Format.WIDE_TOKEN_SHARD, Format.RECORD_SHARD, Format.PAIR_SHARD)
 
 
 def describe(path: Path) -> Facts:
@@ -132,9 +137,31 @@ def _record_shard(path: Path) -> Facts:
     return facts
 
 
+def _pair_shard(path: Path) -> Facts:
+    shard = read_pair_shard(path)
+    facts: Facts = {"pairs": len(shard.lengths), "tokens": len(shard.tokens)}
+    facts["least_seq_len"] = int(shard.lengths.max())
+    if shard.scores is None:
+        facts["hard_negatives"] = shard.lengths.shape[1] - 2
+    else:
+        facts["lowest_score"] = _finite(float(str(shard.scores.min())))
+        facts["highest_score"] = _finite(float(str(shard.scores.max())))
+    if path.with_name(DATA_TOKENIZER).exists():
+        texts = first_pair(shard, read_tokenizer(path.with_name(DATA_TOKENIZER)).pieces)
+        facts["first_pair"] = {"first": texts[0], "second": texts[1]}
+    return facts
+
+
+def _embedder(tokenizer: Tokenizer | None) -> Facts:
+    embedder = embedder_of(tokenizer)
+    return (
+        {"embedder": {name: value for name, value in embedder._asdict().items() if value}} if embedder else {}
+    )
+
+
 def _tokenizer(path: Path) -> Facts:
     tokenizer = read_tokenizer(path)
-    return {"vocab": len(tokenizer.pieces), "end_of_text": tokenizer.end_of_text}
+    return {"vocab": len(tokenizer.pieces), "end_of_text": tokenizer.end_of_text, **_embedder(tokenizer)}
 
 
 def _debug_state(path: Path) -> Facts:
@@ -157,6 +184,7 @@ _READERS: dict[Format, Callable[[Path], Facts]] = {
     Format.TOKEN_SHARD: _shard,
     Format.WIDE_TOKEN_SHARD: _shard,
     Format.RECORD_SHARD: _record_shard,
+    Format.PAIR_SHARD: _pair_shard,
     Format.TOKENIZER_FILE: _tokenizer,
     Format.DEBUG_STATE: _debug_state,
     Format.EVAL_FILE: _eval_file,
@@ -167,7 +195,12 @@ _READERS: dict[Format, Callable[[Path], Facts]] = {
 def _log(path: Path) -> Facts:
     series = read_log(path).series
     facts: Facts = {"steps": max(series.get("trl", {}), default=-1) + 1}
-    for key, name in (("loss", "trl"), ("val_loss", "tel"), ("hellaswag", "eval")):
+    for key, name in (
+        ("loss", "trl"),
+        ("val_loss", "tel"),
+        ("hellaswag", "eval"),
+        *zip(MEASURES, MEASURES, strict=True),
+    ):
         if points := series.get(name):
             facts[key] = _finite(points[max(points)])
     if losses := [(loss, step) for step, loss in series.get("tel", {}).items() if math.isfinite(loss)]:
@@ -187,9 +220,11 @@ def _folder(folder: Path) -> Facts:
             "base": peft.base,
             "lora": peft.settings.lora,
             "lora_alpha": peft.settings.lora_alpha,
+            **_embedder_in(folder),
         }
     elif (folder / "config.json").exists():
-        return {"kind": "Hugging Face folder", **read_hf_config(str(folder))[0].described}
+        described = read_hf_config(str(folder))[0].described
+        return {"kind": "Hugging Face folder", **described, **_embedder_in(folder)}
     elif shards := [path for path in sorted(folder.glob("*.bin")) if format_of(path) in _SHARDS]:
         facts = {"kind": "data folder", **_data(shards)}
     else:
@@ -197,6 +232,10 @@ def _folder(folder: Path) -> Facts:
     if (folder / DATA_TOKENIZER).exists():
         facts["tokenizer"] = describe(folder / DATA_TOKENIZER)
     return facts
+
+
+def _embedder_in(folder: Path) -> Facts:
+    return _embedder(read_hf_tokenizer(str(folder))) if (folder / MODULES).exists() else {}
 
 
 def _run(folder: Path) -> Facts:
@@ -210,12 +249,14 @@ def _run(folder: Path) -> Facts:
 
 def _data(shards: list[Path]) -> Facts:
     of_chats = {path: read_record_shard(path) for path in shards if format_of(path) == Format.RECORD_SHARD}
-    counts = {
-        path.stem: len(of_chats[path].tokens if path in of_chats else read_shard(path)) for path in shards
-    }
+    of_pairs = {path: read_pair_shard(path) for path in shards if format_of(path) == Format.PAIR_SHARD}
+    tokens = {path: shard.tokens for kind in (of_chats, of_pairs) for path, shard in kind.items()}
+    counts = {path.stem: len(tokens[path] if path in tokens else read_shard(path)) for path in shards}
     facts = {"shards": len(counts), "tokens": sum(counts.values())}
     for split in ("train", "val"):
         facts[f"{split}_tokens"] = sum(count for name, count in counts.items() if split in name.split("_"))
     if of_chats:
         facts["records"] = sum(len(shard.lengths) for shard in of_chats.values())
+    if of_pairs:
+        facts["pairs"] = sum(len(shard.lengths) for shard in of_pairs.values())
     return facts

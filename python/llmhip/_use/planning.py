@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from llmhip import _build
+from llmhip._base.tasks import PAIR_TASKS
 from llmhip._models.descriptors import descriptor_of, is_descriptor
 from llmhip._models.sources import describe_source
+from llmhip._prepare.pair_splitting import USUAL_BATCH
 from llmhip._trainer import run_in_view
 
 
@@ -14,6 +16,8 @@ def plan(model: str, flags: dict[str, Any], as_json: bool) -> None:
     trainer: Path = _build.trainer("cpu" if flags["memory"] else flags["device"])
     config, lora = (None, None) if is_descriptor(model) else describe_source(model)
     given = {name: value for name, value in flags.items() if value is not None}
+    if (task := given.pop("task", None)) in PAIR_TASKS:
+        given = {"task": task, "batch_size": USUAL_BATCH} | given
     if lora and given.get("lora") != 0:
         given = lora._asdict() | given
     descriptor = config.descriptor if config else descriptor_of(model)

@@ -15,6 +15,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from llmhip._base.errors import UserError
 from llmhip._base.figure_file import save_figure
+from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
 from llmhip._formats.model import Array
 from llmhip._formats.run_log import LOG_NAME, RunLog, Series
@@ -22,6 +23,7 @@ from llmhip._formats.run_log import LOG_NAME, RunLog, Series
 _PANELS = {
     "trl": "Training loss",
     "tel": "Validation loss",
+    **{key: name[0].upper() + name[1:] for key, name in MEASURES.items()},
     "eval": "HellaSwag accuracy",
     "lr": "Learning rate",
     "norm": "Gradient norm",

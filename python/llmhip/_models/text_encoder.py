@@ -1,0 +1,53 @@
+"""Whole texts to ids for an embedder, as sentence-transformers has its tokenizer make them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmhip._base.errors import UserError
+from llmhip._formats.tokenizer import Tokenizer
+from llmhip._models.embedders import Embedder, embedder_of
+from llmhip._models.encoder import Encoder, Passage
+from llmhip._models.hf_tokenizer import with_files
+from llmhip._models.tokenizer_files import TokenizerFiles
+
+Ids = NDArray[np.uint32]
+
+
+class TextEncoder:
+    """A text keeps its special tokens when it is cut to `max_length`, which is 0 for any length."""
+
+    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+        spells_markers = (embedder_of(tokenizer) or Embedder()).spells_markers
+        self._encoder = Encoder(tokenizer, "text" if spells_markers else "token")
+        read = TokenizerFiles(with_files(tokenizer).files)
+        self._opening, self._closing = (np.array(ids, np.uint32) for ids in (read.opening, read.closing))
+        self._max_length, self._added = max_length, len(read.opening) + len(read.closing)
+        room = max_length - self._added
+        if max_length and room < 1:
+            raise UserError(f"--seq-len {max_length}: leaves no room beside the special tokens. Raise it.")
+        self._kept = (
+            slice(None) if not max_length else slice(-room, None) if read.cut_side == "left" else slice(room)
+        )
+        self._cuts, self._first_cut = 0, ""
+        self.longest = 0  # before any cut
+
+    def encode(self, texts: Sequence[str], places: Sequence[str]) -> list[Ids]:
+        """`places` are where the texts stand, for the notes."""
+        tokens, starts = self._encoder.encode_passages([Passage(text, True) for text in texts])
+        encoded = []
+        for place, document in zip(places, np.split(tokens, starts)[1:], strict=True):
+            own = document[len(self._encoder.document_start) :]
+            self.longest = max(self.longest, len(own) + self._added)
+            if len(kept := own[self._kept]) < len(own):
+                self._cuts, self._first_cut = self._cuts + 1, self._first_cut or place
+            encoded.append(np.concatenate([self._opening, kept, self._closing], dtype=np.uint32))
+        return encoded
+
+    def notes(self) -> list[str]:
+        texts = f"{self._cuts:,} texts, first" if self._cuts > 1 else "1 text,"
+        way_out = f"To keep all, give --seq-len {self.longest} if the model reads so much."
+        return [f"Cut to {self._max_length:,} tokens: {texts} at {self._first_cut}. {way_out}"] * bool(
+            self._cuts
+        )
