@@ -10,6 +10,11 @@ from pathlib import Path
 from llmhip._base.errors import UserError
 
 
+def expand_home(name: str) -> str:
+    """For a name that no shell has seen."""
+    return str(Path.home() / name[2:]) if name.startswith("~/") else name
+
+
 @contextmanager
 def making(folder: Path) -> Iterator[None]:
     """Makes the folder and its parents. Those that are new go again if they stay empty."""

@@ -1,8 +1,10 @@
 """Hugging Face folders, on this machine or on the hub."""
 
 import json
+import os
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,21 @@ GPT2 = "openai-community/gpt2"
 
 class NotSupplied(UserError):
     """The hub is out of reach, or lacks the name."""
+
+
+@contextmanager
+def using_token(token: str | None) -> Iterator[None]:
+    """For downloads, in place of the user's login. Every client of the hub reads this variable."""
+    before = os.environ.get("HF_TOKEN")
+    if token:
+        os.environ["HF_TOKEN"] = token
+    try:
+        yield
+    finally:
+        if token and before is None:
+            del os.environ["HF_TOKEN"]
+        elif token and before is not None:
+            os.environ["HF_TOKEN"] = before
 
 
 def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Path:

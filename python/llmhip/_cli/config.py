@@ -4,14 +4,18 @@ import difflib
 import os
 import re
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import yaml
 
 from llmhip._base.errors import UserError
-from llmhip._train.flags import SYNONYMS
+from llmhip._base.files import expand_home
+from llmhip._cli import autotrain
+from llmhip._train.flags import SYNONYMS, Settings
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,15 +25,32 @@ else:
 Entry = tuple[str, str, object]  # where it stands, its key and its value
 
 
-def read_config(path: Path, command: click.Command) -> dict[str, Any]:
-    readers = {".yaml": _yaml_entries, ".yml": _yaml_entries, ".toml": _toml_entries}
-    if path.suffix.lower() not in readers:
+class ConfigFile(NamedTuple):
+    settings: Settings
+    notes: Sequence[str] = ()  # on what is replaced or has no effect
+    access: Callable[[], AbstractContextManager[None]] = nullcontext  # to the hub, with the file's token
+
+
+def read_file(path: Path, command: click.Command, given: Settings) -> ConfigFile:
+    """Ours or autotrain's. The caller lays the command line, `given`, over its settings."""
+    if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
         raise UserError(f"{path}: a settings file must end in .yaml, .yml or .toml. Rename it.")
     try:
         text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from error
-    return checked(readers[path.suffix.lower()](path, text), command)
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+    if path.suffix.lower() == ".toml":
+        return ConfigFile(checked(_toml_entries(path, text), command))
+    root = _yaml_nodes(path, text)
+    if not autotrain.is_autotrain(root):
+        return ConfigFile(checked(_yaml_entries(path, root), command))
+    keys = autotrain.Keys(path, root)
+    entries = [(str(path), *item) for item in autotrain.settings_of(keys, given).items()]
+    return ConfigFile(checked(entries, command), keys.notes(), keys.access)
+
+
+def read_config(path: Path, command: click.Command) -> Settings:
+    return read_file(path, command, {}).settings
 
 
 def checked(entries: list[Entry], command: click.Command) -> dict[str, Any]:
@@ -64,15 +85,33 @@ def _convert(value: object, option: click.Parameter, context: click.Context) -> 
     if option.name in ("inputs", "val_data", "out", "init", "tokenizer"):  # no shell has seen these
         if sys.getfilesystemencoding() == "ascii":
             words = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
-        words = [str(Path.home() / word[2:]) if word.startswith("~/") else word for word in words]
+        words = list(map(expand_home, words))
     converted = option.type_cast_value(context, words if several else words[0])
     converted = option.callback(context, option, converted) if option.callback else converted
     return list(converted) if several else converted
 
 
-def _yaml_entries(path: Path, text: str) -> list[Entry]:
-    """Reads nodes rather than values. They keep their line and their text: 010 is not 8, and no is a word."""
+def _yaml_nodes(path: Path, text: str) -> yaml.MappingNode:
+    """Nodes keep their line and their text: 010 is not 8, and no is a word.
 
+    The parser's errors quote the file, which may hold a token, so none is chained or passed on whole.
+    """
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = re.sub(r" '[\w!-]{3,}'", "", error.problem or "")
+        raise UserError(f"{path}{line}: is not YAML ({problem}). Write `name: value` lines.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"{path}: is not YAML. Write `name: value` lines.") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise UserError(
+            f"{path}: holds no settings. Write `name: value` lines, with a space after the colon."
+        )
+    return root or yaml.MappingNode("", [])
+
+
+def _yaml_entries(path: Path, root: yaml.MappingNode) -> list[Entry]:
     def plain(node: yaml.Node) -> object:
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
@@ -80,20 +119,9 @@ def _yaml_entries(path: Path, text: str) -> list[Entry]:
             return [plain(item) if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
         return {}
 
-    try:
-        root = yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: is not YAML ({error.problem}). Write `name: value` lines.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path}: is not YAML. Write `name: value` lines.") from error
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise UserError(
-            f"{path}: holds no settings. Write `name: value` lines, with a space after the colon."
-        )
-    pairs = root.value if root else []
     return [
-        (f"{path}, line {key.start_mark.line + 1}", str(plain(key)), plain(value)) for key, value in pairs
+        (f"{path}, line {key.start_mark.line + 1}", str(plain(key)), plain(value))
+        for key, value in root.value
     ]
 
 

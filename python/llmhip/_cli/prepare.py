@@ -77,12 +77,20 @@ reading_options = adding(
         help="Learn all of a text or the replies in chats; or make an embedder, of pairs with a score or of "
         "pairs that match.  [default: text or chat, as the data is]",
     ),
+    click.option(
+        "--chat-template",
+        type=click.Choice(["tokenizer", "chatml", "zephyr"]),
+        help="Learn chats whole, as text in this template. --column may name their messages.",
+    ),
     DATE_OPTION,
     MARKERS_OPTION,
     click.option("--tokenizer", default="gpt2", help="gpt2, bytes, or a model's folder or hub name."),
     *TEXT_OPTIONS,
     *PAIR_OPTIONS,
     *FILE_OPTIONS,
+    click.option(
+        "--val-split", metavar="NAME", default="validation", help="Split of a data set in --val-data."
+    ),
 )
 
 

@@ -19,7 +19,7 @@ from llmhip._cli.lora import lora_options
 from llmhip._cli.prepare import ReadingCommand, reading_options
 from llmhip._cli.values import COUNT, DEVICE_OPTION, PATH, TEXT, Number
 from llmhip._train import stages
-from llmhip._train.flags import PASSED, SWITCHES, SYNONYMS, Settings, flag, overlay
+from llmhip._train.flags import PASSED, RELATIVE, SWITCHES, SYNONYMS, Settings, flag, overlay
 
 if TYPE_CHECKING:
     from llmhip._train.result import Run
@@ -73,7 +73,12 @@ def _stage_lines(_ctx: click.Context, _param: click.Parameter, lines: tuple[str,
     metavar="MODEL",
     help="A hub name, a model's folder or file, a run folder, or a new model's descriptor.  [default: gpt2]",
 )
-@click.option("--config", metavar="FILE", type=PATH, help="Settings in YAML or TOML. The command line wins.")
+@click.option(
+    "--config",
+    metavar="FILE",
+    type=PATH,
+    help="Settings in YAML or TOML, or a job of autotrain's. The command line wins.",
+)
 @click.option("-x", "--steps", type=click.IntRange(min=0), help="Training steps.")
 @click.option(
     "--epochs", type=Number(min=0, min_open=True), help="Passes over the data, in place of --steps."
@@ -82,11 +87,23 @@ def _stage_lines(_ctx: click.Context, _param: click.Parameter, lines: tuple[str,
 @click.option("-b", "--batch-size", type=COUNT, help="Sequences in a batch, on each GPU; or pairs, on all.")
 @click.option("-t", "--seq-len", type=COUNT, help="Tokens in a sequence, or the most in a pair's text.")
 @click.option("-l", "--learning-rate", type=Number(min=0), help="Peak learning rate.")
+@click.option("--accumulate", type=COUNT, help="Batches in a step, in place of --tokens-per-step.")
+@click.option("--warmup-ratio", type=Number(0, 1), help="Share of the steps, in place of --warmup.")
+@click.option(
+    "--val-epochs",
+    type=Number(min=0, min_open=True),
+    help="Passes between validations, in place of --val-every.",
+)
 @lora_options
 @DEVICE_OPTION
 @click.option("--gpus", default=1, type=click.IntRange(1, 64), help="Ranks to launch, one for each GPU.")
 @reading_options
 @click.option("--tensorboard/--no-tensorboard", help="Log to DIR/tensorboard too.")
+@click.option(
+    "--export",
+    type=click.Choice(["model", "adapter"]),
+    help="At the end, make DIR a Hugging Face or PEFT folder too.",
+)
 @click.option("--json", is_flag=True, help="Print the trainer's events, one JSON object a line.")
 @click.pass_context
 def train(context: click.Context, /, config: Path | None, **options: Any) -> None:
@@ -117,13 +134,12 @@ def start(
     given: Settings, config: Path | None, report: Callable[[Event], None] | None = None
 ) -> tuple[Run | None, int]:
     """Returns the run, and the signal that stopped it or 0."""
-    from llmhip._cli.config import read_config
+    from llmhip._cli.config import ConfigFile, read_config, read_file
 
     given = {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
     given = {name: value for name, value in given.items() if value != []}
-    from_file = {
-        name: value for name, value in (read_config(config, train) if config else {}).items() if value != []
-    }
+    file = read_file(config, train, given) if config else ConfigFile({})
+    from_file = {name: value for name, value in file.settings.items() if value != []}
     settings = overlay(from_file, given)
     if (
         stages.differ(from_file, settings) and "earlier" not in given
@@ -133,6 +149,9 @@ def start(
         raise UserError("--steps and --epochs both say how long to train. Give one of them.", 2)
     if "val_data" in settings and "val_fraction" in settings:
         raise UserError("--val-data and --val-fraction both choose the validation data. Give one of them.")
+    for name, other in RELATIVE.items():
+        if name in settings and other in settings:
+            raise UserError(f"{flag(name)} is {flag(other)} in other terms. Give one of them.", 2)
     if "out" not in settings:
         raise UserError("name the run folder with -o, as in: llmhip train notes/ --init gpt2 -o run", 2)
 
@@ -142,6 +161,9 @@ def start(
     with ExitStack() as stack:
         if report is None:
             report = _print_json if settings.get("json") else stack.enter_context(closing(Display()))
+        for note in file.notes:
+            report({"event": "note", "text": note})
+        stack.enter_context(file.access())
         job = Job(settings, lambda path: read_config(path, train), report)
         if isinstance(report, Display):
             job.on_signal = report.stopping

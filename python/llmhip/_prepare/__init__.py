@@ -20,6 +20,7 @@ from llmhip._prepare.settings import Settings
 from llmhip._prepare.sides import Sides, sides_of
 from llmhip._prepare.splitting import Splitter, Summary
 from llmhip._prepare.tasks import TaskChoice
+from llmhip._prepare.written_chats import WrittenChatSplitter
 
 __all__ = [
     "Settings",
@@ -78,6 +79,8 @@ def splitter_for(sides: Sides, settings: Settings, tokenizer: Tokenizer, seq_len
     for corpus in reversed(corpora):  # in the order of reading
         if not choice.task:
             corpus.look_ahead()
+    if settings.chat_template:
+        return WrittenChatSplitter(sides, settings, tokenizer, corpora)
     if choice.task == "chat":
         return ChatSplitter(sides, settings, tokenizer, corpora, seq_len)
     if choice.pairs:

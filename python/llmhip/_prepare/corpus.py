@@ -179,9 +179,9 @@ class Corpus:
                     fields = record if isinstance(record, dict) else {}
                     yield PairRecord(name, where, fields, pairs.of(where, fields))
                 continue
-            if isinstance(record, dict) and self._choice.chat_columns(name, record):
+            if isinstance(record, dict) and (columns := self._choice.chat_columns(name, record)):
                 self._choice.admit("chat", where)
-                yield ChatRecord(where, record, is_columnar)
+                yield ChatRecord(where, self._choice.chat_in(record, columns), is_columnar)
                 continue
             if text := self._template.fill(where, record):
                 self._choice.admit("text", where)

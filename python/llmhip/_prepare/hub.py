@@ -21,7 +21,7 @@ def read_data_set(source: DataSet, settings: Settings, columns: list[str], choos
 
     number = 0
     try:
-        split = "validation" if source.role == "val" else settings.split
+        split = settings.val_split if source.role == "val" else settings.split
         rows = datasets.load_dataset(source.name, settings.subset, split=split, streaming=True)
         if names := rows.column_names:  # others, such as pictures, would be fetched and decoded
             where = f"{source}: the data set"

@@ -26,8 +26,10 @@ class Settings:
     format: str | None = None
     subset: str | None = None
     split: str = "train"
+    val_split: str = "validation"
     markers: Markers = "token"
     task: Task | None = None  # texts and chats are told from the data
+    chat_template: str | None = None  # in which chats are learned whole, as text
     date: str | None = None  # that a chat template takes for today's
     first_column: str | None = None
     second_column: str | None = None
@@ -50,6 +52,10 @@ class Settings:
                 raise UserError(f"{option} is for --task {' or '.join(tasks)}. Give that, or leave it out.")
         if self.first_column is not None and self.first_column == self.second_column:
             raise UserError("--first-column and --second-column name the same column. Change one of them.")
+        if self.chat_template and (self.template is not None or self.task not in (None, "text")):
+            raise UserError(
+                "--chat-template makes plain text of chats. Leave it out, or --task and --template."
+            )
         if self.val_data and self.val_fraction is not None:
             raise UserError(
                 "--val-data and --val-fraction both choose the validation data. Give one of them."

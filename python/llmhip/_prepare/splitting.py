@@ -9,7 +9,7 @@ from llmhip._base.errors import UserError
 from llmhip._formats.shards import Tokens, by_shard, stream_shard
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._models.encoder import Encoder
-from llmhip._prepare.corpus import Corpus
+from llmhip._prepare.corpus import Corpus, Document
 from llmhip._prepare.holding_out import Chooser, HeldOut, Part, usual_size
 from llmhip._prepare.inputs import FORMATS, Found
 from llmhip._prepare.overlap import Overlap
@@ -56,7 +56,7 @@ class Splitter:
 
     def digest(self) -> str:
         encoder = Encoder(self.tokenizer, self._settings.markers)
-        chunks = (chunk for corpus in self._corpora for chunk in tokenize(filter(None, corpus), encoder))
+        chunks = (chunk for corpus in self._corpora for chunk in tokenize(self._documents(corpus), encoder))
         return digest_of(chunk.tokens for chunk in chunks)
 
     def write(self, folder: Path, most_held: Callable[[int], int] = int) -> Summary:
@@ -85,9 +85,12 @@ class Splitter:
             digest = digest_of(block for spool in (text, given) for block in spool.blocks(0, spool.size))
         return Summary(train_tokens, val_tokens, tuple(self._notes), digest)
 
+    def _documents(self, corpus: Corpus) -> Iterator[Document]:
+        return filter(None, corpus)
+
     def _read(self, corpus: Corpus, encoder: Encoder, spool: Spool, names: Sequence[str] | Found) -> None:
         with progress_bar(corpus) as count:
-            for chunk in tokenize(filter(None, corpus), encoder):
+            for chunk in tokenize(self._documents(corpus), encoder):
                 count(chunk.tokens)
                 spool.append(chunk)
         spool.counts = corpus.counts

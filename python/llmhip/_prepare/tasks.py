@@ -4,6 +4,7 @@ They are pairs only if the user says so.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from llmhip._base.errors import UserError
 from llmhip._base.tasks import PAIR_TASKS, Task
@@ -22,6 +23,9 @@ class TaskChoice:
 
     def __init__(self, settings: Settings, has_template: bool = False) -> None:
         self.task = "text" if settings.names_columns else settings.task
+        self._messages = settings.column if settings.chat_template else None  # the column that holds them
+        if settings.chat_template:
+            self.task = "chat"
         self._is_given, self._names_columns = bool(self.task), settings.names_columns
         self.pairs = PairColumns(settings) if self.task in PAIR_TASKS else None
         self._has_template = has_template
@@ -31,6 +35,8 @@ class TaskChoice:
 
     def chat_columns(self, source: str, names: Iterable[str]) -> list[str]:
         """None if the table is to be read as text."""
+        if self._messages:
+            return matching(self._messages, names)[:1]
         if self._names_columns or not shape_in(names := list(names)):
             return []
         if not matching("text", names):
@@ -40,6 +46,9 @@ class TaskChoice:
             taken, other = ("chats", "text") if as_chats else ("text", "chat")
             self._note = f"{source}: has chats and a text column. Took the {taken}, and not --task {other}."
         return chat_columns(names) if as_chats else []
+
+    def chat_in(self, record: dict[str, Any], columns: list[str]) -> dict[str, Any]:
+        return {"messages": record[columns[0]]} if self._messages else record
 
     def take_notes(self) -> list[str]:
         notes = [self._note] if self._note and not self._has_told else []
@@ -66,6 +75,6 @@ class TaskChoice:
         if isinstance(error, MissingColumn) and not self.task:
             pairs = "For pairs of texts, give --task pair-score or --task pair."
             error.args = (f"{error} For chats, give it {SHAPES_IN_WORDS}. {pairs}",)
-        elif isinstance(error, MissingColumn) and self.task == "chat":
+        elif isinstance(error, MissingColumn) and self.task == "chat" and not self._messages:
             return OtherTask(f"{error.where} is no chat: it has {error.listed}. Give it {SHAPES_IN_WORDS}.")
         return error

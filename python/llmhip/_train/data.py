@@ -18,6 +18,7 @@ from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
 from llmhip._models.chat_tokenizer import for_chats
+from llmhip._models.named_templates import with_template
 from llmhip._prepare.chats import first_record
 from llmhip._prepare.pair_splitting import for_pairs
 from llmhip._prepare.splitting import digest_of
@@ -74,6 +75,8 @@ def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer, longest: 
     if holds_pairs(run):
         reading = _prepare.Settings(**_reading(settings))
         return read_tokenizer(run.data / DATA_TOKENIZER) == for_pairs(tokenizer, reading, longest)
+    if "chat_template" in settings:
+        tokenizer, _ = with_template(tokenizer, settings["chat_template"])
     if not holds_chats(run):
         is_the_same = record.get("scored", _scored(settings)) == _scored(settings)
         return is_the_same and read_tokenizer(run.data / DATA_TOKENIZER) == tokenizer

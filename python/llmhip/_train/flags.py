@@ -35,8 +35,11 @@ SYNONYMS = {
 }  # fmt: skip
 
 
+# Each gives a flag of the trainer's in other terms.
+RELATIVE = {"accumulate": "tokens_per_step", "warmup_ratio": "warmup", "val_epochs": "val_every"}
 # Each of a pair says what the other does, so the one that is given later takes its place.
-_RIVALS = {"steps": "epochs", "epochs": "steps", "val_data": "val_fraction", "val_fraction": "val_data"}
+_RIVALS = {"epochs": "steps", "val_data": "val_fraction", **RELATIVE}
+_RIVALS |= {other: name for name, other in _RIVALS.items()}
 
 
 def overlay(earlier: Settings, later: Settings) -> Settings:

@@ -17,7 +17,7 @@ from llmhip._models.encoder import Encoder
 from llmhip._models.runs import model_of_run
 from llmhip._models.sources import load
 from llmhip._prepare.hellaswag import read_hellaswag
-from llmhip._train import data, logs, pairs, recipe, resuming, stages, start
+from llmhip._train import data, export, logs, pairs, recipe, relative, resuming, stages, start
 from llmhip._train.flags import NOT_SAVED, Settings, overlay, trainer_flags
 from llmhip._train.folder import RunFolder
 from llmhip._train.launch import Launcher
@@ -59,6 +59,8 @@ class Job:
                 saved = {name: saved[name] for name in saved if name not in recipe.SET_BY_LORA}
             self.settings = overlay(saved, given)
             pairs.require_sense(self.settings)
+            if "export" in self.settings:
+                export.require_room(folder.path)
             trainer = self._find_trainer(self.settings)
             if has_trained:
                 resuming.require_same_run(folder, saved, given, named)
@@ -69,6 +71,9 @@ class Job:
                 pairs.require_rivals(self.settings, folder)
             self._convert_hellaswag(Path(scratch, "hellaswag.bin"))
             self._train(trainer)
+            if "export" in self.settings and not self.signal:
+                adapter = self.settings["export"] == "adapter" and bool(self.settings.get("lora"))
+                self._note(export.export(folder.path, adapter))
         return self._conclude()
 
     def _note(self, text: str) -> None:
@@ -132,9 +137,11 @@ class Job:
         if data.holds_chats(folder):
             self._note(data.first_chat(folder))
         sizes = [data.size_of(folder, split) for split in ("train", "val")]
+        relative.settle_accumulation(settings, recipe.defaults(settings, shape, *sizes))
         chosen = data.found_settings(folder) | recipe.defaults(settings, shape, *sizes)
         settings |= {name: value for name, value in chosen.items() if name not in settings}
         settings.pop("epochs", None)
+        relative.settle_steps(settings, sizes[0])
         self._save_settings()
 
     def _tokenizer(self) -> Tokenizer:
@@ -241,7 +248,7 @@ class Job:
         if data.holds_pairs(folder):
             self._note(f"  To embed:   llmhip embed {path} texts.txt{device}")
             self._note(f"  To export:  llmhip convert {path} my-embedder")
-        elif data.holds_chats(folder):
+        elif data.holds_chats(folder) or "chat_template" in self.settings:
             self._note(f"  To chat:    llmhip chat {path}{device}")
             self._note(f"  To export:  llmhip convert {path} my-model.gguf")
         else:

@@ -54,7 +54,7 @@ def limit_of_validation(settings: Settings, start: Start) -> Callable[[int], int
         if (batches := int(settings.get("val_batches", -1))) < 0:
             return total
         settings.update(_batch(settings, start.context, total * 9 // 10) | settings)
-        return batches * _batch_tokens(settings)
+        return batches * batch_tokens(settings)
 
     return limit
 
@@ -110,12 +110,12 @@ def _step(given: Settings, start: Start, train: int | Lengths, val: Size) -> Set
         train_tokens, wanted = places_in(train), _tokens_per_chat_step(train)
         longest = max(train if isinstance(val, int | Pairs) else train | val)
         chosen = _chat_batch(given, train, wanted, longest, limit_of_records(given, start))
-    batch_tokens = _batch_tokens(chosen | given)
+    in_batch = batch_tokens(chosen | given)
 
     wanted = min(max(train_tokens / MOST_STEPS_PER_PASS, wanted / 2), MOST_TOKENS_PER_STEP)
-    filled = batch_tokens * _row_tokens(chosen | given) / (chosen | given)["seq_len"]
+    filled = in_batch * _row_tokens(chosen | given) / (chosen | given)["seq_len"]
     batches = 2 ** math.ceil(math.log2(max(wanted / filled, 1)))
-    return chosen | ({"tokens_per_step": batches * batch_tokens} if batches > 1 else {})
+    return chosen | ({"tokens_per_step": batches * in_batch} if batches > 1 else {})
 
 
 def _steps_worth(settings: Settings, val: Size) -> int:
@@ -135,8 +135,9 @@ def _steps_between_validations(steps: int) -> int:
     return min(max(steps // 10, 5), 250)
 
 
-def _batch_tokens(settings: Settings) -> int:
-    return int(settings["batch_size"] * settings["seq_len"] * settings.get("gpus", 1))
+def batch_tokens(settings: Settings) -> int:
+    ranks = 1 if settings.get("task") in PAIR_TASKS else settings.get("gpus", 1)  # pairs are shared out
+    return int(settings["batch_size"] * settings["seq_len"] * ranks)
 
 
 def _row_tokens(settings: Settings) -> int:
@@ -144,7 +145,7 @@ def _row_tokens(settings: Settings) -> int:
 
 
 def _step_tokens(settings: Settings) -> int:
-    return max(int(settings.get("tokens_per_step", -1)), _batch_tokens(settings))
+    return max(int(settings.get("tokens_per_step", -1)), batch_tokens(settings))
 
 
 def _steps_per_pass(settings: Settings, train: Size) -> int:

@@ -2,8 +2,8 @@
 
 from llmhip._base.errors import UserError
 from llmhip._base.terminal import as_word
-from llmhip._train import data, recipe, stages
-from llmhip._train.flags import Settings, flag, overlay
+from llmhip._train import data, recipe, relative, stages
+from llmhip._train.flags import RELATIVE, Settings, flag, overlay
 from llmhip._train.folder import RunFolder
 
 FIXED = ("init", "tokenizer", "lora", "lora_alpha", "base_bits", *data.READING)
@@ -46,9 +46,12 @@ def resumed_settings(run: RunFolder, saved: Settings, given: Settings) -> Settin
     past = stages.up_to([*stages.of(saved), stages.Stage(step, stages.staged(saved))], step) * (
         "steps" in saved
     )
+    relative.settle_accumulation(settings, {})
     if "epochs" in settings:
         settings["steps"] = recipe.steps_for_epochs(settings, data.size_of(run, "train"), past)
         del settings["epochs"]
+    if settings.keys() & RELATIVE:
+        relative.settle_steps(settings, data.size_of(run, "train"), past)
     if not past or not stages.differ(saved, settings):
         return settings
     usual = recipe.steps_between_checkpoints

@@ -1,0 +1,35 @@
+"""--export: a run folder that Transformers, PEFT or sentence-transformers loads as it is."""
+
+import os
+from pathlib import Path
+
+from llmhip._base.errors import UserError
+from llmhip._base.files import staging
+from llmhip._base.own_files import OwnFiles
+from llmhip._models.conversion import convert
+
+_MAIN_FILES = ("config.json", "model.safetensors", "adapter_config.json", "adapter_model.safetensors")
+
+
+def require_room(run: Path) -> None:
+    """Better now than after the training."""
+    own = OwnFiles(run, "export")
+    for path in (run / name for name in _MAIN_FILES):
+        if os.path.lexists(path) and path not in own:
+            raise UserError(
+                f"{path}: is where the trained model is to go, and is not as llmhip left it. "
+                "Move that model, or choose another folder with -o."
+            )
+
+
+def export(run: Path, adapter: bool) -> str:
+    """In place of the last export. Returns a summary for the user."""
+    own = OwnFiles(run, "export")
+    with staging(run) as scratch:
+        summary = convert(str(run), scratch, adapter=adapter)
+        for folder in [path for path in scratch.iterdir() if path.is_dir()]:
+            with staging(run / folder.name) as inner:
+                folder.replace(inner)
+                own.add(inner)
+        own.add(scratch, instead_of=own.inside(run))
+    return summary.replace(str(scratch), str(run))
