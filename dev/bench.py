@@ -1,8 +1,8 @@
 """Times a trainer beside its peers.
 
 For GPT-2, from random weights, the parts are a training step, each matrix product in that step, and greedy
-sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch of chats, and
-decoding.
+sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch of chats, an
+epoch of scored pairs, and decoding.
 """
 
 import argparse
@@ -25,7 +25,13 @@ GPT2_124M = Config(layers=12, channels=768, heads=12, vocab=50257, context=1024)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # With what each one's peer needs.
 GPT2_PARTS = {"step": "torch", "products": "torch", "sampling": "transformers"}
-PARTS = GPT2_PARTS | {"full": "peft", "lora": "peft", "chats": "trl", "decoding": "llama-bench"}
+PARTS = GPT2_PARTS | {
+    "full": "peft",
+    "lora": "peft",
+    "chats": "trl",
+    "pairs": "sentence_transformers",
+    "decoding": "llama-bench",
+}
 SAMPLE_TOKENS = 128
 BUSY_LOAD = 0.7
 
@@ -134,6 +140,8 @@ def run_parts(bench: Bench, options: argparse.Namespace) -> Iterator[bool]:
                 yield pretrained.step(B, T, rank, options.modes)
     if "chats" in parts:
         yield pretrained.chats()
+    if "pairs" in parts:
+        yield pretrained.pairs()
     if "decoding" in parts:
         yield pretrained.decoding()
 

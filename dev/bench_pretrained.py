@@ -1,4 +1,4 @@
-"""The benchmark's parts for a pretrained model: fine-tuning it, an epoch of chats, and decoding."""
+"""The benchmark's parts for a pretrained model: fine-tuning it, epochs of chats and pairs, and decoding."""
 
 import json
 import sys
@@ -15,6 +15,7 @@ from llmhip._formats.model_file import read_model
 
 RANK = 16
 CHATS, CHAT_WORDS, CHAT_BATCH = 64, 60, (2, 512)  # which holds about as many as TRL's batch of 8
+PAIRS, PAIR_WORDS, PAIR_BATCH = 64, 15, 16  # words in a text, at the median
 DECODED_TOKENS = 128
 
 
@@ -60,12 +61,28 @@ class Pretrained:
             bench.peer("TRL", "chats", *run),
             bench.peer("TRL with packing", "chats", *run, "--packing"),
         ]
-        finished = race(contenders, bench.rounds)
+        return self._race_epochs(f"An epoch of {CHATS} chats", tokens, contenders)
+
+    def pairs(self) -> bool:
+        bench, T = self.bench, min(self.config.context, 512)
+        write_pairs(pairs := bench.scratch / "pairs.jsonl")
+        data, task = bench.scratch / "pairs", "pair-score"
+        tokens, _ = llmhip.prepare(pairs, data, task=task, tokenizer=self.name, seq_len=T, val_fraction=0)
+        flags = {"-e": self.file, "-i": data / "train_*.bin", "--task": task, "-b": PAIR_BATCH, "-t": T}
+        run = f"--model={self.name}", f"--pairs={pairs}", f"--batch-size={PAIR_BATCH}"
+        contenders = [
+            Contender(OURS, bench.command(flags)),
+            bench.peer("sentence-transformers", "pairs", *run),
+        ]
+        return self._race_epochs(f"An epoch of {PAIRS} pairs", tokens, contenders)
+
+    def _race_epochs(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
+        finished = race(contenders, self.bench.rounds)
         times = [
             (each, [sum(step["ms"] for step in turn if step["event"] == "step") for turn in each.turns])
             for each in contenders
         ]
-        print_rates(f"An epoch of {CHATS} chats", tokens, times, bench.on_gpu)
+        print_rates(title, tokens, times, self.bench.on_gpu)
         return finished
 
     def decoding(self) -> bool:
@@ -76,13 +93,25 @@ class Pretrained:
         return bench.race_samples(f"Decoding {tokens}, fp32", tokens, [ours, Contender("llama.cpp", theirs)])
 
 
+def random_text(generator: np.random.Generator, median_words: float) -> str:
+    count = np.clip(generator.lognormal(np.log(median_words), 0.7), 1, 4 * median_words)
+    return " ".join(generator.choice((ROOT / "LICENSE").read_text("utf-8").lower().split(), int(count)))
+
+
+def write_pairs(path: Path) -> None:
+    generator = np.random.default_rng(0)
+    texts = ({f"sentence{i}": random_text(generator, PAIR_WORDS) for i in (1, 2)} for _ in range(PAIRS))
+    path.write_text(
+        "".join(json.dumps(pair | {"score": generator.random()}) + "\n" for pair in texts), "utf-8"
+    )
+
+
 def write_chats(path: Path) -> None:
     """Of one turn each, and as a prompt and its completion, for which TRL too scores only the reply."""
-    generator, words = np.random.default_rng(0), (ROOT / "LICENSE").read_text("utf-8").lower().split()
+    generator = np.random.default_rng(0)
 
     def turn(role: str, share: float) -> list[dict[str, str]]:
-        count = np.clip(generator.lognormal(np.log(share * CHAT_WORDS), 0.7), 1, 4 * share * CHAT_WORDS)
-        return [{"role": role, "content": " ".join(generator.choice(words, int(count)))}]
+        return [{"role": role, "content": random_text(generator, share * CHAT_WORDS)}]
 
     chats = ({"prompt": turn("user", 1 / 3), "completion": turn("assistant", 2 / 3)} for _ in range(CHATS))
     path.write_text("".join(json.dumps(chat) + "\n" for chat in chats), "utf-8")

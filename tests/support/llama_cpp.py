@@ -61,11 +61,11 @@ class LlamaCpp:
 
 
 @contextmanager
-def llama_cpp(program, model, context=512):
+def llama_cpp(program, model, *flags, context=512):
     """`program` is require_tool("llama-server")."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
         address = f"{folder}/llama.sock"
-        command = [program, "-m", model, "--host", address, "-c", str(context), *_FLAGS.split()]
+        command = [program, "-m", model, "--host", address, "-c", str(context), *_FLAGS.split(), *flags]
         with subprocess.Popen(command, stdout=log, stderr=log) as process:
             try:
                 yield _once_loaded(LlamaCpp(address), process, Path(log.name))
