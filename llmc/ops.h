@@ -371,6 +371,7 @@ typedef struct {
 // fp32 on `threads` threads; 0 means every core that this process may use. Returns NULL if it cannot
 // do its `products` in bf16.
 const Backend *cpu_open(int threads, Precision products);
+Backend cpu_portable(const Backend *cpu); // the same, without the instructions that only some CPUs have
 
 // GPU number `index`, or the best one if that is -1. Returns NULL if the machine has none, and exits with
 // the cause if it has one that cannot be used.

@@ -22,6 +22,9 @@ collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_co
 # Or Transformers and bitsandbytes may ask the hub for code to run.
 os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "0", None
 
+# Each test has a cache of its own, so every run on an emulated GPU would be a first one.
+os.environ["LLMHIP_BRIEF_SELF_TEST"] = "1"
+
 torch.set_num_threads(1)  # each core has a worker, and more threads only spin
 
 

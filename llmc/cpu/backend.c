@@ -120,3 +120,10 @@ const Backend *cpu_open(int threads, Precision products) {
              pool_threads() == 1 ? "" : "s");
     return &backend;
 }
+
+Backend cpu_portable(const Backend *cpu) {
+    Backend portable = *cpu;
+    portable.name = "CPU (portable)";
+    use_portable_kernels(&portable);
+    return portable;
+}

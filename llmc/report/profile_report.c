@@ -5,6 +5,23 @@
 
 #include "report.h"
 
+static void print_text(const char *key, const char *text) {
+    fprintf(report_stream(), ",\"%s\":\"", key);
+    report_text(text);
+    fputc('"', report_stream());
+}
+
+void report_card(const ActiveGpu *gpu, const Card *card) {
+    if (!reports_json()) return;
+    fprintf(report_stream(), "{\"event\":\"card\",\"multiprocessors\":%d,\"total_mib\":%zu",
+            gpu->info.compute_units, gpu->info.memory_bytes >> 20);
+    print_text("target", gpu->info.target);
+    print_text("runtime", gpu->runtime.version);
+    print_text("compiler", gpu->runtime.compiler);
+    print_text("roofline", card ? card->name : "");
+    fputs("}\n", report_stream());
+}
+
 void report_profile(const ProfileRow *rows, int count, int steps, const Card *card) {
     bool as_json = reports_json();
     FILE *out = report_stream();

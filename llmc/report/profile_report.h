@@ -15,3 +15,4 @@ typedef struct {
 
 void report_profile(const ProfileRow *rows, int count, int steps, const Card *card); // which may be NULL
 void report_rooflines(const ProfileRow *rows, int count, int64_t tokens);            // of one step
+void report_card(const ActiveGpu *gpu, const Card *card); // what a profile was taken on, in JSON alone

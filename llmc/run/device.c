@@ -9,6 +9,7 @@
 #include "../machine/preflight.h"
 #include "../ranks/ranks.h"
 #include "../report/report.h"
+#include "first_run.h"
 #include "imaginary.h"
 #include "self_test.h"
 #include "settings.h"
@@ -31,7 +32,7 @@ static void check_arithmetic(const Backend *gpu, const Options *options) {
     if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
         report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
     else
-        self_test_briefly(gpu, open_cpu(options, PRECISION_FP32));
+        check_before_training(gpu, open_cpu(options, PRECISION_FP32));
 }
 
 Device device_open(const Options *options) {
@@ -82,9 +83,9 @@ void device_report_status(void) {
 
 int device_self_test(const Options *options) {
     if (options->device.kind == DEVICE_CPU)
-        fail(EXIT_USAGE, "--self-test compares a GPU with the CPU. Leave out --device cpu.");
+        return self_test_cpu(open_cpu(options, PRECISION_FP32)) ? 0 : EXIT_BAD_INPUT;
     if (!gpu_open(options->device.index, PRECISION_BF16))
-        fail(EXIT_DEVICE, "--self-test: %s, so there is nothing to compare with the CPU.",
+        fail(EXIT_DEVICE, "--self-test: %s. To check the CPU's own kernels, add --device cpu.",
              active_gpu.why_none);
-    return self_test(options->device.index, open_cpu(options, PRECISION_FP32)) ? 0 : EXIT_BAD_INPUT;
+    return self_test_gpu(options->device.index, open_cpu(options, PRECISION_FP32)) ? 0 : EXIT_BAD_INPUT;
 }

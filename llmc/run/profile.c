@@ -152,7 +152,9 @@ void profile_report(void) {
     qsort(rows, (size_t)row_count, sizeof *rows, slowest_first);
     if (!steps) return;
     bool has_roofline = timed->peak_flops && timed->precision == PRECISION_BF16;
-    report_profile(rows, row_count, steps, has_roofline ? card_of(&active_gpu.info) : NULL);
+    const Card *card = has_roofline ? card_of(&active_gpu.info) : NULL;
+    if (timed->allocate_pinned) report_card(&active_gpu, card);
+    report_profile(rows, row_count, steps, card);
 }
 
 void profile_report_rooflines(int64_t tokens) { report_rooflines(rows, row_count, tokens); }

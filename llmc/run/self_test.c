@@ -140,8 +140,8 @@ static void note_launch(const char *kernel) {
         snprintf(launched + length, sizeof launched - length, "%s%s", length ? ", " : "", kernel);
 }
 
-static Verdict run_case(const Backend *gpu, const Backend *cpu, const Operation *operation, Shape shape) {
-    launched[0] = 0;
+// Makes a GPU's launchers take the forms that the shape asks for.
+static Trial run_on_gpu(const Backend *gpu, const Operation *operation, Shape shape) {
     active_gpu.on_launch = note_launch;
     GemmTile usual_tile = active_gpu.gemm_tile;
     active_gpu.gemm_tile = shape.rows > 384 ? TILE_256X256 : shape.rows > 256 ? TILE_256X128 : TILE_128X128;
@@ -150,6 +150,13 @@ static Verdict run_case(const Backend *gpu, const Backend *cpu, const Operation 
     *active_gpu.compute_units = active_gpu.info.compute_units;
     active_gpu.gemm_tile = usual_tile;
     active_gpu.on_launch = NULL;
+    return tested;
+}
+
+static Verdict run_case(const Backend *gpu, const Backend *cpu, const Operation *operation, Shape shape) {
+    launched[0] = 0;
+    Trial tested = active_gpu.compute_units ? run_on_gpu(gpu, operation, shape)
+                                            : run_trial(gpu, gpu->precision, operation, shape);
     Trial reference = run_trial(cpu, gpu->precision, operation, shape);
 
     int roundings = operation->roundings + shape.coded; // the CPU does not round what it decodes
@@ -178,15 +185,17 @@ static void describe_fault(FILE *out, const Operation *operation, Shape shape, P
     if (shape.modern) fputs(" and the features that GPT-2 lacks", out);
     if (shape.coded) fputs(", in NF4", out);
     if (shape.rank) fprintf(out, ", with an adapter of rank %d", shape.rank);
-    fprintf(out, ": %s is off by %.1e, over the limit of %.1e. Kernels: %s.\n", verdict.tensor, verdict.error,
-            verdict.limit, launched);
+    fprintf(out, ": %s is off by %.1e, over the limit of %.1e.", verdict.tensor, verdict.error,
+            verdict.limit);
+    fprintf(out, *launched ? " Kernels: %s.\n" : "%s\n", launched);
 }
 
-// ---- The two forms
+// ---- Before training
 
-void self_test_briefly(const Backend *gpu, const Backend *cpu) {
+void self_test_or_exit(const Backend *gpu, const Backend *cpu, bool is_thorough) {
     for (const Operation *operation = self_test_operations; operation->name; operation++) {
-        for (const Shape *shape = operation->brief; shape->rows; shape++) {
+        const Shape *shapes = is_thorough ? operation->shapes : operation->brief;
+        for (const Shape *shape = shapes; shape < shapes + MOST_SHAPES && shape->rows; shape++) {
             Verdict verdict = run_case(gpu, cpu, operation, *shape);
             if (!is_off(verdict)) continue;
             describe_fault(stderr, operation, *shape, gpu->precision, verdict);
@@ -199,14 +208,19 @@ void self_test_briefly(const Backend *gpu, const Backend *cpu) {
     }
 }
 
-static void print_heading(const Backend *cpu) {
+// ---- As a table
+
+static void describe_gpu(void) {
     const GpuInfo *info = &active_gpu.info;
     printf("device:    %s, %d multiprocessors, %zu MiB\n", printable(info->name).text, info->compute_units,
            info->memory_bytes >> 20);
     printf("target:    %s (built for %s)\n", printable(info->target).text, active_gpu.runtime.targets);
     printf("runtime:   %s\n", active_gpu.runtime.version);
     printf("compiler:  %s\n", active_gpu.runtime.compiler);
-    printf("reference: %s\n\n", cpu->name);
+}
+
+static void print_heading(const Backend *reference) {
+    printf("reference: %s\n\n", reference->name);
     printf("%-24s %-9s %5s %8s %8s\n", "operation", "precision", "cases", "error", "limit");
 }
 
@@ -227,7 +241,8 @@ static int test_operation(const Backend *gpu, const Backend *cpu, const Operatio
     return off;
 }
 
-bool self_test(int gpu_index, const Backend *cpu) {
+// With a GPU's index, or else with the CPU's `vector` back end.
+static bool print_table(int gpu_index, const Backend *vector, const Backend *cpu) {
     char *details;
     size_t length;
     FILE *faults = open_memstream(&details, &length);
@@ -235,14 +250,25 @@ bool self_test(int gpu_index, const Backend *cpu) {
     print_heading(cpu);
     int off = 0;
     for (const Operation *operation = self_test_operations; operation->name; operation++) {
-        off += test_operation(gpu_open(gpu_index, PRECISION_BF16), cpu, operation, faults);
-        off += test_operation(gpu_open(gpu_index, PRECISION_FP32), cpu, operation, faults);
+        if (!vector) off += test_operation(gpu_open(gpu_index, PRECISION_BF16), cpu, operation, faults);
+        off += test_operation(vector ? vector : gpu_open(gpu_index, PRECISION_FP32), cpu, operation, faults);
     }
     fclose(faults);
     if (off)
         printf("\n%s\nFAILED: %d cases are off. Please report all of the above.\n", details, off);
     else
-        puts("\nPassed: every kernel agrees with the CPU.");
+        printf("\nPassed: every kernel agrees with the %s.\n", vector ? "portable code" : "CPU");
     free(details);
     return !off;
+}
+
+bool self_test_gpu(int index, const Backend *cpu) {
+    describe_gpu();
+    return print_table(index, NULL, cpu);
+}
+
+bool self_test_cpu(const Backend *cpu) {
+    Backend portable = cpu_portable(cpu);
+    printf("device:    %s\n", cpu->name);
+    return print_table(0, cpu, &portable);
 }

@@ -4,7 +4,9 @@
 #include "../ops.h"
 
 // Every kernel of the open GPU, in both precisions. Prints a table, and returns whether all agree.
-bool self_test(int gpu_index, const Backend *cpu);
+bool self_test_gpu(int index, const Backend *cpu);
+bool self_test_cpu(const Backend *cpu); // likewise, against its portable code
 
-// A few small products and an attention: all that uses the matrix instruction. Exits unless they agree.
-void self_test_briefly(const Backend *gpu, const Backend *cpu);
+// Every kernel in the GPU's precision, or else a few small products and an attention: all that uses the
+// matrix instruction.
+void self_test_or_exit(const Backend *gpu, const Backend *cpu, bool is_thorough);

@@ -1,4 +1,4 @@
-"""--self-test, and the brief form that starts every GPU run."""
+"""--self-test, and the forms of it that start a GPU run."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from tests.conftest import FAMILIES, ROOT
 
 OPERATIONS = re.findall(r"X\((\w+), \w+\)", (ROOT / "llmc/ops.h").read_text())
 ONE_STEP = ["-x", "1", "-b", "1", "-t", "8", "-m", "0", "-s", "0"]
+BRIEF = {"LLMHIP_BRIEF_SELF_TEST": "1"}
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def test_a_gpu_that_computes_nothing_fails_every_case(make, run, stand_in):
     for precision in ("bf16", "fp32"):
         result = run(trainer, *ONE_STEP, "--precision", precision, **stand_in)
         assert result.returncode == 3
-        assert f"linear_forward in {precision}" in result.stderr
+        assert f"embedding_forward in {precision}" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -87,20 +88,37 @@ def test_a_wrong_lane_mapping_is_caught_by_both_forms(plant, run, right, wrong, 
     assert rows(result, "OFF") == {(name, "bf16") for name in OPERATIONS if name.startswith(operations)}
     assert "Kernels: attention_forward, attention_query_gradient" in result.stdout
 
-    result = run(trainer, *ONE_STEP)
+    result = run(trainer, *ONE_STEP, **BRIEF)
     assert result.returncode == 3
     assert result.stderr.startswith(operations[0])
     assert "--precision fp32" in result.stderr
     assert "step " not in result.stdout
-    assert run(trainer, *ONE_STEP, "--precision", "fp32").returncode == 0
+    assert run(trainer, *ONE_STEP, "--precision", "fp32", **BRIEF).returncode == 0
 
     result = run(trainer, *ONE_STEP, LLMHIP_SKIP_SELF_TEST="1")
     assert "LLMHIP_SKIP_SELF_TEST is set" in result.stdout
     assert "step    1/1" in result.stdout
 
 
-def test_it_needs_a_gpu(make, run):
+def test_a_new_build_is_checked_in_every_kernel_until_it_passes(make, plant, run, tile_cache):
+    right = make("build/train_gpt2emu")
+    checked = ["every kernel was checked" in run(right, *ONE_STEP).stdout for _ in range(2)]
+    assert checked == [True, False]
+
+    wrong = plant("train_gpt2emu", "gfx1100", "embedding.hip", "*= op.scale", "*= 2 * op.scale")
+    assert run(wrong, *ONE_STEP, **BRIEF).returncode == 0  # so the brief form alone is not enough
+    for _ in range(2):
+        result = run(wrong, *ONE_STEP)
+        assert (result.returncode, result.stdout.count("step ")) == (3, 0)
+        assert result.stderr.startswith("embedding_")
+
+
+def test_with_no_gpu_the_cpu_is_checked_only_if_asked(make, run):
     result = run(make("build/train_gpt2"), "--self-test")
     assert (result.returncode, result.stdout) == (3, "")
     assert "No GPU was found" in result.stderr
-    assert run(make("build/train_gpt2"), "--self-test", "--device", "cpu").returncode == 2
+    result = run(make("build/train_gpt2"), "--self-test", "--device", "cpu")
+    assert result.returncode == 0
+    assert rows(result, "ok") == {(operation, "fp32") for operation in OPERATIONS}
+    errors = re.findall(r"^linear_\w+ +fp32 +\d+ +(\S+)", result.stdout, re.MULTILINE)
+    assert any(map(float, errors)) or "device:    CPU (portable" in result.stdout  # two codes, not one twice
