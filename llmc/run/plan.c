@@ -25,8 +25,15 @@ static bool can_offload(const Task *task) {
     return task->model.ops->allocate_pinned && !task->is_integrated && task->options->offload == UNSET;
 }
 
+// It has no weight gradients to speak of, so its activations are most of its memory. Norms cost it next to
+// nothing, and its products are at full speed with few rows.
+static bool is_lora_on_cpu(const Task *task) {
+    return task->model.lora.rank && !task->model.ops->allocate_pinned;
+}
+
 // Each chunk of the head rewrites wte's whole gradient: 3% of a GPU step at 4,096 tokens, and 12% at 1,024.
 static int usual_head_rows(const Task *task, int rows) {
+    if (is_lora_on_cpu(task)) return 256;
     return task->model.ops->precision == PRECISION_FP32 ? 1024 : rows > 4096 ? 4096 : 2048;
 }
 
@@ -63,8 +70,8 @@ static Offload least_offload(const Options *options) {
 
 static Fit fastest_fit(const Task *task, Offload offload) {
     const Options *options = task->options;
-    Fit fit = {.recompute =
-                   options->recompute != UNSET ? (Recompute)options->recompute : RECOMPUTE_ACTIVATION,
+    Recompute usual = is_lora_on_cpu(task) ? RECOMPUTE_NORMS : RECOMPUTE_ACTIVATION;
+    Fit fit = {.recompute = options->recompute != UNSET ? (Recompute)options->recompute : usual,
                .offload = offload};
     set_slice(task, &fit, fastest_slice(task));
     return fit;
