@@ -17,7 +17,8 @@ kernel void too_large(global int *x) { volatile local int lds[1 << 16]; lds[*x] 
 #warning core GFX12_WMMA
 #elif __has_builtin(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32)
 #warning core GFX11_WMMA
-#elif __has_builtin(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
+// clang offers the MFMA builtin to gfx908 too, which lacks the instruction. This one came with it.
+#elif __has_builtin(__builtin_amdgcn_global_atomic_fadd_f64)
 #warning core GFX9_MFMA
 #else
 #warning core FMA
@@ -27,16 +28,8 @@ kernel void too_large(global int *x) { volatile local int lds[1 << 16]; lds[*x] 
 
 def assert_is_llvms(compiler, name):
     row = DESCRIBED[name]
-    command = [
-        compiler,
-        "-x",
-        "cl",
-        "--target=amdgcn-amd-amdhsa",
-        f"-mcpu={name}",
-        "-nogpulib",
-        "-cl-no-stdinc",
-    ]
-    command += ["-S", "-Rpass-analysis=kernel-resource-usage", "-", "-o", "-"]
+    command = [compiler, "-x", "cl", "--target=amdgcn-amd-amdhsa", f"-mcpu={name}", "-nogpulib"]
+    command += ["-cl-no-stdinc", "-S", "-Rpass-analysis=kernel-resource-usage", "-", "-o", "-"]
     result = subprocess.run(command, input=PROBE, capture_output=True, text=True)
     assert f"warning: core {row.core} " in result.stderr
     assert f"exceeds limit ({row.lds_bytes})" in result.stderr
