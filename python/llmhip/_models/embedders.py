@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._base.hub import read_json, write_json
-from llmhip._base.tasks import PAIR_TASKS
+from llmhip._base.tasks import PAIR_TASKS, Task
 from llmhip._formats.model import Config
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._models.tokenizer_files import SETTINGS, TEMPLATE, TokenizerFiles
@@ -29,7 +29,7 @@ _MODULE_PATHS = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Norm
 
 class Embedder(NamedTuple):
     max_length: int = 0  # tokens of a text. 0 is the model's context.
-    task: str | None = None  # that llmhip trained it on
+    task: Task | None = None  # that llmhip trained it on
     spells_markers: bool = False
     normalizes: bool = False
     unsupported: str = ""  # what it has beyond a mean over plain text

@@ -67,4 +67,7 @@ def share_meeting_a_twin(keys: Keys, batch_size: int) -> float:
     for column in (keys[:, 0], keys[:, 1]):
         _, numbers, counts = np.unique(column, return_inverse=True, return_counts=True)
         others = np.maximum(others, counts[numbers] - 1)
-    return float(np.mean(1 - (1 - others / max(len(keys) - 1, 1)) ** (min(batch_size, len(keys)) - 1)))
+    is_alone = np.ones(len(keys))
+    for drawn in range(1, min(batch_size, len(keys))):
+        is_alone *= np.maximum(1 - others / (len(keys) - drawn), 0)
+    return 1 - float(is_alone.mean())

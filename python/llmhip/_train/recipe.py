@@ -151,9 +151,8 @@ def _step_tokens(settings: Settings) -> int:
 def _steps_per_pass(settings: Settings, train: Size) -> int:
     seq_len = settings["seq_len"]
     if isinstance(train, Pairs):  # whose batch is that of all ranks together
-        return -(
-            -train.records // max(int(settings.get("tokens_per_step", -1)) // seq_len, settings["batch_size"])
-        )
+        pairs: int = max(int(settings.get("tokens_per_step", -1)) // seq_len, settings["batch_size"])
+        return -(-train.records // pairs)
     places = train - 1 if isinstance(train, int) else count_rows(train, _row_tokens(settings)) * seq_len
     return max(-(-places // _step_tokens(settings)), 1)
 
