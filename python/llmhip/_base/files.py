@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,8 +11,10 @@ from pathlib import Path
 from llmhip._base.errors import UserError
 
 
-def expand_home(name: str) -> str:
-    """For a name that no shell has seen."""
+def as_file_name(name: str) -> str:
+    """For one that was read from a file, and that no shell has seen."""
+    if sys.getfilesystemencoding() == "ascii":
+        name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
     return str(Path.home() / name[2:]) if name.startswith("~/") else name
 
 

@@ -13,7 +13,7 @@ import click
 import yaml
 
 from llmhip._base.errors import UserError
-from llmhip._base.files import expand_home
+from llmhip._base.files import as_file_name
 from llmhip._cli import autotrain
 from llmhip._train.flags import SYNONYMS, Settings
 
@@ -82,10 +82,8 @@ def _convert(value: object, option: click.Parameter, context: click.Context) -> 
     words = [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in values]
     if any("\0" in word for word in words):
         raise click.BadParameter("holds a NUL character. Remove it.")
-    if option.name in ("inputs", "val_data", "out", "init", "tokenizer"):  # no shell has seen these
-        if sys.getfilesystemencoding() == "ascii":
-            words = [os.fsdecode(word.encode("utf-8", "surrogateescape")) for word in words]
-        words = list(map(expand_home, words))
+    if option.name in ("inputs", "val_data", "out", "init", "tokenizer"):
+        words = list(map(as_file_name, words))
     converted = option.type_cast_value(context, words if several else words[0])
     converted = option.callback(context, option, converted) if option.callback else converted
     return list(converted) if several else converted

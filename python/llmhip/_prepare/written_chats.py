@@ -27,9 +27,7 @@ class WrittenChatSplitter(Splitter):
             tokenizer, date.fromisoformat(settings.date) if settings.date else None
         ).template
         read = TokenizerFiles(tokenizer.files)
-        self._opening = "".join(
-            map(read.backend.id_to_token, read.opening)
-        )  # which every document gets anyway
+        self._opening = "".join(read.backend.id_to_token(id_) or "" for id_ in read.opening)
 
     def _documents(self, corpus: Corpus) -> Iterator[Document]:
         empty = []
@@ -45,7 +43,7 @@ class WrittenChatSplitter(Splitter):
                 ) from error
             if text:
                 corpus.counts[-1] += 1
-                yield text.removeprefix(self._opening)
+                yield text.removeprefix(self._opening)  # which every document gets anyway
             else:
                 empty.append(record.where)
         if empty:

@@ -4,7 +4,7 @@ import difflib
 from importlib.util import find_spec
 
 from llmhip._base.errors import UserError
-from llmhip._base.files import expand_home
+from llmhip._base.files import as_file_name
 from llmhip._cli.autotrain.keys import Keys
 from llmhip._cli.autotrain.splits import data_settings
 from llmhip._models.descriptors import is_descriptor
@@ -218,7 +218,7 @@ def _context_of(keys: Keys, model: str, is_from_file: bool) -> int | None:
         return None
     try:
         with keys.access():
-            return describe_source(expand_home(model))[0].context
+            return describe_source(as_file_name(model))[0].context
     except UserError as error:
         if not is_from_file:
             raise

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from llmhip import _prepare
-from llmhip._base.files import expand_home
+from llmhip._base.files import as_file_name
 from llmhip._cli.autotrain.keys import Keys
 from llmhip._prepare.inputs import File
 from llmhip._train.flags import Settings
@@ -29,7 +29,7 @@ def data_settings(keys: Keys, given: Settings, is_pairs: bool) -> Settings:
     if "inputs" in given and not valid:
         return {"val_fraction": _HELD_OUT_OF_PAIRS * is_pairs}
     path = path or keys.required("data_path", "path: data/")
-    local = Path(expand_home(path))
+    local = Path(as_file_name(path))
     if not local.exists():
         return _on_the_hub(keys, path, train, valid or None)
     settings: Settings = {"inputs": given.get("inputs") or _files_of(keys, "train_split", local, train)}
