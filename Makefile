@@ -141,8 +141,8 @@ endif
 endif
 
 spaced = $(subst <>,\ ,$1)
-COMMAND_amd = HIP_PLATFORM=amd $(call spaced,$(word 1,$(HIP)) $(HIP_LANGUAGE) $(filter -isystem%,$(HIP))) -fPIC -fno-exceptions \
-    $(TARGETS:%=--offload-arch=%) -DLLMHIP_TARGETS=$(subst $() ,$(comma),$(TARGETS)) $(WARNINGS) $(HIPFLAGS)
+COMMAND_amd = HIP_PLATFORM=amd $(call spaced,$(word 1,$(HIP)) $(HIP_LANGUAGE) $(word 5,$(HIP))) $(filter --no-%,$(HIP)) \
+    -fPIC -fno-exceptions $(TARGETS:%=--offload-arch=%) -DLLMHIP_TARGETS=$(subst $() ,$(comma),$(TARGETS)) $(WARNINGS) $(HIPFLAGS)
 COMMAND_hip_libraries = $(if $(HIP),$(call spaced,-L$(word 3,$(HIP)) $(patsubst %,-Xlinker %,$(filter -rpath=%,$(HIP))) $(filter -l:%,$(HIP))))
 
 $(BUILD)/amd/%.o: llmc/gpu/%.hip $(BUILD)/amd.command

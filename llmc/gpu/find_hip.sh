@@ -4,7 +4,7 @@
 #   find_hip.sh wsl                            prints "yes" under WSL2
 #   find_hip.sh described|cards|all            prints those targets of llmc/machine/targets.h
 #   find_hip.sh compiler "NEEDED…" "WANTED…"   prints nothing, or these words:
-#       COMPILER HEADER_ROOT LIBRARY_FOLDER -l:LIBRARY [-isystem…] -rpath=…  --offload-arch=…
+#       COMPILER HEADER_ROOT LIBRARY_FOLDER -l:LIBRARY HEADER_FLAG [--no-offload-new-driver] -rpath=… --offload-arch=…
 #       The targets are those that are needed, and those wanted that the compiler knows.
 #       Each word is quoted for the shell, with <> for a space, at which make would split it.
 # HIPCC and ROCM_PATH, if set, are the only compiler and the only installation tried. Each attempt is added
@@ -107,9 +107,9 @@ rccl_folders() { # of the installation at $1
 }
 
 # An installation's headers must come before a distribution's, but /usr/include before the compiler's own
-# would break C++'s #include_next.
+# would break C++'s #include_next. It is named all the same, for a compiler with a sysroot, such as conda's.
 header_flag() { # of the installation at $1
-    [ "$1/include" -ef /usr/include ] || printf '%s\n' "-isystem$1/include"
+    [ "$1/include" -ef /usr/include ] && echo -idirafter/usr/include || printf '%s\n' "-isystem$1/include"
 }
 
 # ---- Compilers
@@ -130,14 +130,17 @@ builds() { # for these targets. What a toolchain most often lacks: HIP's headers
 __attribute__((global)) void probe(float *x) { *x = __builtin_amdgcn_exp2f(*x); }
 PROBE
     printf '%s\n' "trying $candidate with $root for $*" >>"$PROBE_LOG"
-    headers=$(header_flag "$root")
-    run_candidate ${headers:+"$headers"} $(printf ' --offload-arch=%s' "$@") -c "$scratch/probe.hip" \
-        -o "$scratch/probe.o" >>"$PROBE_LOG" 2>&1
+    # LLVM 23's default driver compiles through LTO, which is not the code that is audited. Later it may be the only one.
+    for driver in --no-offload-new-driver ''; do
+        run_candidate $driver "$(header_flag "$root")" $(printf ' --offload-arch=%s' "$@") -c "$scratch/probe.hip" \
+            -o "$scratch/probe.o" >>"$PROBE_LOG" 2>&1 && return
+    done
+    return 1
 }
 
 describe_choice() { # for these targets
     printf '%s\n' "$candidate" "$root" "${library%/*}" "-l:${library##*/}"
-    header_flag "$root"
+    printf '%s\n' "$(header_flag "$root")" $driver
     { printf '%s\n' "${library%/*}" && rccl_folders "$root"; } | sed 's/^/-rpath=/'
     printf -- '--offload-arch=%s\n' "$@"
 }

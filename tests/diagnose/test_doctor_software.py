@@ -98,6 +98,21 @@ def test_targets_and_hostcall_kernels_are_those_that_llvm_lists(build, require_t
     assert (binary["hostcall_kernels"], binary["complete"]) == (hostcall, True)
 
 
+def test_a_target_whose_triple_names_an_environment_as_in_llvm_23(require_tool, tmp_path):
+    command = [
+        require_tool("clang-19"),
+        "-x",
+        "cl",
+        "--target=amdgcn-amd-amdhsa-unknown",
+        "-mcpu=gfx90a:xnack-",
+    ]
+    command += ["-nogpulib", "-", "-o", tmp_path / "code"]
+    subprocess.run(command, input=b"kernel void empty() {}", check=True)
+    assert b"amdhsa-unknown-gfx90a" in (tmp_path / "code").read_bytes()
+    binary = doctor(machine_with(tmp_path), "--binary", tmp_path / "code")["binary"]
+    assert binary["targets"] == ["gfx90a:xnack-"]
+
+
 @pytest.mark.parametrize("method", [0, 1])
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_form_of_compression(build, tmp_path, version, method):

@@ -177,6 +177,20 @@ def test_all_is_what_the_best_compiler_knows(computer):
     assert computer.targets("AMDGPU_TARGETS=all") == ALL
 
 
+def test_the_older_offload_driver_is_used_while_the_compiler_has_it(computer):
+    computer.install_rocm()
+    assert " --no-offload-new-driver " in computer.plan()[0]
+    computer.install_rocm(rejects="--no-offload-new-driver")
+    assert "offload-new-driver" not in computer.plan()[0]
+
+
+def test_a_compiler_with_its_own_sysroot_is_shown_the_distributions_headers(computer):
+    computer.install_runtime("usr")
+    (computer.root / "usr/include").symlink_to("/usr/include")
+    computer.install_compiler("usr/bin/clang++")
+    assert " -idirafter/usr/include " in computer.plan()[0]
+
+
 def test_all_with_clang_19_says_what_it_leaves_out(computer, require_tool):
     variables = ["AMDGPU_TARGETS=all", f"HIPCC={require_tool('clang++-19')}"]
     command = ["make", "--dry-run", f"BUILD={computer.build}", "train_gpt2amd", *variables]

@@ -114,7 +114,7 @@ def parse_code_object(image: bytes) -> CodeObject:
     metadata = msgpack.unpackb(notes[0]["n_descdata"]) if notes else {}
     if "amdhsa.target" not in metadata:
         raise ValueError("a code object is older than version 4")
-    target = metadata["amdhsa.target"].partition("--")[2]
+    target = _TARGET_IN_ID.findall(metadata["amdhsa.target"])[0]
     return CodeObject(target, tuple(map(_kernel, metadata["amdhsa.kernels"])), image)
 
 
