@@ -11,7 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 from llmhip._cli import main
-from llmhip._diagnose.explain import explain, reading, scanning
+from llmhip._diagnose.explain import explain, offer, reading, scanning
+from llmhip._models.families import FAMILIES
 
 # For each log in failure-logs.json: the root cause, and what its text must say.
 REPORTED = {
@@ -59,6 +60,9 @@ HEALTHY = {
     "torch's advice": "Compile with `TORCH_USE_HIP_DSA` to enable device-side assertions.\n0 failed\n",
     "vllm's advice": "INFO If out-of-memory error occurs during CUDA graph capture, consider decreasing\n",
     "cmake": "-- Could NOT find OpenMP (missing: OpenMP_C_FOUND)\n-- Build files have been written to: /b\n",
+    "probe": "/bin/sh: 1: nvidia-smi: not found\nbash: line 3: nvidia-smi: command not found\n" + STEP,
+    "probe for amd": "NVIDIA A100-SXM4-80GB\n/bin/sh: 1: rocm-smi: not found\n" + STEP,
+    "fine-tune": "model_name_or_path: Qwen/Qwen3-8B\n***** Running training *****\n",
     "build": "hipcc -O3 -Werror --offload-arch=gfx1100 -c error.hip\n1 warning generated. 0 errors\n",
 }
 
@@ -277,6 +281,116 @@ def test_survived_error_is_only_a_warning():
 )
 def test_cause_names_what_is_missing(log, words):
     assert words in findings(log)[0].cause
+
+
+def traceback(error, *files):
+    frames = "".join(f'  File "/env/site-packages/{file}", line 9, in run\n    go()\n' for file in files)
+    return f"Traceback (most recent call last):\n{frames}{error}\n"
+
+
+IMPORTER = "transformers/utils/import_utils.py"
+FAILED = traceback(NO_EXTENSION, IMPORTER, "mamba_ssm/ops/triton/scan.py", "torch/_ops.py")
+PASSED_ON = traceback(
+    "RuntimeError: Failed to import transformers.models.mamba.modeling_mamba because of the following error "
+    f"(look up to see its traceback):\nError: {NO_EXTENSION}",
+    "autotrain/app.py",
+    IMPORTER,
+)
+CHAINED = f"{FAILED}The above exception was the direct cause of the following exception:\n\n{PASSED_ON}"
+
+
+@pytest.mark.parametrize(
+    ("log", "blamed"),
+    [
+        (CHAINED, ["mamba_ssm"]),
+        (CHAINED * 3, ["mamba_ssm"]),  # from each rank
+        (CHAINED.replace("/", "\\"), ["mamba_ssm"]),
+        (FAILED + "/env/site-packages/wandb/run.py:3: UserWarning: ended early", ["mamba_ssm"]),
+        (traceback(NO_EXTENSION, "vllm/attention/ops/paged.py"), ["vllm"]),
+        (PASSED_ON, []),
+        ("/env/site-packages/wandb/run.py:3: UserWarning: offline\n" + traceback(NO_EXTENSION), []),
+    ],
+)
+def test_innermost_package_that_failed_is_blamed(log, blamed):
+    (finding,) = findings(log)
+    assert (finding.id, re.findall(r"probably (\w+)", finding.cause)) == ("cuda-extension", blamed)
+
+
+@pytest.mark.parametrize(
+    ("log", "tool"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory.", "nvidia-smi"),
+        ("sh: 1: rocm-smi: not found\ntorch.OutOfMemoryError: CUDA out of memory.", "nvidia-smi"),
+        ("torch.OutOfMemoryError: HIP out of memory.", "rocm-smi"),
+        ("Device 0: Radeon RX 6800\nCUDA error: out of memory", "rocm-smi"),
+        ("sh: 1: nvidia-smi: not found\ntorch 2.9.0+rocm7.0\nCUDA out of memory.", "rocm-smi"),
+    ],
+)
+def test_advice_is_for_the_logs_own_vendor(log, tool):
+    (finding,) = findings(log)
+    assert re.findall(r"\w+-smi|<", finding.fix) == [tool]
+
+
+def test_missing_tool_is_still_a_finding_where_it_matters():
+    died = "FileNotFoundError: [Errno 2] No such file or directory: 'nvidia-smi'"
+    assert findings(died)[0].id == "assumes-cuda"
+    assert findings("bash: rocm-smi: command not found")[0].id == "tool-missing"
+
+
+def failed_in(*files):
+    return traceback("torch.OutOfMemoryError: HIP out of memory.", *files)
+
+
+TRAINING = "***** Running training *****\n"
+LLAMA, GEMMA = (f"transformers/models/{name}/modeling_{name}.py" for name in ("llama", "gemma2"))
+AUTOTRAIN = "INFO | autotrain.cli.autotrain:main:58 - Using AutoTrain configuration: conf/st.yml\n"
+COSENT = "sentence_transformers/losses/CoSENTLoss.py"
+OUR_JOBS = {
+    "DATA --init Qwen/Qwen3-0.6B -o run": f"model_name_or_path='Qwen/Qwen3-0.6B'\n{TRAINING}{failed_in()}",
+    "DATA --init MODEL --lora 16 -o run": TRAINING + failed_in(LLAMA, "peft/tuners/lora/layer.py"),
+    "chats.jsonl --init /m/Meta-Llama-3.1-8B --lora 64 --base-bits 4 -o run": (
+        "$ sft.py --model /m/Meta-Llama-3.1-8B --lora_r 64\nApplying chat template\nload_in_4bit=True\n"
+        f"{TRAINING}{failed_in()}"
+    ),
+    "DATA --init google/gemma-2-2b -o run": f"model: google/gemma-2-2b;touch$IFS/x\n{TRAINING}{failed_in()}",
+    "--config conf/st.yml": AUTOTRAIN + failed_in("autotrain/trainers/sent_transformers/__main__.py", GEMMA),
+    "--config job.yml": failed_in("autotrain/trainers/clm/train_clm_sft.py", "autotrain/trainers/common.py"),
+    "pairs.jsonl --init MODEL --task pair-score -o run": failed_in(COSENT, GEMMA),
+    "pairs.jsonl --init Qwen/Qwen3-Embedding-0.6B --task pair -o run": "Load pretrained SentenceTransformer: "
+    "Qwen/Qwen3-Embedding-0.6B\n" + failed_in("sentence_transformers/losses/MultipleNegativesRankingLoss.py"),
+}
+OTHER_JOBS = {
+    "inference": "model: Qwen/Qwen3-8B\n" + failed_in(LLAMA),
+    "no model": TRAINING + failed_in(),
+    "experts": f"model: Qwen/Qwen3-30B-A3B\n{TRAINING}{failed_in()}",
+    "pictures": f"model: google/gemma-3-4b-it\n{TRAINING}" + failed_in(GEMMA.replace("2", "3")),
+    "another family": f"model: microsoft/phi-4\n{TRAINING}{failed_in()}",
+    "preferences": TRAINING + failed_in("trl/trainer/dpo_trainer.py", LLAMA),
+    "bert": failed_in(COSENT, "transformers/models/bert/modeling_bert.py"),
+    "another loss": TRAINING + failed_in("sentence_transformers/losses/TripletLoss.py", LLAMA),
+    "mamba": AUTOTRAIN + failed_in("transformers/models/mamba/modeling_mamba.py"),
+    "triplets": AUTOTRAIN + "{'model': 'Qwen/Qwen3-0.6B', 'trainer': 'triplet'}\n" + failed_in(),
+    "another task": AUTOTRAIN + "Running task: image_multi_class_classification\n" + failed_in(),
+    "our own": f"$ llmhip train a --init Qwen/Qwen3-8B\n{TRAINING}{failed_in(LLAMA)}",
+}
+
+
+@pytest.mark.parametrize("arguments", OUR_JOBS)
+def test_job_that_llmhip_can_run_gets_its_command(arguments):
+    root, note = findings(OUR_JOBS[arguments])
+    assert (root.id, note.id, note.fix) == ("out-of-memory", "llmhip-can-run", f"llmhip train {arguments}")
+    assert ("if its model is" in note.cause) == (arguments == "--config job.yml")
+    options = {name for option in main.commands["train"].params for name in option.opts}
+    assert {word for word in arguments.split() if word.startswith("-")} <= options
+
+
+@pytest.mark.parametrize("name", OTHER_JOBS)
+def test_job_that_llmhip_cannot_run_gets_no_command(name):
+    assert [finding.id for finding in findings(OTHER_JOBS[name])] == ["out-of-memory"]
+
+
+def test_offers_are_for_the_families_that_load():
+    assert {"gpt2", *(name.removesuffix("_text") for name in FAMILIES)} == offer.FAMILIES
 
 
 def test_fix_takes_only_the_target_from_the_log():

@@ -1,6 +1,7 @@
 """One log for each rule, composed around the real error text."""
 
 import io
+import re
 import string
 import textwrap
 
@@ -383,6 +384,28 @@ def test_line_may_be_wrapped_anywhere(rule):
             assert [(finding.cause, finding.fix) for finding in findings("\n".join(lines))] == expected
 
 
+def test_no_fix_gives_amds_tools_to_an_nvidia_machine():
+    """Each rule's log in CUDA's words, unless something in it can only be AMD's."""
+    amds = re.compile(r"rocm-smi|rocminfo|amdgpu|AMD_[LS]|HSA_|HIP_|=hip\b|/opt/rocm")
+    advised = {}
+    for log in LOGS.values():
+        log = "NVIDIA A100\n" + re.sub(r"\b(HIP|ROCm) (?=error|out of)", "CUDA ", log)
+        if not re.search(
+            r"(?i)hip|roc[mkbv]|amd|hsa|gfx|radeon|kfd|dkms|miopen|aiter|device-lib|gpu node", log
+        ):
+            advised |= {finding.id: finding.fix.partition("Source:")[0] for finding in findings(log)}
+    assert {"out-of-memory", "invalid-argument", "blas-failure", "unrecognised"} <= advised.keys()
+    only_amds = {"monitoring-library", "launch-refused"}  # by their cause, though not by their words
+    assert {rule for rule, fix in advised.items() if amds.search(fix)} == only_amds
+
+
+def test_every_mark_of_a_vendor_is_closed():
+    for rule in rules():
+        assert not re.search(
+            "</?(amd|nvidia)", re.sub(r"(?s)<(amd|nvidia)>[^<]*</\1>", "", rule.cause + rule.fix)
+        )
+
+
 def test_rulebook_is_consistent():
     names = [rule.id for rule in rules()] + list(clues())
     assert len(names) == len(set(names))
@@ -396,7 +419,7 @@ def test_rulebook_is_consistent():
 
 
 def test_every_phrase_gives_the_fields_that_its_rule_quotes():
-    facts = Knowledge(io.BytesIO()).facts
+    facts = Knowledge(io.BytesIO()).facts | {"culprit": ""}
     texts = {rule.id: rule.text for rule in rules()}
     for rule in rules():
         quoted = {name for _, name, _, _ in string.Formatter().parse(rule.cause + rule.fix) if name}

@@ -7,21 +7,16 @@ from enum import IntEnum
 from typing import BinaryIO, get_args
 
 from llmhip._diagnose.explain.gpus import gpu_facts
-from llmhip._diagnose.explain.job import memory_facts, workload_facts
+from llmhip._diagnose.explain.job import culprit, memory_facts, workload_facts
+from llmhip._diagnose.explain.offer import offer
 from llmhip._diagnose.explain.rulebook import Role, Rule, clues, rules
 from llmhip._diagnose.explain.scanning import Scan, Sighting
 from llmhip._diagnose.findings import Finding, Severity
 
-_NOTHING = Finding(
-    "nothing-matched",
-    "note",
-    "Nothing in this log matches a known failure.",
-    "",
-    "If the run did fail, include its standard error (2>&1) and set AMD_LOG_LEVEL=1. "
-    "`llmhip doctor` checks the machine.",
+_NOTHING_FIX = (
+    "If the run did fail, include its standard error (2>&1)<amd> and set AMD_LOG_LEVEL=1</amd>. "
+    "`llmhip doctor` checks the machine."
 )
-
-
 _LOADING = ("building", "libraries", "general")  # kinds of failure that come before any work on the GPU
 _WORKING = ("memory", "runtime", "collectives")
 _EXPLAINING = ("cause", "symptom", "general")
@@ -97,6 +92,11 @@ class Knowledge:
         support = [self.seen[name][0].quote for name in names if self.seen.get(name)]
         return "\n".join(dict.fromkeys([match.sighting.quote, *support]))
 
+    def worded(self, text: str) -> str:
+        """Without the parts that are marked as being for the other vendor."""
+        ours, other = ("nvidia", "amd") if self.facts["on_nvidia"] else ("amd", "nvidia")
+        return re.sub(f"(?s)<{other}>.*?</{other}>|</?{ours}>", "", text)
+
     def _holds(self, name: str) -> bool:
         if name.startswith("not "):
             return not self._holds(name.removeprefix("not "))
@@ -104,14 +104,24 @@ class Knowledge:
 
 
 def explain(stream: BinaryIO) -> list[Finding]:
-    """The root cause, other errors, what followed from them, warnings, and harmless noise, in that order."""
+    """The root cause, other errors, what followed from them, warnings, noise, and a way round."""
     known = Knowledge(stream)
     matches = _matches(known)
+    nothing = Finding(
+        "nothing-matched",
+        "note",
+        "Nothing in this log matches a known failure.",
+        "",
+        known.worded(_NOTHING_FIX),
+    )
     if not matches:
-        return [_NOTHING]
-    root, *others = matches
-    findings = [_finding(known, root, root), *(_finding(known, match, root) for match in others)]
-    return [_NOTHING, *findings] if root.rule.role == "note" or root.is_aside else findings
+        return [nothing]
+    root = matches[0]
+    findings = [_finding(known, match, root) for match in matches]
+    if root.rule.role == "note" or root.is_aside:
+        return [nothing, *findings]
+    way_round = offer(known.seen) if root.rule.role != "warning" else None
+    return [*findings, way_round] if way_round else findings
 
 
 def _matches(known: Knowledge) -> list[Match]:
@@ -132,6 +142,7 @@ def _candidates(known: Knowledge) -> list[Match]:
     """Every sighting of a rule that holds. General rules get only the lines that no other rule has taken."""
     triggered = [rule for rule in rules() if known.seen[rule.id] and known.allows(rule)]
     noise = [s for rule in triggered if rule.role == "note" for s in known.seen[rule.id]]
+    noise += known.seen["nvidia-probe"] + known.seen["amd-probe"] * bool(known.facts["on_nvidia"])
     found: list[Match] = []
     taken: list[Sighting] = []
     for rule in sorted(triggered, key=lambda rule: _CLAIMS.get(rule.role, 0)):
@@ -183,10 +194,10 @@ def _refined(known: Knowledge, rule: Rule, sighting: Sighting) -> Match:
 
 def _finding(known: Knowledge, match: Match, root: Match) -> Finding:
     rule = match.rule
-    values = match.sighting.fields | known.facts
+    values = match.sighting.fields | known.facts | {"culprit": culprit(match.sighting)}
     candidates = [rule, *match.alternatives] if match is root else [rule]
-    cause = _either([candidate.cause.format_map(values) for candidate in candidates])
-    fix = _either([candidate.fix.format_map(values) for candidate in candidates])
+    cause = _either([known.worded(candidate.cause).format_map(values) for candidate in candidates])
+    fix = _either([known.worded(candidate.fix).format_map(values) for candidate in candidates])
     if match.is_aside:
         return Finding(rule.id, "note", f"Only a warning: {cause}", match.sighting.quote, "")
     if match.standing > root.standing and rule.role in _EXPLAINING:

@@ -62,6 +62,7 @@ def gpu_facts(seen: Seen) -> dict[str, str]:
     listed = _values(seen, "listed-target", "target")
     lacking = target and built and (posed or target) not in built
     return {
+        "on_nvidia": "yes" if _is_nvidias(seen) else "",
         "target": target or "gfxNNNN",
         "gpu": f"this GPU ({target})" if target else "this GPU",
         "way_out": _way_out(target, built),
@@ -80,6 +81,12 @@ def gpu_facts(seen: Seen) -> dict[str, str]:
         "rdna3_apu": target if target in INTEGRATED and target.startswith("gfx11") else "",
         "strix_halo": target if target == "gfx1151" else "",
     }
+
+
+def _is_nvidias(seen: Seen) -> bool:
+    """Some ROCm builds say CUDA too, so any sign of AMD outweighs that word."""
+    signs = [sign for sign in seen["amd"] + seen["card"] if not any(map(sign.shares_line, seen["amd-probe"]))]
+    return not signs and any(seen[clue] for clue in ("nvidia", "cuda-torch", "cuda-words"))
 
 
 def _values(seen: Seen, clue: str, field: str) -> list[str]:

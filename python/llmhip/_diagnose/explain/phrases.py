@@ -48,6 +48,8 @@ _SPECIAL = {
     "{number}": r"(?P<number>\d{1,12})",
     "{limit}": r"(?P<limit>\d{1,12})",
     "{package}": r"(?P<package>\w{1,40})",
+    "{model}": r"(?P<model>(?:\w[\w.-]*|\.{0,2})(?:/[\w.-]*\w)+|gpt2\b)",
+    "{path}": r"(?P<path>[\w./][\w./-]*\.ya?ml)",
     "{version}": r"(?P<version>\d{1,2}\.\d{1,2}\.\d{1,2})",
     "{size}": f"(?P<size>{_SIZE})",
     "{target}": f"(?P<target>{_TARGET})",

@@ -45,6 +45,7 @@ class Sighting:
     is_code: bool
     quote: str
     fields: dict[str, str]
+    before: bytes  # the log up to the match, for the traceback that led to it
     onwards: bytes  # the log from the match on, for the rest of its message
 
     def overlaps(self, other: "Sighting") -> bool:
@@ -111,6 +112,7 @@ def _sighting(match: "re2._Match[bytes]", window: Window) -> Sighting:
         len(line) < MARGIN // 2 and bool(_CODE.match(line)),
         quote,
         fields(match),
+        text[max(0, start - MARGIN) : start],
         text[start : start + MARGIN],
     )
 
