@@ -78,12 +78,16 @@ static bool may_pose_as(const char *real, const char *posed) {
 
 // ---- Choosing
 
-// A discrete GPU comes first even without code: a rebuild costs less than a run on the integrated one.
-static int rank(const GpuRuntime *runtime, const GpuInfo *info) {
+// Discrete GPUs are of a higher class than integrated ones, and among each, those that we have kernels for.
+static int class_of(const GpuInfo *info) {
     const KfdGpu *node = machine_find(info); // which no override fools
     bool integrated = gpu_is_integrated(info) || (node && gpu_is_integrated(&node->info));
-    return 4 * !integrated + 2 * gpu_is_described(node ? &node->info : info) +
-           gpu_has_code(runtime, info->target);
+    return 2 * !integrated + gpu_is_described(node ? &node->info : info);
+}
+
+// The class comes before having code: a rebuild costs less than a run on the integrated GPU.
+static int rank(const GpuRuntime *runtime, const GpuInfo *info) {
+    return 2 * class_of(info) + gpu_has_code(runtime, info->target);
 }
 
 static int best_of(const GpuRuntime *runtime, const GpuInfo *gpus, int count) {
@@ -95,6 +99,18 @@ static int best_of(const GpuRuntime *runtime, const GpuInfo *gpus, int count) {
         if (lead > 0 || (lead == 0 && larger)) best = i;
     }
     return best;
+}
+
+// Ranks take the GPUs of the best one's class in order, since the slowest sets the pace for all.
+static int default_gpu(const GpuRuntime *runtime, const GpuInfo *gpus, int count) {
+    int best = best_of(runtime, gpus, count), usable = 0;
+    if (own_rank < 0 || count == 1) return best; // a scheduler may show each rank only its own
+    for (int i = 0; i < count; i++)
+        if (class_of(&gpus[i]) == class_of(&gpus[best]) && usable++ == own_rank) return i;
+    gpu_unusable("This machine has %d GPU%s to use%s, too few for a rank each. Start fewer ranks, or give "
+                 "the number on a machine with -pg.",
+                 usable, usable > 1 ? "s" : "",
+                 usable < count ? ", not counting any that is integrated or has no kernels" : "");
 }
 
 // HIP stops loading code at the first GPU that it has none for, so one such GPU can spoil the others.
@@ -110,18 +126,23 @@ static int hide_gpus_without_code(const GpuRuntime *runtime, int index) {
         with_code += gpu_has_code(runtime, gpus[count++].target);
     }
     if (with_code == count || index >= count) return index;
-    int chosen = index < 0 ? best_of(runtime, gpus, count) : index;
+    int chosen = index < 0 ? default_gpu(runtime, gpus, count) : index;
     if (!gpu_has_code(runtime, gpus[chosen].target)) return index;
-    char number[16];
-    snprintf(number, sizeof number, "%d", chosen);
-    setenv("ROCR_VISIBLE_DEVICES", number, 1);
-    return 0;
+    char list[MOST_GPUS * sizeof "127,"];
+    int length = 0, shown = 0;
+    for (int i = 0; i < count; i++) {
+        bool is_peer =
+            own_rank >= 0 && gpu_has_code(runtime, gpus[i].target); // RCCL copies to those directly
+        if (i == chosen) index = shown;
+        if (i == chosen || is_peer) length += sprintf(list + length, shown++ ? ",%d" : "%d", i);
+    }
+    setenv("ROCR_VISIBLE_DEVICES", list, 1);
+    return index;
 }
 
 static Visibility users_visibility; // from before we added to it
 
 int preflight_prepare(const GpuRuntime *runtime, int index) {
-    if (index < 0) index = own_rank;
     users_visibility = visibility(runtime->vendor);
     bool may_have_amd = machine()->kfd_count || machine()->wsl;
     if (runtime->vendor != VENDOR_AMD || !may_have_amd) return index;
@@ -164,18 +185,10 @@ static void require_code(const GpuRuntime *runtime, const GpuInfo *info) {
 }
 
 int preflight_choose(const GpuRuntime *runtime, const GpuInfo *gpus, int count, int index) {
-    if (own_rank >= 0 && index == own_rank && index >= count) {
-        if (count > 1)
-            gpu_unusable(
-                "This machine has %d GPUs to use, too few for a rank each. Start fewer ranks, or give "
-                "the number on a machine with -pg.",
-                count);
-        index = 0; // the scheduler shows each rank only its own
-    }
     if (index >= count)
         gpu_unusable("--device gpu:%d: the last GPU is gpu:%d%s%s. Leave the number out to get the best one.",
                      index, count - 1, users_visibility.count ? ", given " : "", users_visibility.text);
-    if (index < 0) index = best_of(runtime, gpus, count);
+    if (index < 0) index = default_gpu(runtime, gpus, count);
     if (runtime->vendor == VENDOR_AMD) {
         require_description(&gpus[index], count);
         require_real_target(&gpus[index]);

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-// One of several ranks takes the GPU of its number on this machine, unless it names another.
+// One of several ranks takes the nth GPU that is worth using, n being its number on this machine.
 void preflight_as_local_rank(int local_rank);
 
 // Before the runtime starts, while it can still be told what to look at. Returns what `index` has become.
@@ -16,7 +16,7 @@ int preflight_prepare(const GpuRuntime *runtime, int index);
 // The runtime gave `error` and no GPU. Returns only if the machine really has none.
 void preflight_explain_absence(const GpuRuntime *runtime, int error, const char *error_name);
 
-// Returns `index`, or the best of the runtime's GPUs if that is -1.
+// Returns `index`, or if that is -1 the best of the runtime's GPUs, or this rank's.
 int preflight_choose(const GpuRuntime *runtime, const GpuInfo *gpus, int count, int index);
 
 // Warns, once, if other programs hold much of a GPU's memory, or what an allocation of `wanted` bytes lacks.

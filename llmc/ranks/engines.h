@@ -11,5 +11,6 @@ const Collectives *mpi_collectives(const Backend *ops);
 void mpi_finish(void); // if it was started
 
 // RCCL, or NCCL on NVIDIA, is loaded when needed. The id that rank 0 gets must reach all the others.
+void rccl_prepare_runtime(void); // before the GPU's runtime starts, which is when it reads its variables
 RcclId rccl_load(void);
 const Collectives *rccl_collectives(const Backend *ops, RcclId id);

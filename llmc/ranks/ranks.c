@@ -1,12 +1,11 @@
 #include "ranks.h"
 
-#include <stdlib.h>
-
 #include "../base/fail.h"
 #include "../base/parse.h"
 #include "../formats/state_file.h"
 #include "../machine/preflight.h"
 #include "engines.h"
+#include "launcher.h"
 #include "rendezvous.h"
 #include "watchdog.h"
 
@@ -15,29 +14,8 @@ enum { USUAL_PER_MACHINE = 8, SECONDS_TO_MEET = 60, SECONDS_TO_ANSWER = 600 };
 Ranks ranks = {0, 1, 0, 1};
 const Collectives *collectives;
 
-static int variable(const char *name, int least, int otherwise) {
-    const char *value = name ? getenv(name) : NULL;
-    return value ? parse_integer(name, value, least, MOST_RANKS) : otherwise;
-}
-
-// Slurm's SLURM_NTASKS is also set in a batch script, which is one process, so only srun's own count will do.
-static Ranks ask_launcher(void) {
-    static const char *const names[][4] = {
-        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-         "OMPI_COMM_WORLD_LOCAL_SIZE"},
-        {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", NULL},
-    };
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (getenv(names[i][1]))
-            return (Ranks){variable(names[i][0], 0, 0), variable(names[i][1], 1, 1),
-                           variable(names[i][2], 0, variable("SLURM_LOCALID", 0, UNSET)),
-                           variable(names[i][3], 1, 1)};
-    return (Ranks){0, 1, UNSET, UNSET};
-}
-
 void ranks_identify(const Meeting *meeting, bool only_plans) {
-    if (meeting->count != 1) ranks = ask_launcher();
+    if (meeting->count != 1) ranks = launcher_ranks();
     if (meeting->kind != MEET_BY_MPI || only_plans) {
         if (meeting->count != UNSET) ranks.count = meeting->count;
         if (meeting->rank != UNSET) ranks.rank = meeting->rank;
@@ -55,6 +33,7 @@ void ranks_identify(const Meeting *meeting, bool only_plans) {
     fail_as_rank(ranks.rank);
     preflight_as_local_rank(ranks.local_rank);
     rendezvous_check_flags(meeting);
+    if (meeting->engine != ENGINE_MPI) rccl_prepare_runtime();
 }
 
 static Engine choose_engine(const Backend *ops, const Meeting *meeting) {

@@ -1,4 +1,6 @@
 #include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "../base/fail.h"
 #include "../machine/gpu_failure.h"
@@ -66,6 +68,16 @@ static void check_progress(void) {
 }
 
 // ---- Loading
+
+// Otherwise the runtime may take back the scratch memory of RCCL's kernels after each one. That slows them on
+// MI200, and with older ROCm or firmware on MI300 and MI350, where some releases of RCCL refuse to start.
+void rccl_prepare_runtime(void) {
+    for (int i = 0; i < machine()->kfd_count; i++) {
+        const char *target = machine()->kfd[i].info.target;
+        if (strcmp(target, "gfx90a") == 0 || strstr(target, "gfx94") || strstr(target, "gfx95"))
+            setenv("HSA_NO_SCRATCH_RECLAIM", "1", false);
+    }
+}
 
 static void *find_function(void *library, const char *name) {
     void *function = dlsym(library, name);

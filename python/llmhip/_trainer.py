@@ -22,6 +22,8 @@ from llmhip._formats.model_file import map_tensors
 
 Event = dict[str, Any]
 
+ALONE = ("-pn", "1")  # or under srun or mpirun, the trainer would take our place among their ranks
+
 _BINARIES = ("train_gpt2amd", "train_gpt2cu", "train_gpt2")
 _UNUSABLE_DEVICE = 3
 
@@ -43,7 +45,7 @@ def find_trainer(path: Path | None) -> Path:
 def trainer_command(trainer: Path, flags: Mapping[str, object]) -> list[str]:
     """Training alone, reported as JSON. A flag whose value is None keeps the trainer's default."""
     pairs = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
-    return [str(trainer), "--json", "-m", "0", "-s", "0", *pairs]
+    return [str(trainer), "--json", "-m", "0", "-s", "0", *ALONE, *pairs]
 
 
 def as_glob(path: Path) -> str:

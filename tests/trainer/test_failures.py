@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from llmhip._train.launch import Launcher
 from tests.conftest import ROOT
 from tests.diagnose.machines import NODES, Machine
 
@@ -434,6 +435,86 @@ def test_without_atomics_rccls_kernels_can_be_refused_where_ours_are_not(amd, ma
     assert refused.returncode == 3
     assert "RCCL: ncclAllReduce" in refused.stderr
     assert "slot has no PCIe atomics" in refused.stderr
+
+
+@pytest.fixture
+def rank(amd, tmp_path):
+    """One of four, which gets as far as loading RCCL. Its GPU is the one that it warns is half full."""
+    (tmp_path / "runtime/librccl.so.1").touch()
+
+    def start(number, gpus, *flags, **variables):
+        gpus = ";".join(f"{gpu},held=12000" for gpu in gpus.split(";"))
+        return amd("-pi", "fs", "-pf", "meet", "-pn", "4", "-pr", str(number), *flags, gpus=gpus, **variables)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("gpus", "taken"),
+    [
+        ("name=I,integrated=1;name=A;name=B", "AB"),
+        ("name=A;name=I,target=gfx1036;name=B", "AB"),
+        ("name=A,integrated=1;name=B,integrated=1", "AB"),  # as in a node of MI300As
+        ("name=A", "AA"),  # the scheduler gives each its own
+    ],
+)
+def test_ranks_pass_over_an_integrated_gpu(rank, gpus, taken):
+    for number, name in enumerate(taken):
+        assert f"MiB on {name}." in rank(number, gpus).stderr
+
+
+def test_ranks_see_each_others_gpus_but_not_one_without_code(rank, machine):
+    for target, bus in (("gfx1036", 18), ("gfx1100", 3), ("gfx1100", 4)):
+        machine.add_gpu(target, bus=bus)
+    for number, name in enumerate("AB"):
+        error = rank(
+            number, "target=gfx1036;name=A;name=B", LLMHIP_STAND_IN_SHOW="ROCR_VISIBLE_DEVICES"
+        ).stderr
+        assert "ROCR_VISIBLE_DEVICES=1,2\n" in error
+        assert f"MiB on {name}." in error
+
+
+def test_an_integrated_gpu_makes_no_room_for_another_rank_unless_it_is_named(rank):
+    gpus = "name=A;name=I,integrated=1"
+    assert_stops(rank(1, gpus), "rank 1: This machine has 1 GPU to use, not counting any that is integrated")
+    assert "MiB on I." in rank(1, gpus, "--device", "gpu:1").stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "flags", "given", "read"),
+    [
+        ("gfx942", [], {}, "1"),
+        ("gfx950", [], {}, "1"),
+        ("gfx90a", [], {}, "1"),
+        ("gfx942", [], {"HSA_NO_SCRATCH_RECLAIM": "0"}, "0"),
+        ("gfx942", ["--collectives", "mpi"], {}, "unset"),
+        ("gfx942", ["-pn", "1"], {}, "unset"),
+        ("gfx1100", [], {}, "unset"),
+    ],
+)
+def test_the_runtime_starts_with_the_scratch_memory_that_rccl_needs(
+    rank, machine, target, flags, given, read
+):
+    machine.add_gpu(target)
+    result = rank(0, f"target={target}", *flags, LLMHIP_STAND_IN_SHOW="HSA_NO_SCRATCH_RECLAIM", **given)
+    assert f"HSA_NO_SCRATCH_RECLAIM={read}\n" in result.stderr
+
+
+def test_llmhip_trains_own_ranks_get_both(amd, make, machine, tmp_path, monkeypatch):
+    """Its launcher leaves them to the trainer."""
+    for target in ("gfx1036", "gfx942"):
+        machine.add_gpu(target)
+    monkeypatch.setenv("LLMHIP_SYSROOT", str(machine.root))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "runtime"))
+    monkeypatch.setenv("LLMHIP_STAND_IN_DEVICES", "target=gfx1036;target=gfx942")
+    monkeypatch.setenv("LLMHIP_STAND_IN_SHOW", "HSA_NO_SCRATCH_RECLAIM")
+    started = []
+    monkeypatch.setattr(Launcher, "run_together", lambda _, commands: started.extend(commands))
+    Launcher(print).run([str(make("build/train_gpt2amd")), *SHORT_RUN], 2, on_cpu=False)
+    first, second = (subprocess.run(each, cwd=tmp_path, capture_output=True, text=True) for each in started)
+    assert "HSA_NO_SCRATCH_RECLAIM=1\n" in first.stderr
+    assert "is gfx942, but this binary has code only for" in first.stderr
+    assert "rank 1: This machine has 1 GPU to use" in second.stderr
 
 
 def test_more_ranks_than_gpus(amd):

@@ -133,6 +133,36 @@ def test_one_of_several_slurm_tasks_can_run_alone(tiny):
     assert tiny("-x 1 -pn 1", variables=variables).of("start", "ranks") == [1]
 
 
+# As slurmstepd starts a task: under --pty in a session of its own, and with its own id in the environment.
+TASK = ["sh", "-c", 'export SLURM_TASK_PID=$$; exec "$@"', "sh"]
+SCRIPT = ["sh", "-c", '"$@"; exit', "sh"]
+OWN_GROUP = ["timeout", "99"]  # which a shell with a terminal gives each command
+PTY_SHELL = ["setsid", "--wait", *TASK, *SCRIPT, *OWN_GROUP]
+STEP = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "4000"}
+PMI = {"PMI_RANK": "0", "PMI_SIZE": "4"}
+
+
+@pytest.mark.parametrize(
+    ("before", "variables", "ranks"),
+    [
+        pytest.param(PTY_SHELL, {}, 1, id="typed in srun --pty bash"),
+        pytest.param(PTY_SHELL, PMI, 1, id="the same with --mpi=pmi2"),
+        pytest.param([*PTY_SHELL, "setsid", "--wait"], {}, 1, id="in tmux there"),
+        pytest.param([*TASK, "bash", "./slurm_script"], PMI, 1, id="sbatch from there"),
+        pytest.param([*PTY_SHELL, *TASK], {}, 4, id="srun from there"),
+        pytest.param([*TASK, "bash", "./slurm_script", *TASK], {}, 4, id="srun in a batch script"),
+        pytest.param(PTY_SHELL, PMI | {"PMI_SIZE": "2", "MPI_LOCALRANKID": "0"}, 2, id="MPICH from there"),
+        pytest.param(PTY_SHELL, {"OMPI_COMM_WORLD_SIZE": "2"}, 2, id="Open MPI from there"),
+        pytest.param([*TASK, *SCRIPT, *OWN_GROUP], {}, 4, id="srun of a script"),
+        pytest.param(["setsid", "--wait", *TASK, *SCRIPT], {}, 4, id="srun --pty of a script"),
+    ],
+)
+def test_a_command_in_a_slurm_shell_is_no_rank(tiny, before, variables, ranks):
+    (tiny.folder / "slurm_script").write_text('"$@"; exit\n')
+    error = tiny(f"-d {B * T + 1}", before=before, variables=STEP | variables, status=2).stderr
+    assert f"multiple of the {ranks * B * T} in a batch" in error
+
+
 def test_an_mpicc_without_its_header_is_left_out(tmp_path):
     command = ["make", "--dry-run", "train_gpt2", f"BUILD={tmp_path}"]
     for variables, source in (({}, "mpi.c"), ({"OMPI_CPPFLAGS": "-I."}, "mpi_absent.c")):

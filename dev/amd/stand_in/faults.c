@@ -17,6 +17,7 @@
 //     a call that succeeds erases the last error;
 //     a GPU that the binary has no code for leaves every GPU after it without code too, as in ROCm 6.2's
 //     FatBinaryInfo::ExtractFatBinaryUsingCOMGR. Which release changed that, if any, has not been checked.
+// LLMHIP_STAND_IN_SHOW     a variable to print at the first call, after which the runtime reads none.
 //
 // Like the runtime, it reads ROCR_VISIBLE_DEVICES, HIP_ or CUDA_VISIBLE_DEVICES (numbers only) and
 // HSA_OVERRIDE_GFX_VERSION at the first call.
@@ -122,6 +123,8 @@ int device_count(void) {
     static bool started;
     if (started) return devices_listed;
     started = true;
+    const char *shown = getenv("LLMHIP_STAND_IN_SHOW");
+    if (shown) fprintf(stderr, "%s=%s\n", shown, getenv(shown) ? getenv(shown) : "unset");
     keep_visible(getenv("ROCR_VISIBLE_DEVICES"));
     keep_visible(getenv(getenv("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES"));
     apply_override(getenv("HSA_OVERRIDE_GFX_VERSION"));

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import IO
 
 from llmhip._base.signals import STOP_SIGNALS, handling
-from llmhip._trainer import Event, failure, read_events
+from llmhip._trainer import ALONE, Event, failure, read_events
 
 STOPPED = {0, *(128 + number for number in STOP_SIGNALS), *(-number for number in STOP_SIGNALS)}
 GRACE_SECONDS = 5  # for the other ranks to notice that one has failed
@@ -30,7 +30,7 @@ class Launcher:
 
     def run(self, command: list[str], ranks: int, on_cpu: bool) -> None:
         if ranks == 1:
-            self.run_together([command])
+            self.run_together([[*command, *ALONE]])
         elif on_cpu:
             self._through_mpirun = True
             self.run_together([["mpirun", "-n", str(ranks), *command]])
