@@ -21,8 +21,10 @@
 #include "llmc/run/demo.h"
 #include "llmc/run/divergence.h"
 #include "llmc/run/dump.h"
+#include "llmc/run/embed_lines.h"
 #include "llmc/run/generate.h"
 #include "llmc/run/hellaswag.h"
+#include "llmc/run/pair_task.h"
 #include "llmc/run/plan.h"
 #include "llmc/run/profile.h"
 #include "llmc/run/roofline.h"
@@ -473,7 +475,7 @@ static void backward(const Model *model, const Optimizer *optimizer, bool accumu
                           adapts ? LAST_ADAPTER : LAST_IN_BLOCK, l);
     }
     if (adapts) return;
-    embedding_backward(model, WTE, c->V, accumulate || c->tied,
+    embedding_backward(model, WTE, c->V, accumulate || (c->tied && !model->texts),
                        (EmbeddingBackward){.ids = a->tokens,
                                            .order = a->by_token,
                                            .frozen_id = c->pad_token,
@@ -487,13 +489,13 @@ static void backward(const Model *model, const Optimizer *optimizer, bool accumu
 
 // ---- A step
 
-static float *gradient_norm(const Model *model) {
-    return &model->a.results[(size_t)model->B * (size_t)model->T];
-}
+static const Passes
+    passes; // for the embedding tasks, which put their own losses between forward and backward
+
+static float *gradient_norm(const Model *model) { return &model->a.results[loss_rows(model)]; }
 
 static const float *download_losses(const Model *model) {
-    model->ops->download(model->host_results, model->a.results,
-                         ((size_t)model->B * (size_t)model->T + 1) * sizeof(float));
+    model->ops->download(model->host_results, model->a.results, (loss_rows(model) + 1) * sizeof(float));
     return model->host_results;
 }
 
@@ -502,13 +504,18 @@ typedef struct {
     bool must_stop; // a rank has had a signal
 } Results;
 
-// The one place where a step waits for the device. `targets` are those that this rank has scored.
-static Results download_results(const Model *model, int64_t targets) {
-    int N = model->B * model->T;
+// What this rank has scored.
+typedef struct {
+    int64_t count;
+    double sum; // of the losses that are not on the device
+} Tally;
+
+// The one place where a step on text waits for the device.
+static Results download_results(const Model *model, Tally tally) {
+    size_t N = loss_rows(model);
     const float *losses = download_losses(model);
-    double sum = 0;
-    for (int i = 0; i < N; i++) sum += losses[i];
-    double all[] = {sum, (double)targets, stop_signal()};
+    for (size_t i = 0; i < N; i++) tally.sum += losses[i];
+    double all[] = {tally.sum, (double)tally.count, stop_signal()};
     ranks_sum(all, 3);
     return (Results){all[0] / fmax(all[1], 1), losses[N], all[2] > 0};
 }
@@ -521,8 +528,8 @@ static void forward_to_losses(const Model *model, const Model *pass, float dloss
     head(pass, dloss, accumulate);
 }
 
-// The loss is the mean over the step's targets, however passes and ranks share them. Returns this rank's.
-static int64_t compute_gradients(const Optimizer *optimizer, Job *job) {
+// The loss is the mean over the step's targets, however passes and ranks share them.
+static Tally next_token_gradients(const Optimizer *optimizer, Job *job) {
     const Model *model = optimizer->model, *pass = &job->last_pass;
     int64_t targets = 0, all = (int64_t)job->batches_per_step * job->B;
     for (int64_t left = all; left > 0; left -= pass->B) {
@@ -531,8 +538,15 @@ static int64_t compute_gradients(const Optimizer *optimizer, Job *job) {
         backward(pass, optimizer, left < all, left == pass->B);
         targets += pass->targets;
     }
+    return (Tally){targets, 0};
+}
+
+static Tally compute_gradients(const Optimizer *optimizer, Job *job) {
+    const Model *model = optimizer->model;
+    Tally tally = model->texts ? (Tally){1, pair_task_gradients(&passes, optimizer, job)}
+                               : next_token_gradients(optimizer, job);
     measure_gradients(optimizer, gradient_norm(model));
-    return targets;
+    return tally;
 }
 
 typedef struct {
@@ -609,7 +623,8 @@ static void update(const Optimizer *optimizer, int step, float learning_rate, co
 
 // ---- Validation, and what sampling needs
 
-static double validation_loss(const Model *model, Job *job) {
+static Validation score_validation(const Model *model, Job *job) {
+    if (model->texts) return pair_task_validate(&passes, model, job);
     int64_t targets = 0;
     loader_rewind(&job->val);
     for (int64_t all = job->val_batches * job->B, left = all; left > 0;) {
@@ -617,14 +632,18 @@ static double validation_loss(const Model *model, Job *job) {
         forward_to_losses(model, &pass, 0, left < all);
         targets += pass.targets, left -= pass.B;
     }
-    return download_results(model, targets).loss;
+    return (Validation){.loss = download_results(model, (Tally){targets, 0}).loss};
+}
+
+static double last_pass_loss(const Model *model, const Job *job) {
+    forward_to_losses(model, &job->last_pass, 0, false);
+    return download_results(model, (Tally){job->last_pass.targets, 0}).loss;
 }
 
 // A step's loss is from before its update. This scores its last pass again, with the weights as they are
 // now.
 static double loss_after_update(const Model *model, const Job *job, int step) {
-    forward_to_losses(model, &job->last_pass, 0, false);
-    double loss = download_results(model, job->last_pass.targets).loss;
+    double loss = model->texts ? pair_task_last_loss(&passes, model, job) : last_pass_loss(model, job);
     if (!isfinite(loss) && !job->steps_not_finite) fail_diverged(model, step, "loss after the update", loss);
     return loss;
 }
@@ -656,7 +675,7 @@ static void bare_step(const Optimizer *optimizer, Job *job) {
     update(optimizer, 0, 0, &(Options){0});
 }
 
-static const Passes passes = {forward, download_logits, step_loss};
+static const Passes passes = {forward, backward, download_logits, step_loss};
 
 // ---- The loop
 
@@ -680,10 +699,11 @@ static bool train_step(const Optimizer *optimizer, Job *job, const Options *opti
     if (options->overfit) loader_rewind(&job->train);
     bool is_warm_up = step == job->first_step && step + 1 < job->steps;
     if (!is_warm_up) profile_begin_step();
-    int64_t targets = compute_gradients(optimizer, job), tokens = job->train.step_tokens;
+    Tally tally = compute_gradients(optimizer, job);
+    int64_t tokens = job->train.step_tokens;
     if (!may_skip) update(optimizer, step, rate, options);
     if (!options->overfit && step + 1 < job->steps) loader_prefetch(&job->train); // while the device works
-    Results results = download_results(model, targets);
+    Results results = download_results(model, tally);
 
     StepSummary summary = {step,
                            tokens,
@@ -709,11 +729,11 @@ static bool train_step(const Optimizer *optimizer, Job *job, const Options *opti
 static bool is_multiple(int step, int every) { return every > 0 && step % every == 0; }
 
 static double validate(const Model *model, Job *job, const Options *options, int step) {
-    double loss = validation_loss(model, job);
-    if (!isfinite(loss)) fail_diverged(model, step, "validation loss", loss);
-    report_validation(step, loss);
-    if (options->keep_best) best_save_if_better(model, job, options, step, loss);
-    return loss;
+    Validation result = score_validation(model, job);
+    if (!isfinite(result.loss)) fail_diverged(model, step, "validation loss", result.loss);
+    report_validation(step, result);
+    if (options->keep_best) best_save_if_better(model, job, options, step, result.loss);
+    return result.loss;
 }
 
 static bool is_validated(const Job *job, const Options *options, int step) {
@@ -799,15 +819,16 @@ int main(int argc, char **argv) {
     if (!resumes) trainer_start(&trainer, options.model, &job.base, (uint32_t)options.seed);
     if (owns_folder) run_folder_start(&options, &job.tokenizer, resumed_step, job.steps > job.first_step);
     if (owns_folder) base_keep(&job.base, &trainer.model, options.output);
-    bool may_be_best = resumes && best_review(&trainer, &job, &options, validation_loss);
+    bool may_be_best = resumes && best_review(&trainer, &job, &options, score_validation);
     if (resumes) checkpoint_restore(&trainer, &job, &options);
-    job_report_start(&job, &trainer);
+    job_report_start(&job, &options, &trainer);
     if (options.dump_state) dump_state(&passes, &trainer.optimizer, &job, options.dump_state);
     if (may_be_best && !is_validated(&job, &options, job.first_step))
         validate(&trainer.model, &job, &options, job.first_step);
     int last_step = train(&trainer, &job, &options);
     bool finished = last_step == job.steps;
     if (options.converse) generate_replies(&passes, &trainer.model, &options);
+    if (options.embed) embed_lines(&passes, &trainer.model, &job);
     profile_report();
     report_end();
     if (options.demo && finished) demo_suggest_gpt2(argv[0]);

@@ -50,11 +50,22 @@ int __wrap_fclose(FILE *stream) {
 static char path[32], safetensors_path[64];
 enum { V = 257, T = 8 };
 
+static void read_pairs(Loader *loader) {
+    for (int step = 0; step < 5; step++)
+        for (int i = 0, batches = loader_begin_pairs(loader); i < batches; i++) {
+            const Texts *texts = &loader_pairs(loader, i)->texts;
+            int last = texts->count - 1, length = text_length(texts, last);
+            if (length > T || (uint32_t)text_tokens(texts, last)[length - 1] >= V) abort();
+        }
+}
+
 static void read_shard(void *headerless) {
-    Loader loader =
-        loader_open(shards_open("-i", path, headerless), (LoaderSettings){2, T, V, 1, 2, 3, true, 42});
+    Shards shards = shards_open("-i", path, headerless);
+    int count = holds_pairs(shards.kind) ? 1 : 2;
+    Loader loader = loader_open(shards, (LoaderSettings){2, T, V, count - 1, count, 3, true, 42});
     shards_checksum(&loader.shards);
-    for (int i = 0; i < 20; i++)
+    if (loader.pairs.records) read_pairs(&loader);
+    for (int i = 0; i < 20 && !loader.pairs.records; i++)
         if (loader_next(&loader, 2).targets[2 * T - 1] >= V) abort();
     loader_close(&loader);
 }
@@ -123,6 +134,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     memcpy(&magic, data, bytes < sizeof magic ? bytes : sizeof magic);
     switch (magic) {
     case MAGIC_RECORDS:
+    case MAGIC_PAIRS:
     case MAGIC_WIDE_SHARD:
     case MAGIC_SHARD: free(attempt(read_shard, NULL)); break;
     case MAGIC_TOKENIZER: free(attempt(read_tokenizer, NULL)); break;

@@ -81,6 +81,7 @@ static void read_whole_batch(Loader *loader, int place) {
 
 static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static int64_t count_rows(const Loader *loader) {
+    if (loader->pairs.records) return loader->pairs.records;
     return loader->shards.records ? loader->packing.rows
                                   : divide_up(loader->shards.tokens - 1, loader->settings.T);
 }
@@ -91,9 +92,13 @@ typedef struct {
     uint64_t key; // of the pass
 } Row;
 
+static uint64_t key_of_pass(const Loader *loader, int64_t step) {
+    return (uint64_t)(step / loader_steps_per_pass(loader)) << 32 | loader->settings.seed;
+}
+
 static Row row_at(const Loader *loader, int64_t step, int64_t slot) {
     int64_t rows = count_rows(loader), steps = loader_steps_per_pass(loader), in_pass = step % steps;
-    Row row = {in_pass * step_rows(loader) + slot, (uint64_t)(step / steps) << 32 | loader->settings.seed};
+    Row row = {in_pass * step_rows(loader) + slot, key_of_pass(loader, step)};
     if (loader->settings.shuffled) { // the empty ones come first, so that a step ends on text
         int64_t index = (step_rows(loader) - 1 - slot) * steps + in_pass;
         row.number = index < rows ? (int64_t)permute((uint64_t)index, (uint64_t)rows, row.key) : rows;
@@ -154,7 +159,35 @@ static void read_rows(Loader *loader, int place) {
                  place + b * settings->T);
 }
 
-// ---- Either
+// ---- Pairs
+
+static int64_t current_step(const Loader *loader) {
+    return loader->batches_read / loader->settings.batches_per_step - 1;
+}
+
+static int first_pair(const Loader *loader) {
+    return (int)(current_step(loader) % loader_steps_per_pass(loader) * step_rows(loader));
+}
+
+int loader_begin_pairs(Loader *loader) {
+    const LoaderSettings *settings = &loader->settings;
+    loader->batches_read += settings->batches_per_step, loader->step_tokens = 0;
+    return min(settings->batches_per_step,
+               (int)divide_up(loader->pairs.records - first_pair(loader), settings->B));
+}
+
+const PairBatch *loader_pairs(Loader *loader, int batch) {
+    const LoaderSettings *settings = &loader->settings;
+    Pairs *pairs = &loader->pairs;
+    int first = first_pair(loader) + batch * settings->B;
+    uint64_t key = key_of_pass(loader, current_step(loader));
+    pairs_read(pairs, &loader->shards, first, min(settings->B, pairs->records - first), settings->V,
+               settings->shuffled ? &key : NULL);
+    loader->step_tokens += pairs->batch.texts.starts[pairs->batch.texts.count];
+    return &pairs->batch;
+}
+
+// ---- Any
 
 static void free_batch(Loader *loader) {
     free(loader->inputs);
@@ -163,6 +196,7 @@ static void free_batch(Loader *loader) {
 }
 
 void loader_set_slice(Loader *loader, int slice) {
+    if (loader->pairs.records) return;
     int T = loader->settings.T, count = max(slice, loader->settings.B) * T;
     free_batch(loader);
     loader->slice = slice;
@@ -176,6 +210,8 @@ Loader loader_open(Shards shards, LoaderSettings settings) {
     Loader loader = {.settings = settings, .shards = shards};
     if (!shards.is_one_text)
         allocate_cursor(&loader);
+    else if (holds_pairs(shards.kind))
+        loader.pairs = pairs_of(&loader.shards, settings.B, settings.T, settings.V);
     else if (shards.records)
         loader.packing = packing_of(&loader.shards, settings.T,
                                     settings.pack ? min(settings.pack, settings.T) : settings.T, settings.V);
@@ -189,6 +225,7 @@ Loader loader_open(Shards shards, LoaderSettings settings) {
 void loader_close(Loader *loader) {
     shards_close(&loader->shards);
     packing_free(&loader->packing);
+    pairs_free(&loader->pairs);
     free(loader->cursor.shards.items);
     free(loader->cursor.batches.items);
     free_batch(loader);
@@ -213,7 +250,7 @@ static void read_batch(Loader *loader, int place) {
 }
 
 void loader_prefetch(Loader *loader) {
-    if (loader->served < loader->settings.B) return;
+    if (loader->pairs.records || loader->served < loader->settings.B) return;
     read_batch(loader, 0);
     loader->served = 0;
 }
@@ -252,7 +289,7 @@ bool loader_resume(Loader *loader, const Cursor *cursor) {
 }
 
 void loader_skip(Loader *loader, int64_t tokens) {
-    int64_t batches = tokens / batch_tokens(loader) / loader->settings.ranks;
+    int64_t batches = tokens / loader->settings.T / loader->settings.B / loader->settings.ranks;
     loader->batches_read = batches - batches % loader->settings.batches_per_step;
     while (!loader->shards.is_one_text && batches-- > 0) take_batch(loader);
 }

@@ -3,13 +3,14 @@
 // llm.c's shards come in llm.c's: shard by shard, in whole batches, and what is left of each is never read.
 // Shards that are one text are cut into rows, and records are packed into them. A pass takes each row once.
 // Its steps share the rows out evenly, and what they leave of their batches is not scored. That order follows
-// from the step alone.
+// from the step alone. So does that of pairs, of which every rank reads the same batches.
 #pragma once
 
 #include "../formats/shards.h"
 #include "../formats/state_file.h"
 #include "../model/batch.h"
 #include "packing.h"
+#include "pairs.h"
 
 typedef struct {
     int B, T, V;
@@ -22,7 +23,8 @@ typedef struct {
 typedef struct {
     LoaderSettings settings;
     Shards shards;
-    Packing packing; // of records
+    Packing packing; // of chats
+    Pairs pairs;
     Cursor cursor;
     int64_t batches_read; // the place in one text
 
@@ -44,6 +46,11 @@ void loader_set_slice(Loader *loader, int slice);
 // The next of the `left` sequences that a step or a validation still has, valid until the next call. Batches
 // are merged evenly, and no later call returns more.
 Batch loader_next(Loader *loader, int64_t left);
+
+// Pairs come by these two instead. The first goes on to the next step, and returns how many batches it has:
+// the last step of a pass may have fewer, and its last batch fewer records. A batch is valid until the next.
+int loader_begin_pairs(Loader *loader);
+const PairBatch *loader_pairs(Loader *loader, int batch);
 
 // Reads the next batch from disk now, if that call would have to.
 void loader_prefetch(Loader *loader);

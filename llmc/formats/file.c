@@ -19,6 +19,7 @@ static const char *kind_of_file(int32_t magic) {
     case MAGIC_SHARD:
     case MAGIC_WIDE_SHARD: return "a token shard";
     case MAGIC_RECORDS: return "a shard of records";
+    case MAGIC_PAIRS: return "a shard of pairs";
     case MAGIC_EVAL: return "an evaluation set";
     case MAGIC_OPTIMIZER_STATE: return "an optimizer state";
     default: return NULL;
@@ -52,7 +53,8 @@ InputFile input_open_within(const char *path, int64_t start, int64_t bytes, Magi
     file.payload_start = start + HEADER_BYTES;
     file.payload_bytes -= HEADER_BYTES;
     input_read(&file, file.header, HEADER_BYTES);
-    bool is_shard = file.header[0] == MAGIC_WIDE_SHARD || file.header[0] == MAGIC_RECORDS;
+    bool is_shard = file.header[0] == MAGIC_WIDE_SHARD || file.header[0] == MAGIC_RECORDS ||
+                    file.header[0] == MAGIC_PAIRS;
     if (file.header[0] != (int32_t)magic && !(magic == MAGIC_SHARD && is_shard))
         fail(EXIT_BAD_INPUT, "%s: is %s, but %s is needed. %s", path,
              is_magic(file.header[0]) ? kind_of_file(file.header[0]) : "in none of llm.c's formats",

@@ -16,6 +16,7 @@ typedef enum {
     MAGIC_OPTIMIZER_STATE = 20240527,
     MAGIC_WIDE_SHARD = 20240801,
     MAGIC_RECORDS = 20261230,
+    MAGIC_PAIRS = 20261231,
 } Magic;
 
 // After its length, this is how a .safetensors model that we write begins.

@@ -1,5 +1,5 @@
 // Model files: llm.c's .bin for GPT-2, and .safetensors for any model or its adapters. The suffix tells
-// which. A file holds no frozen tensor.
+// which. A file of adapters holds nothing of their base.
 #pragma once
 
 #include "../model/model.h"

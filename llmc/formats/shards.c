@@ -1,13 +1,14 @@
 #include "shards.h"
 
 #include <glob.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/file.h>
 
 #include "../base/checksum.h"
 #include "../base/fail.h"
 
-enum { ONE_TEXT_SLOT = 3 };
+enum { ONE_TEXT_SLOT = 3, RECORDS_SLOT = 3, TEXTS_SLOT = 4, HAS_SCORES_SLOT = 5 };
 
 static const char remedy[] =
     "Make shards with: llmhip prepare TEXT -o DIR, or python dev/data/tinyshakespeare.py. "
@@ -25,16 +26,50 @@ static bool lacks_header(const char *path) {
     return !is_magic(magic);
 }
 
+const char *shard_kind_name(ShardKind kind) {
+    static const char *const names[] = {"plain text", "chats", "pairs with scores", "pairs without scores"};
+    return names[kind];
+}
+
+static void describe_records(Shard *shard, const int32_t *header) {
+    bool is_chats = header[0] == MAGIC_RECORDS;
+    shard->kind = is_chats                  ? SHARD_OF_CHATS
+                  : header[HAS_SCORES_SLOT] ? SHARD_OF_SCORED_PAIRS
+                                            : SHARD_OF_PAIRS;
+    shard->records = header[RECORDS_SLOT], shard->texts = is_chats ? 1 : header[TEXTS_SLOT];
+    int most_texts = shard->kind == SHARD_OF_PAIRS ? MOST_TEXTS_IN_RECORD : 2;
+    if (!is_chats && (shard->texts < 2 || shard->texts > most_texts))
+        fail(EXIT_BAD_INPUT,
+             "%s: its header lists %d texts a record, which %s cannot have. Copy or make it again.",
+             shard->path, shard->texts, shard_kind_name(shard->kind));
+    if (shard->records < 1 || (int64_t)shard->records * shard->texts > shard->tokens)
+        fail(EXIT_BAD_INPUT, "%s: its header lists %d records of %d tokens. Copy or make it again.",
+             shard->path, shard->records, header[2]);
+}
+
+static int64_t scores_start(const Shard *shard) {
+    return shard->width * (shard->tokens + (int64_t)shard->records * shard->texts);
+}
+
+static void require_same_kind(const Shard *shard, const Shard *first) {
+    if (shard->kind != first->kind)
+        fail(EXIT_BAD_INPUT, "%s: holds %s, but %s does not. Train on one kind at a time.", shard->path,
+             shard_kind_name(shard->kind), first->path);
+    if (shard->texts != first->texts)
+        fail(EXIT_BAD_INPUT, "%s: has %d texts a record, but %s has %d. Prepare them together.", shard->path,
+             shard->texts, first->path, first->texts);
+}
+
 static void add_shard(Shards *shards, const char *path, bool allow_headerless) {
     Shard shard = {.path = format_text("%s", path),
                    .first = shards->tokens,
                    .headerless = allow_headerless && lacks_header(path)};
     InputFile file = open_file(&shard);
     input_close(&file);
-    bool is_wide = file.header[0] == MAGIC_WIDE_SHARD, has_records = file.header[0] == MAGIC_RECORDS;
+    bool is_wide = file.header[0] == MAGIC_WIDE_SHARD;
+    bool has_records = file.header[0] == MAGIC_RECORDS || file.header[0] == MAGIC_PAIRS;
     int version = is_wide ? 7 : 1;
     shard.width = is_wide || has_records ? 4 : 2;
-    shard.records = has_records ? file.header[3] : 0;
     shard.tokens = shard.headerless ? file.payload_bytes / 2 : file.header[2];
     if (shard.headerless && file.payload_bytes % 2)
         fail(EXIT_BAD_INPUT,
@@ -42,17 +77,15 @@ static void add_shard(Shards *shards, const char *path, bool allow_headerless) {
     if (!shard.headerless && file.header[1] != version)
         fail(EXIT_BAD_INPUT, "%s: is a shard of version %d; only %d can be read. %s", path, file.header[1],
              version, remedy);
-    if (has_records && (shard.records < 1 || shard.records > shard.tokens))
-        fail(EXIT_BAD_INPUT, "%s: its header lists %d records of %d tokens. Copy or make it again.", path,
-             shard.records, file.header[2]);
-    if (shards->count && has_records != (shards->records > 0))
-        fail(EXIT_BAD_INPUT, "%s: holds %s, but %s does not. Train on one kind at a time.", path,
-             has_records ? "chats" : "plain text", shards->items->path);
-    if (file.payload_bytes != shard.width * (shard.tokens + shard.records))
+    if (has_records) describe_records(&shard, file.header);
+    if (shards->count) require_same_kind(&shard, shards->items);
+    int64_t scores = shard.kind == SHARD_OF_SCORED_PAIRS ? shard.records : 0;
+    if (file.payload_bytes != scores_start(&shard) + scores * (int64_t)sizeof(float))
         fail(EXIT_BAD_INPUT,
              "%s: its header lists %d tokens, but it has %lld bytes for them. Copy or make it again.", path,
              file.header[2], (long long)file.payload_bytes);
     shards->items[shards->count++] = shard;
+    shards->kind = shard.kind;
     shards->tokens += shard.tokens;
     shards->records += shard.records;
     shards->is_one_text &= has_records || file.header[ONE_TEXT_SLOT] == 1;
@@ -120,7 +153,7 @@ void shards_read(Shards *shards, int64_t first, int count, int V, int32_t *token
         if (piece > left) piece = (int)left;
         read_stored(shards, shard, offset, piece, ids);
         for (int i = 0; i < piece; i++) {
-            uint32_t id = shard->records ? ids[i] & ~(uint32_t)SCORED : ids[i];
+            uint32_t id = shard->kind == SHARD_OF_CHATS ? ids[i] & ~(uint32_t)SCORED : ids[i];
             if (id >= (uint32_t)V)
                 fail(EXIT_BAD_INPUT,
                      "%s: the token at offset %lld has id %u, but the model's vocabulary has only %d. "
@@ -132,17 +165,29 @@ void shards_read(Shards *shards, int64_t first, int count, int V, int32_t *token
 }
 
 int32_t *shard_read_lengths(const Shard *shard) {
-    int32_t *lengths = host_allocate((size_t)shard->records, sizeof *lengths);
+    int count = shard->records * shard->texts, least = shard->kind == SHARD_OF_CHATS ? 2 : 1;
+    int32_t *lengths = host_allocate((size_t)count, sizeof *lengths);
     InputFile file = open_file(shard);
     input_seek(&file, shard->width * shard->tokens);
-    input_read(&file, lengths, (size_t)shard->records * sizeof *lengths);
+    input_read(&file, lengths, (size_t)count * sizeof *lengths);
     input_close(&file);
     int64_t total = 0;
-    for (int i = 0; i < shard->records; i++) total += lengths[i] > 1 ? lengths[i] : shard->tokens + 1;
+    for (int i = 0; i < count; i++) total += lengths[i] >= least ? lengths[i] : shard->tokens + 1;
     if (total != shard->tokens)
         fail(EXIT_BAD_INPUT,
              "%s: is damaged: its records do not add up to its tokens. Copy or make it again.", shard->path);
     return lengths;
+}
+
+void shard_read_scores(const Shard *shard, float *scores) {
+    InputFile file = open_file(shard);
+    input_seek(&file, scores_start(shard));
+    input_read(&file, scores, (size_t)shard->records * sizeof *scores);
+    input_close(&file);
+    for (int i = 0; i < shard->records; i++)
+        if (!isfinite(scores[i]))
+            fail(EXIT_BAD_INPUT, "%s: its record %d has the score %f. Make it again with llmhip prepare.",
+                 shard->path, i + 1, scores[i]);
 }
 
 uint32_t shards_checksum(const Shards *shards) {

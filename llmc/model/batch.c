@@ -37,15 +37,21 @@ static void upload_picks(const Model *model, const int32_t *targets) {
 // In bf16 each size of a product is tuned, so there should be few.
 static int round_size(const Model *model, int size, int most) {
     int unit = model->ops->precision == PRECISION_FP32 ? 8 : 256;
+    while (unit >= 256 && size > 64 * unit) unit *= 2;
     return min((max(size, 1) + unit - 1) / unit * unit, most);
+}
+
+static void upload_inputs(const Model *pass, const int32_t *tokens, const int32_t *positions, int longest) {
+    int N = pass->B * pass->T;
+    upload_words(pass, pass->a.tokens, tokens, N);
+    upload_words(pass, pass->a.positions, positions, N);
+    if (tensor(pass, WTE, 0)->grad) upload_order(pass, pass->a.by_token, tokens, pass->config.V);
+    if (tensor(pass, WPE, 0)->grad) upload_order(pass, pass->a.by_position, positions, longest);
 }
 
 static void upload(Model *pass, Batch batch) {
     int N = pass->B * pass->T;
-    upload_words(pass, pass->a.tokens, batch.inputs, N);
-    upload_words(pass, pass->a.positions, batch.positions, N);
-    if (tensor(pass, WTE, 0)->grad) upload_order(pass, pass->a.by_token, batch.inputs, pass->config.V);
-    if (tensor(pass, WPE, 0)->grad) upload_order(pass, pass->a.by_position, batch.positions, pass->T);
+    upload_inputs(pass, batch.inputs, batch.positions, pass->T);
     pass->scored_rows = round_size(pass, pass->targets, N);
     if (pass->scored_rows < N)
         upload_picks(pass, batch.targets);
@@ -73,5 +79,25 @@ Model batch_upload(const Model *model, Batch batch) {
     free(inputs);
     free(targets);
     free(positions);
+    return pass;
+}
+
+Model texts_upload(const Model *model, const Texts *texts, int first, int end) {
+    Model pass = *model;
+    int used = (int)(texts->starts[end] - texts->starts[first]), row = 0;
+    pass.B = 1, pass.T = round_size(model, used, model->B * model->T);
+    size_t N = (size_t)pass.T;
+    int32_t *tokens = host_allocate(4 * N, sizeof *tokens), *positions = tokens + N, *text_of = positions + N,
+            *by_text = text_of + N;
+    memcpy(tokens, text_tokens(texts, first), (size_t)used * sizeof *tokens);
+    for (int text = first; text < end; text++)
+        for (int position = 0; position < text_length(texts, text); position++, row++)
+            positions[row] = position, text_of[row] = text;
+    for (; row < pass.T; row++) text_of[row] = texts->count;
+    for (row = 0; row < pass.T; row++) by_text[row] = row;
+    upload_inputs(&pass, tokens, positions, model->T);
+    upload_words(&pass, pass.a.text_of, text_of, pass.T);
+    upload_words(&pass, pass.a.by_text, by_text, pass.T);
+    free(tokens);
     return pass;
 }

@@ -6,16 +6,20 @@
 #include "nf4.h"
 #include "rope.h"
 
-Model model_describe(const Backend *ops, const Config *config, Lora lora, int T, Fit fit, bool trains) {
+Model model_describe(const Backend *ops, const Config *config, Lora lora, int T, int texts, Fit fit,
+                     bool trains) {
+    Tensors tensors = tensors_of(config, lora);
+    if (texts) tensors_freeze_head(&tensors);
     return (Model){.ops = ops,
                    .config = *config,
                    .B = fit.slice,
                    .T = T,
                    .head_rows = fit.head_rows,
+                   .texts = texts,
                    .recompute = fit.recompute,
                    .trains = trains,
                    .offloads_inputs = trains && fit.offload >= OFFLOAD_INPUTS,
-                   .tensors = tensors_of(config, lora),
+                   .tensors = tensors,
                    .a.blocks = host_allocate((size_t)config->L + 1, sizeof(Block))};
 }
 
@@ -23,7 +27,8 @@ void model_lay_out_tensors(Model *model, Arena *arena) {
     Tensors *tensors = &model->tensors;
     arena->kind = WEIGHTS;
     model->weights = arena_take(arena, bytes_of(model, tensors->parameters));
-    for (Tensor *each = tensors->items; each < tensors->items + tensors->first_trained; each++) {
+    for (Tensor *each = tensors->items; each < tensors->items + tensors->count; each++) {
+        if (!each->is_frozen) continue;
         size_t size = tensor_size(each);
         each->value = arena_take(arena, each->is_nf4 ? nf4_code_bytes(size) : bytes_of(model, size));
         if (each->is_nf4) each->scales = arena_take(arena, nf4_scale_bytes(size));
@@ -32,6 +37,7 @@ void model_lay_out_tensors(Model *model, Arena *arena) {
     if (model->trains) model->grads = arena_take(arena, tensors->parameters * sizeof(float));
     for (int index = tensors->first_trained; model->weights && index < tensors->count; index++) {
         Tensor *each = &tensors->items[index];
+        if (each->is_frozen) continue;
         each->value = (char *)model->weights + bytes_of(model, each->offset);
         each->grad = model->trains ? model->grads + each->offset : NULL;
     }
@@ -76,13 +82,14 @@ static Normed take_normed(const Model *model, Arena *arena, const Normed *shared
 }
 
 // Whatever is recomputed has one place, which every block uses in turn. With no backward pass, only the keys
-// and values are worth keeping.
+// and values are worth keeping, for sampling.
 static void lay_out_block(Model *model, Arena *arena, Block *block) {
     const Config *c = &model->config;
     const Block *first = model->a.blocks;
     if (block != first && (model->recompute == RECOMPUTE_BLOCKS || !model->trains)) {
         *block = *first;
-        if (model->recompute < RECOMPUTE_BLOCKS) block->qkv = take_rows(model, arena, qkv_width(c), true);
+        if (model->recompute < RECOMPUTE_BLOCKS && !model->texts)
+            block->qkv = take_rows(model, arena, qkv_width(c), true);
     } else {
         const Normed *shared_norm = model->recompute >= RECOMPUTE_NORMS ? &model->a.lnf : NULL;
         block->ln1 = take_normed(model, arena, shared_norm);
@@ -133,15 +140,29 @@ static size_t workspace_bytes(const Model *model) {
     return model->ops->workspace_bytes(max(c->C, (max(c->F, qkv_width(c)) + 3) / 4));
 }
 
+static void lay_out_head(Model *model, Arena *arena) {
+    Activations *a = &model->a;
+    a->targets = take_word_a_row(model, arena);
+    a->picks = take_word_a_row(model, arena);
+    a->unpicks = take_word_a_row(model, arena);
+    arena->kind = LOGITS;
+    a->picked = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)model->config.C));
+    a->logits = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)model->config.Vp));
+}
+
+static void lay_out_pooling(Model *model, Arena *arena) {
+    Activations *a = &model->a;
+    a->text_of = take_word_a_row(model, arena);
+    a->by_text = take_word_a_row(model, arena);
+    a->pooled = arena_take(arena, ((size_t)model->texts + 1) * (size_t)model->config.C * sizeof(float));
+}
+
 void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned) {
     const Config *c = &model->config;
     Activations *a = &model->a;
     arena->kind = ACTIVATIONS;
     a->tokens = take_word_a_row(model, arena);
-    a->targets = take_word_a_row(model, arena);
     a->positions = take_word_a_row(model, arena);
-    a->picks = take_word_a_row(model, arena);
-    a->unpicks = take_word_a_row(model, arena);
     a->by_token = take_word_a_row(model, arena);
     if (learns_positions(c)) a->by_position = take_word_a_row(model, arena);
     if (c->rope.theta) a->rope = arena_take(arena, rope_bytes(model));
@@ -149,11 +170,8 @@ void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned) {
     a->lnf = take_normed(model, arena, NULL);
     for (int l = 0; l < c->L; l++) lay_out_block(model, arena, &a->blocks[l]);
     lay_out_inputs(model, arena, pinned);
-
-    arena->kind = LOGITS;
-    a->picked = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)c->C));
-    a->logits = arena_take(arena, bytes_of(model, (size_t)model->head_rows * (size_t)c->Vp));
-    a->results = arena_take(arena, ((size_t)model->B * (size_t)model->T + 1) * sizeof(float));
+    (model->texts ? lay_out_pooling : lay_out_head)(model, arena);
+    a->results = arena_take(arena, (loss_rows(model) + 1) * sizeof(float));
 
     arena->kind = SCRATCH;
     if (model->trains) lay_out_gradients(model, arena);
@@ -176,7 +194,7 @@ void model_ready(Model *model) {
     size_t N = (size_t)model->B * (size_t)model->T;
     model->host_order = host_allocate(N, sizeof(int32_t));
     model->host_counts = host_allocate((size_t)max(model->config.V, model->T) + 1, sizeof(int32_t));
-    model->host_results = host_allocate(N + 1, sizeof(float));
+    model->host_results = host_allocate(loss_rows(model) + 1, sizeof(float));
 }
 
 void model_free(Model *model) {

@@ -47,13 +47,16 @@ typedef struct {
     int32_t *targets;                // of the rows that the head takes
     int32_t *picks,
         *unpicks; // (N) which those are, if not all; and each row's place among them, or their end
+    int32_t *text_of,
+        *by_text; // (N) in place of those three, if it embeds: each row's text, and the rows in order
     float *rope, *window_rope; // (T, 2, D / 2)
     Block *blocks;             // (L + 1) the last has only an input: the output of the one before
     Normed lnf;
-    void *picked; // (head_rows, C)
-    void *logits; // (head_rows, Vp)
-    float
-        *results; // (N + 1) the losses of the head's rows, then the gradient norm: one download fetches both
+    float *pooled;  // (texts + 1, C) each text's sum of those rows; then its gradient, in the back end's
+                    // precision
+    void *picked;   // (head_rows, C)
+    void *logits;   // (head_rows, Vp)
+    float *results; // the losses of any head's N rows, then the gradient norm: one download fetches both
 
     // Their gradients. Every block uses the same ones.
     void *dresidual, *dbranch; // (N, C) the second is before a post-norm
@@ -69,6 +72,7 @@ typedef struct {
     int B, T, head_rows; // B is the slice
     int targets,
         scored_rows; // of its batch: the head takes the rows that have a target, and a few to fill its tiles
+    int texts;       // the most in a batch, if it embeds them and so has no use for a head; or 0
     Recompute recompute;
     bool trains, offloads_inputs;
 
@@ -82,7 +86,8 @@ typedef struct {
     float *host_results;
 } Model;
 
-Model model_describe(const Backend *ops, const Config *config, Lora lora, int T, Fit fit, bool trains);
+Model model_describe(const Backend *ops, const Config *config, Lora lora, int T, int texts, Fit fit,
+                     bool trains);
 // Each gives tensors their places. With no memory behind the arena, it measures them.
 void model_lay_out_tensors(Model *model, Arena *arena);
 void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned);
@@ -94,6 +99,10 @@ void model_store_frozen(const Model *model, const Tensor *tensor, size_t first, 
 
 // Whether every block keeps its own input on the device.
 static inline bool keeps_inputs(const Model *model) { return model->trains && !model->offloads_inputs; }
+
+static inline size_t loss_rows(const Model *model) {
+    return model->texts ? 0 : (size_t)model->B * (size_t)model->T;
+}
 
 // The rows that a forward pass computes: positions `first` to T - 1 of B sequences. Training does them all.
 // Sampling has one sequence, and finds the keys and values of earlier positions still in each block's qkv.

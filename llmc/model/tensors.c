@@ -81,6 +81,14 @@ Tensors tensors_of(const Config *config, Lora lora) {
     return tensors;
 }
 
+// Without adapters it is the last tensor, so the others keep their places.
+void tensors_freeze_head(Tensors *tensors) {
+    Tensor *last = &tensors->items[tensors->count - 1];
+    if (last->role != HEAD_W) return;
+    last->is_frozen = true;
+    tensors->parameters = last->offset, tensors->frozen_values = tensor_size(last);
+}
+
 void tensors_free(Tensors *tensors) { free(tensors->items); }
 
 const Tensor *tensor_at(const Tensors *tensors, Role role, int layer) {

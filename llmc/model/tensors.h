@@ -83,6 +83,7 @@ typedef struct {
 } Tensors;
 
 Tensors tensors_of(const Config *config, Lora lora); // with no memory yet
+void tensors_freeze_head(Tensors *tensors);          // if it is untied: for a model that only embeds
 void tensors_free(Tensors *tensors);
 
 // One that the model lacks has no size, value or gradient.

@@ -33,6 +33,7 @@ void sum_gradients(const Optimizer *optimizer, Role first, Role last, int layer)
     collectives->begin();
     for (Role role = first; role <= last; role++) {
         const Tensor *each = tensor(optimizer->model, role, layer);
+        if (each->is_frozen) continue;
         int rows =
             role == WPE ? min(optimizer->model->T, each->rows) : each->rows; // later ones have no gradient
         sum_range(optimizer, (Range){each->offset, each->offset + (size_t)rows * (size_t)each->columns});

@@ -93,4 +93,15 @@ void ranks_sum(double *values, int count) {
     watchdog_relax();
 }
 
+void ranks_sum_to_host(const Backend *ops, float *host, float *device, size_t count) {
+    if (ranks.count > 1) {
+        collectives->begin();
+        collectives->sum(device, count, EVERY_RANK);
+        collectives->end();
+        collectives->join();
+    }
+    ops->download(host, device, count * sizeof *host);
+    watchdog_relax();
+}
+
 void ranks_wait(void) { ranks_sum(&(double){0}, 1); }

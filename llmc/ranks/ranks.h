@@ -36,6 +36,8 @@ void ranks_close(void);
 enum { MOST_SUMS = 8 };
 void ranks_sum(double *values, int count);
 void ranks_wait(void);
+// The same for any number of floats on the device, which it then downloads.
+void ranks_sum_to_host(const Backend *ops, float *host, float *device, size_t count);
 
 enum { EVERY_RANK = -1 };
 

@@ -30,6 +30,11 @@ static char *describe_fit(const Plan *plan) {
     static const char *const offloaded[] = {"on the device", "in host memory",
                                             "and blocks' inputs in host memory"};
     Fit fit = plan->fit;
+    if (!fit.head_rows) // it embeds
+        return format_text(
+            "%d tokens at a time, recomputing %s, optimizer state %s (--slice %d -r %d --offload %d)",
+            fit.slice * plan->T, recomputed[fit.recompute], offloaded[fit.offload], fit.slice, fit.recompute,
+            fit.offload);
     bool merges = fit.slice > plan->B;
     return format_text(
         "%d %s %d sequences at a time, logits for %d tokens at a time, recomputing %s, optimizer "

@@ -99,6 +99,12 @@ void report_reply(int tokens, int cached, bool stopped, double seconds) {
             cached, stopped ? "true" : "false", 1e3 * seconds);
 }
 
+void report_embedding(const float *values, int count) {
+    fputs("{\"event\":\"embedding\",\"values\":[", out);
+    for (int i = 0; i < count; i++) fprintf(out, "%s%.9g", i ? "," : "", values[i]);
+    end_line("]}");
+}
+
 void report_saved(const char *path) { print_event("saved", "path", "saved ", path); }
 
 void report_best(const char *path, int step, double loss) {
@@ -133,29 +139,36 @@ void report_start(const RunSummary *summary) {
                 run.ranks, run.first_step, run.memory_bytes, run.host_bytes, run.trained);
     else if (run.ranks > 1)
         fprintf(out, " on each of %d ranks", run.ranks);
+    if (as_json && run.task) fprintf(out, ",\"task\":\"%s\"", run.task);
     fprintf(
         out,
         as_json
             ? ",\"precision\":\"%s\",\"memory_mib\":%.0f,\"parameters\":%zu,\"layers\":%d,\"channels\":%d,"
-              "\"heads\":%d,\"vocab\":%d,\"context\":%d,\"steps\":%d,\"tokens_per_step\":%lld,"
-              "\"batch_size\":%d,\"seq_len\":%d}\n"
+              "\"heads\":%d,\"vocab\":%d,\"context\":%d"
             : ", %s, using %.0f MiB\n"
-              "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n"
-              "run:    %d steps of %lld tokens, in batches of %d x %d\n",
-        precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T,
-        run.steps, (long long)run.tokens_per_step, run.B, run.T);
+              "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n",
+        precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T);
+    if (run.task && !as_json)
+        fprintf(out, "run:    %d steps of %lld pairs, in batches of %d, for --task %s\n", run.steps,
+                (long long)run.tokens_per_step / run.T, run.B, run.task);
+    else
+        fprintf(out,
+                as_json ? ",\"steps\":%d,\"tokens_per_step\":%lld,\"batch_size\":%d,\"seq_len\":%d}\n"
+                        : "run:    %d steps of %lld tokens, in batches of %d x %d\n",
+                run.steps, (long long)run.tokens_per_step, run.B, run.T);
     if (run.lora.rank && run.steps > run.first_step)
         report_note("Training %zu parameters in adapters of rank %d and alpha %g, on a frozen model%s.",
                     run.trained, run.lora.rank, run.lora.alpha, run.lora.in_nf4 ? " in 4 bits" : "");
 }
 
 // llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two products, not
-// three.
+// three. On pairs there is no head, and attention is left out, as texts may be far shorter than -t.
 static double percent_of_peak(double tokens_per_second) {
     if (run.backend->peak_flops == 0) return -100;
-    double weights = (double)run.parameters;
+    const Config *c = &run.config;
+    double weights = (double)run.parameters - (run.task ? (c->tied ? 1. : 2.) * c->Vp * c->C : 0);
     double flops_per_token =
-        (run.lora.rank ? 4 : 6) * weights + 6.0 * run.config.L * attention_width(&run.config) * run.T;
+        (run.lora.rank ? 4 : 6) * weights + (run.task ? 0 : 6.0 * c->L * attention_width(c) * run.T);
     return 100 * flops_per_token * tokens_per_second / run.ranks / run.backend->peak_flops;
 }
 
@@ -229,12 +242,19 @@ void report_hellaswag(int step, int correct, int total) {
     if (log_file) fprintf(log_file, "s:%d eval:%.4f\n", step, (double)correct / total);
 }
 
-void report_validation(int step, double loss) {
-    if (as_json)
-        fprintf(out, "{\"event\":\"val\",\"step\":%d,\"loss\":%.9g}\n", step, loss);
-    else
-        fprintf(out, "val loss %f\n", loss);
-    if (log_file) fprintf(log_file, "s:%d tel:%.4f\n", step, loss);
+void report_validation(int step, Validation v) {
+    if (as_json) {
+        fprintf(out, "{\"event\":\"val\",\"step\":%d,\"loss\":%.9g", step, v.loss);
+        if (v.measure) print_number(v.measure, v.value);
+        end_line("}");
+    } else {
+        fprintf(out, "val loss %f", v.loss);
+        if (v.measure) fprintf(out, " | %s %.4f", v.measure, v.value);
+        end_line("");
+    }
+    if (log_file) fprintf(log_file, "s:%d tel:%.4f\n", step, v.loss);
+    if (log_file && v.measure && isfinite(v.value))
+        fprintf(log_file, "s:%d %s:%.4f\n", step, v.measure, v.value);
 }
 
 void report_end(void) {

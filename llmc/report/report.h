@@ -11,6 +11,7 @@
 typedef struct {
     const Backend *backend;
     Config config;
+    const char *task; // if it is on pairs; or NULL
     int B, T, ranks, first_step, steps;
     int64_t tokens_per_step;
     size_t parameters, memory_bytes, host_bytes; // the first leaves adapters out
@@ -23,6 +24,12 @@ typedef struct {
     int64_t tokens; // but for padding
     double loss, norm, loss_z, norm_z, learning_rate, seconds;
 } StepSummary;
+
+typedef struct {
+    double loss;
+    const char *measure; // the name of a second figure; or NULL
+    double value;
+} Validation;
 
 // A JSON plan is a single object, so nothing else may be printed beside it.
 void report_configure(bool json, bool plan);
@@ -38,11 +45,12 @@ void report_start(const RunSummary *summary);
 void report_step(const StepSummary *summary);
 void report_skipped(int step, const char *cause, double z); // z is NaN if the cause is not finite
 void report_gpu_status(const GpuStatus *status);
-void report_validation(int step, double loss);
+void report_validation(int step, Validation result);
 void report_hellaswag(int step, int correct, int total);
 void report_token(int token);
 void report_sample(const char *text, const int32_t *tokens, int count, double seconds);
 void report_reply(int tokens, int cached, bool stopped, double seconds);
+void report_embedding(const float *values, int count);
 void report_saved(const char *path);
 void report_best(const char *path, int step, double loss);
 void report_stopped(int step);

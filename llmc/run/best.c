@@ -52,7 +52,7 @@ static bool load_on_all_ranks(Best *best) {
     return true;
 }
 
-bool best_review(Trainer *trainer, Job *job, const Options *options, ValidationLoss *validation_loss) {
+bool best_review(Trainer *trainer, Job *job, const Options *options, Validate *validate) {
     Best best = {.trainer = trainer, .base = &job->base, .path = run_folder_best(options->output)};
     if (!options->keep_best) {
         if (ranks.rank == 0 && job->steps > job->first_step)
@@ -60,7 +60,7 @@ bool best_review(Trainer *trainer, Job *job, const Options *options, ValidationL
         return false;
     }
     if (!load_on_all_ranks(&best)) return true;
-    float loss = (float)validation_loss(&trainer->model, job);
+    float loss = (float)validate(&trainer->model, job).loss;
     job->best_loss = isfinite(loss) ? loss : INFINITY;
     double has_changed = ranks.rank == 0 && loss != best.score.loss;
     if (has_changed) {

@@ -2,14 +2,15 @@
 // has now.
 #pragma once
 
+#include "../report/report.h"
 #include "job.h"
 #include "trainer.h"
 
-typedef double ValidationLoss(const Model *model, Job *job);
+typedef Validation Validate(const Model *model, Job *job);
 
 // For a run that resumes, before its own weights are loaded. Scores best.bin again, since the data, the batch
 // or the device may have changed, or sets it aside if it is damaged or would no longer be kept up.
 // Returns whether the model that the run resumes from could now be the best.
-bool best_review(Trainer *trainer, Job *job, const Options *options, ValidationLoss *validation_loss);
+bool best_review(Trainer *trainer, Job *job, const Options *options, Validate *validate);
 
 void best_save_if_better(const Model *model, Job *job, const Options *options, int step, double loss);

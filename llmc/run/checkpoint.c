@@ -91,6 +91,7 @@ typedef struct {
     int step;
     Health health;
     bool used_muon;
+    TaskKind task;
 } Candidate;
 
 // llm.c's files have no checksums, so their sizes and values are all there is to go by.
@@ -98,7 +99,7 @@ static void verify(void *context) {
     Candidate *candidate = context;
     RunPath model_path = run_folder_model(candidate->folder, candidate->step);
     ModelFile model = model_file_open(model_path.text);
-    const Tensors tensors = model.tensors;
+    Tensors tensors = model.tensors;
     size_t covered = 0;
     for (int rank = 0, count = 1; rank < count; rank++) {
         RunPath path = run_folder_state(candidate->folder, candidate->step, rank);
@@ -111,6 +112,8 @@ static void verify(void *context) {
             count = record.ranks;
             candidate->health = record.health;
             candidate->used_muon = record.settings && settings_say(record.settings, "--optimizer=muon\n");
+            candidate->task = settings_task(record.settings);
+            if (candidate->task != TASK_TEXT) tensors_freeze_head(&tensors);
             if (!record.has_master) model_file_read(model_path.text, NULL, NULL);
             if (record.settings && record.model_checksum != model_file_checksum(model_path.text))
                 fail(EXIT_BAD_INPUT, "%s: is damaged: its checksum is wrong. Restore it from a copy.",
@@ -166,6 +169,10 @@ int checkpoint_find(Options *options) {
              "%s: was trained with Muon, which keeps none of AdamW's second moments. Add --optimizer "
              "muon, or start a new run from this model with -e.",
              model_path.text);
+    if (candidate.task != (TaskKind)options->task)
+        fail(EXIT_USAGE,
+             "%s: was trained with --task %s. Resume with that, or start a new run from this model with -e.",
+             model_path.text, task_name(candidate.task));
     options->model = model_path.text;
     return candidate.step;
 }
@@ -181,7 +188,10 @@ static StateRecord read_record(const Trainer *trainer, const Job *job, const Opt
 static void restore_arrays(Trainer *trainer, const Job *job, const Options *options,
                            const StateRecord *first) {
     optimizer_zero_moments(&trainer->optimizer); // a block of 8-bit ones may come in two parts
-    if (!first->has_master) model_file_read(options->model, state_store_weights, &trainer->optimizer);
+    const Model *model = &trainer->model;
+    bool lacks_head = tensor(model, HEAD_W, 0)->is_frozen && !model->tensors.lora.rank;
+    if (!first->has_master || lacks_head)
+        model_file_read(options->model, state_store_weights, &trainer->optimizer);
     bool are_copies = !first->settings && !first->is_interleaved;
     for (int rank = 0; rank < (are_copies ? 1 : first->ranks); rank++) {
         StateRecord record = read_record(trainer, job, options, rank);
@@ -194,7 +204,7 @@ static void restore_arrays(Trainer *trainer, const Job *job, const Options *opti
 static void restore_place(const Trainer *trainer, Job *job, const Options *options,
                           const StateRecord *first) {
     if (!job->train.settings.shuffled) return;
-    bool is_exact = first->ranks == ranks.count &&
+    bool is_exact = (first->ranks == ranks.count || job->embeds.texts) &&
                     (!first->settings || first->order_checksum == settings_order_checksum(job, options));
     if (is_exact && !job->train.shards.is_one_text) {
         StateRecord own = read_record(trainer, job, options, ranks.rank);

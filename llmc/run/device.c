@@ -29,10 +29,12 @@ static const Backend *open_cpu(const Options *options, Precision products) {
 }
 
 static void check_arithmetic(const Backend *gpu, const Options *options) {
+    // Its threads also take the losses of embeddings.
+    const Backend *cpu = open_cpu(options, PRECISION_FP32);
     if (is_switched_on("LLMHIP_SKIP_SELF_TEST"))
         report_note("LLMHIP_SKIP_SELF_TEST is set, so this GPU's arithmetic was not checked.");
     else
-        check_before_training(gpu, open_cpu(options, PRECISION_FP32));
+        check_before_training(gpu, cpu);
 }
 
 Device device_open(const Options *options) {

@@ -19,8 +19,7 @@ static void dump_logits(const Passes *passes, const Model *model, Batch batch, O
     }
 }
 
-void dump_state(const Passes *passes, const Optimizer *optimizer, Job *job, const char *path) {
-    const Model *model = optimizer->model;
+static OutputFile dump_batch(const Passes *passes, const Model *model, Job *job, const char *path) {
     OutputFile file = debug_state_create(path, job->B, job->T);
     size_t batch_bytes = (size_t)job->B * (size_t)job->T * sizeof(int32_t);
     Batch batch = loader_next(&job->train, job->B); // its slices lie end to end
@@ -29,8 +28,13 @@ void dump_state(const Passes *passes, const Optimizer *optimizer, Job *job, cons
     loader_rewind(&job->train);
     for (int done = 0; done < job->B; done += model->B)
         dump_logits(passes, model, loader_next(&job->train, job->B), &file);
-
     loader_rewind(&job->train);
+    return file;
+}
+
+void dump_state(const Passes *passes, const Optimizer *optimizer, Job *job, const char *path) {
+    const Model *model = optimizer->model;
+    OutputFile file = model->texts ? debug_state_create(path, 0, 0) : dump_batch(passes, model, job, path);
     float loss = passes->step_loss(optimizer, job);
     loader_rewind(&job->train);
     debug_state_finish(&file, model, loss);

@@ -16,6 +16,9 @@
 
 enum { DEFAULT_T = 1024, DEFAULT_VAL_BATCHES = 20 };
 
+// Each rank has batches of its own, except of pairs, whose loss is over a whole one.
+static int batches_at_once(const Options *options) { return options_embed(options) ? 1 : ranks.count; }
+
 static void choose_batch(Job *job, const Options *options) {
     int max_T = job->config.max_T;
     job->B = options->B;
@@ -23,17 +26,30 @@ static void choose_batch(Job *job, const Options *options) {
     if (job->T > max_T && learns_positions(&job->config))
         fail(EXIT_BAD_INPUT, "-t %d: is above the context length of %s, %d. Lower -t.", job->T,
              options->model, max_T);
-    if ((int64_t)job->B * job->T > MAX_BATCH_TOKENS)
+    if (options_embed(options) && (job->B > MAX_BATCH_PAIRS || job->T > MAX_BATCH_TOKENS))
+        fail(EXIT_USAGE,
+             "-b %d -t %d: a batch can hold at most %d records, and a text %d tokens. Lower them.", job->B,
+             job->T, MAX_BATCH_PAIRS, MAX_BATCH_TOKENS);
+    if (!options_embed(options) && (int64_t)job->B * job->T > MAX_BATCH_TOKENS)
         fail(EXIT_USAGE, "-b %d -t %d: a batch can hold at most %d tokens. Lower -b, and accumulate with -d.",
              job->B, job->T, MAX_BATCH_TOKENS);
-    int64_t batch_tokens = (int64_t)job->B * job->T * ranks.count;
+    int64_t batch_tokens = (int64_t)job->B * job->T * batches_at_once(options);
     job->tokens_per_step = options->tokens_per_step == UNSET ? batch_tokens : options->tokens_per_step;
     if (job->tokens_per_step == 0 || job->tokens_per_step % batch_tokens)
         fail(EXIT_USAGE,
              "-d %d: counts tokens, and must be a multiple of the %lld in a batch%s (-b %d -t %d).",
-             options->tokens_per_step, (long long)batch_tokens, ranks.count > 1 ? " for each rank" : "",
-             job->B, job->T);
+             options->tokens_per_step, (long long)batch_tokens,
+             batches_at_once(options) > 1 ? " for each rank" : "", job->B, job->T);
     job->batches_per_step = (int)(job->tokens_per_step / batch_tokens);
+}
+
+static void require_task(const Shards *shards, TaskKind task) {
+    TaskKind needed = shards->kind == SHARD_OF_SCORED_PAIRS ? TASK_PAIR_SCORE
+                      : shards->kind == SHARD_OF_PAIRS      ? TASK_PAIR
+                                                            : TASK_TEXT;
+    if (task != needed)
+        fail(EXIT_BAD_INPUT, "%s: holds %s, which --task %s cannot learn from. Use --task %s, or other data.",
+             shards->items->path, shard_kind_name(shards->kind), task_name(task), task_name(needed));
 }
 
 // `of_val_data` is unshuffled.
@@ -41,11 +57,12 @@ static Loader open_loader(const Job *job, const Options *options, bool of_val_da
     Shards shards = options->demo ? demo_text(of_val_data)
                     : of_val_data ? shards_open("-j", options->val_data, options->headerless)
                                   : shards_open("-i", options->train_data, options->headerless);
+    require_task(&shards, (TaskKind)options->task);
     return loader_open(shards, (LoaderSettings){.B = job->B,
                                                 .T = job->T,
                                                 .V = job->config.V,
-                                                .rank = ranks.rank,
-                                                .ranks = ranks.count,
+                                                .rank = ranks.rank % batches_at_once(options),
+                                                .ranks = batches_at_once(options),
                                                 .batches_per_step = batches_per_step,
                                                 .shuffled = !of_val_data,
                                                 .seed = (uint32_t)options->seed,
@@ -108,6 +125,16 @@ static void open_validation(Job *job, const Options *options) {
     int all = steps_in(&job->val, 1);
     job->val_batches =
         job->val_limit == UNSET || (is_one_text && job->val_limit > all) ? all : job->val_limit;
+}
+
+// Without the data, every text may be as long as -t.
+static TextBounds bound_texts(const Job *job, const Options *options) {
+    const Pairs *train = &job->train.pairs, *val = &job->val.pairs;
+    int texts = options->embed ? job->B : 2 * job->B;
+    if (!train->records && !val->records) return (TextBounds){texts, job->T, (int64_t)texts * job->T};
+    return (TextBounds){
+        max(min(job->B, train->records) * train->width, min(job->B, val->records) * val->width),
+        max(train->longest, val->longest), train->records ? train->most_tokens : val->most_tokens};
 }
 
 static void open_tokenizer(Job *job, const Options *options, const ModelFile *model) {
@@ -190,9 +217,12 @@ Job job_open(const Options *options, int resumed_step) {
     if (options->earlier_steps) follow_earlier_steps(&job, options->earlier_steps);
     choose_batch(&job, options);
     note_what_has_no_effect(&job, options);
-    if (options->plan) return job; // which needs only shapes
-    open_data(&job, options);
-    open_validation(&job, options);
+    if (!options->plan) { // which needs only shapes
+        open_data(&job, options);
+        open_validation(&job, options);
+    }
+    if (options_embed(options)) job.embeds = bound_texts(&job, options);
+    if (options->plan) return job;
     open_tokenizer(&job, options, &model);
     if (options->output || ranks.count > 1) {
         job.data_checksum = shards_checksum(&job.train.shards);
@@ -211,18 +241,19 @@ void job_close(Job *job) {
     free(job->base.source);
 }
 
-void job_report_start(const Job *job, const Trainer *trainer) {
+void job_report_start(const Job *job, const Options *options, const Trainer *trainer) {
     const Tensors *tensors = &trainer->model.tensors;
     report_start(
         &(RunSummary){.backend = trainer->model.ops,
                       .config = job->config,
+                      .task = options->task == TASK_TEXT ? NULL : task_name((TaskKind)options->task),
                       .B = job->B,
                       .T = job->T,
                       .ranks = ranks.count,
                       .first_step = job->first_step,
                       .steps = job->steps,
                       .tokens_per_step = job->tokens_per_step,
-                      .parameters = tensors->lora.rank ? tensors->frozen_values : tensors->parameters,
+                      .parameters = tensors->frozen_values + (tensors->lora.rank ? 0 : tensors->parameters),
                       .memory_bytes = trainer->arena.used,
                       .host_bytes = trainer->pinned.used,
                       .lora = tensors->lora,

@@ -10,13 +10,20 @@
 #include "prompt.h"
 #include "trainer.h"
 
-enum { MAX_BATCH_TOKENS = 1 << 24 };
+enum { MAX_BATCH_TOKENS = 1 << 24, MAX_BATCH_PAIRS = 1 << 16 };
+
+// The most that a batch of texts to embed can hold. For any other job, zeros.
+typedef struct {
+    int texts, longest;
+    int64_t tokens;
+} TextBounds;
 
 typedef struct {
     Config config;
     char *origin; // from the model file, for those that the run writes; or NULL
     Base base;
-    int B, T;
+    int B, T; // for pairs, the records of all ranks' batch, and the limit on a text
+    TextBounds embeds;
     int first_step, steps;
     int batches_per_step;    // of this rank
     int64_t tokens_per_step; // of all ranks
@@ -43,7 +50,7 @@ void job_take_rank(const Options *options);
 Job job_open(const Options *options, int resumed_step); // which is -1 for a new run
 void job_close(Job *job);
 
-void job_report_start(const Job *job, const Trainer *trainer);
+void job_report_start(const Job *job, const Options *options, const Trainer *trainer);
 
 // From now on, a pass takes at most this many sequences.
 void job_slice(Job *job, int slice);

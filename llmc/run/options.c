@@ -33,6 +33,7 @@ static const Flag flags[] = {
     {"-i", "--train-data", TEXT, FIELD(train_data), "GLOB", NULL, "training shards (" DEFAULT_TRAIN_DATA ")", 0},
     {"-j", "--val-data", TEXT, FIELD(val_data), "GLOB", NULL, "validation shards (" DEFAULT_VAL_DATA ")", 0},
     {"-e", "--model", TEXT, FIELD(model), "MODEL", NULL, "a .bin or .safetensors file, or a descriptor such as d12 (" DEFAULT_MODEL ")", 0},
+    {NULL, "--task", CHOICE, FIELD(task), "text|chat|pair-score|pair", "text", "the last two learn embeddings: by CoSENT, or by in-batch negatives", 0},
     {NULL, "--lora", INTEGER, FIELD(lora.rank), "RANK", NULL, "train adapters on the blocks' matrices, and freeze the rest (none, or those of -e)", 0},
     {NULL, "--lora-alpha", NUMBER, FIELD(lora.alpha), "X", NULL, "adapters are scaled by this over their rank (the rank)", 0},
     {NULL, "--base-bits", CHOICE, FIELD(lora.in_nf4), "16|4", NULL, "4 keeps the frozen matrices in NF4 (16, which is --precision)", 0},
@@ -44,7 +45,7 @@ static const Flag flags[] = {
     {"-y", "--resume", CHOICE, FIELD(resume), "0|1", "0", "1 goes on from the latest checkpoint, if there is one", 0},
     {NULL, "--keep-best", SWITCH, FIELD(keep_best), "", NULL, "keep the model with the lowest validation loss as best.bin", 0},
     {NULL, "--headerless", SWITCH, FIELD(headerless), "", NULL, "shards may be bare uint16 tokens, as nanoGPT's are", 0},
-    {"-b", "--batch-size", INTEGER, FIELD(B), "N", "4", "sequences in a batch", 1},
+    {"-b", "--batch-size", INTEGER, FIELD(B), "N", "4", "sequences in a batch; for pairs, the records of all ranks' batch", 1},
     {"-t", "--seq-len", INTEGER, FIELD(T), "N", NULL, "tokens in a sequence (1024, or a shorter context)", 1},
     {NULL, "--pack", INTEGER, FIELD(pack), "N", NULL, "fill a row with records up to this; a longer one has its own (-t)", 1},
     {"-d", "--tokens-per-step", INTEGER, FIELD(tokens_per_step), "N", "-1", "tokens to accumulate over; -1 is one batch", -1},
@@ -78,6 +79,7 @@ static const Flag flags[] = {
     {NULL, "--stream", SWITCH, FIELD(stream), "", NULL, "with --json, print each token as it is drawn", 0},
     {NULL, "--converse", SWITCH, FIELD(converse), "", NULL, "with --json and -x 0, reply to each line of token ids on standard input", 0},
     {NULL, "--stop-tokens", TEXT, FIELD(stop_tokens), "ID,ID,...", NULL, "that end such a reply", 0},
+    {NULL, "--embed", SWITCH, FIELD(embed), "", NULL, "with --json, print an embedding for each line of token ids on standard input", 0},
     {"-a", "--overfit", CHOICE, FIELD(overfit), "0|1", "0", "1 trains on the start of the -j data at every step", 0},
     {"-r", "--recompute", CHOICE, FIELD(recompute), "0|1|2|3", NULL, "1 GELU or SiLU, 2 layer norms too, 3 whole blocks (1, or more to fit)", 0},
     {NULL, "--slice", INTEGER, FIELD(slice), "N", NULL, "sequences at a time (a batch, on a GPU several of a step's, or fewer to fit)", 1},
@@ -220,6 +222,33 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--top-p %g: is a probability, so it can be at most 1.", options->sampling.top_p);
 }
 
+const char *task_name(TaskKind task) {
+    static const char *const names[] = {"text", "chat", "pair-score", "pair"};
+    return names[task];
+}
+
+static void settle_task(Options *options) {
+    if (options->task == TASK_CHAT) options->task = TASK_TEXT;
+    if (!options_embed(options)) return;
+    const char *for_text = options->eval_hellaswag ? "-h 1"
+                           : options->converse     ? "--converse"
+                           : options->roofline     ? "--roofline"
+                                                   : NULL;
+    if (for_text)
+        fail(EXIT_USAGE, "%s: is for predicting tokens, not for embeddings. Leave it out.", for_text);
+    options->sample_every = 0, options->prompt = options->prompt_tokens = NULL;
+    if (options->embed) {
+        if (!options->json || options->steps > 0 || options->epochs || options->dump_state)
+            fail(EXIT_USAGE, "--embed: needs --json, and trains nothing. To embed text, use llmhip embed.");
+        options->steps = options->val_batches = 0, options->meeting.count = 1, options->meeting.rank = UNSET;
+    }
+    bool trains = (options->steps != 0 || options->dump_state) && !options->plan;
+    if (trains && !(options->overfit ? options->val_data : options->train_data))
+        fail(EXIT_USAGE,
+             "--task %s: needs shards of pairs. Make them with llmhip prepare, and name them with %s.",
+             task_name((TaskKind)options->task), options->overfit ? "-j" : "-i");
+}
+
 // A roofline is of a plan, for one GPU that has room.
 static void settle_roofline(Options *options) {
     if (!options->roofline) return;
@@ -234,7 +263,7 @@ static void find_default_files(Options *options) {
     if (!options->model)
         options->model =
             !exists(DEFAULT_MODEL) && exists(DEFAULT_FP32_MODEL) ? DEFAULT_FP32_MODEL : DEFAULT_MODEL;
-    if (!options->val_data && (options->overfit || exists(DEFAULT_VAL_DATA))) {
+    if (!options->val_data && !options_embed(options) && (options->overfit || exists(DEFAULT_VAL_DATA))) {
         options->val_data = DEFAULT_VAL_DATA;
         options->val_is_foreign = options->train_data && !same(options->train_data, DEFAULT_TRAIN_DATA);
     }
@@ -274,15 +303,16 @@ Options options_parse(int argc, char **argv) {
     Options options = defaults;
     apply(&options, argc - 1, argv + 1);
     check_together(&options);
+    settle_task(&options);
     settle_roofline(&options);
-    bool names_files = options.model || options.train_data || options.val_data;
+    bool names_files = options_embed(&options) || options.model || options.train_data || options.val_data;
     find_default_files(&options);
     if (names_files || (exists(options.model) && exists(options.train_data))) return options;
 
     Options demo = defaults;
     apply(&demo, COUNT(demo_arguments), demo_arguments);
     apply(&demo, argc - 1, argv + 1);
-    demo.demo = true;
+    demo.demo = true, demo.task = TASK_TEXT;
     settle_roofline(&demo);
     if (options.epochs) demo.steps = UNSET;
     if (!demo.prompt && !demo.prompt_tokens) demo.prompt = "The "; // the text has no start token

@@ -12,6 +12,10 @@
 
 enum { NOT_GIVEN = -2 }; // in place of UNSET, for a flag that takes -1
 
+// To the trainer, chats are text in which some tokens are not scored, so TASK_CHAT becomes TASK_TEXT.
+typedef enum { TASK_TEXT, TASK_CHAT, TASK_PAIR_SCORE, TASK_PAIR } TaskKind;
+const char *task_name(TaskKind task);
+
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_GPU } DeviceKind;
 
 typedef struct {
@@ -21,6 +25,7 @@ typedef struct {
 
 typedef struct {
     const char *train_data, *val_data, *model, *tokenizer, *output, *dump_state; // or NULL
+    int task;                                                                    // a TaskKind
     int B, T, pack, tokens_per_step, steps, stop_at;
     float epochs; // or 0
     Schedule schedule;
@@ -34,7 +39,7 @@ typedef struct {
     int checkpoint_every, keep_checkpoints, keep_every, keep_best, resume;
     int val_every, val_batches, eval_hellaswag, gpu_status_every;
     const char *hellaswag;
-    int sample_every, sample_length, stream, converse;
+    int sample_every, sample_length, stream, converse, embed;
     const char *prompt, *prompt_tokens, *stop_tokens; // or NULL
     int markers_as_text;
     Sampling sampling;
@@ -50,6 +55,11 @@ typedef struct {
     bool val_is_foreign; // -i was given but -j was not, and llm.c's default is there
     bool demo;           // no files were named and llm.c's are absent, so the built-in text is the data
 } Options;
+
+// Whether the model embeds texts, in place of predicting tokens.
+static inline bool options_embed(const Options *options) {
+    return options->task >= TASK_PAIR_SCORE || options->embed;
+}
 
 // Exits on a mistake, and after --help.
 Options options_parse(int argc, char **argv);

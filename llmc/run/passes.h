@@ -5,6 +5,7 @@
 
 typedef struct {
     void (*forward)(const Model *model, Span span);
+    void (*backward)(const Model *model, const Optimizer *optimizer, bool accumulate, bool is_last_pass);
     float *(*logits)(const Model *model, int first, int rows); // after that: (rows, Vp) in fp32, for free()
     float (*step_loss)(const Optimizer *optimizer, Job *job);  // leaves the gradients, and updates nothing
 } Passes;

@@ -9,6 +9,7 @@
 #include "../report/report.h"
 
 enum { LEAST_HEAD_ROWS = 128 };
+enum { CPU_PASS_TOKENS = 2048 };  // more would gain nothing
 enum { GPU_PASS_TOKENS = 32768 }; // with fewer, some products cannot fill 304 compute units
 
 // A run to be fitted, and the room for it.
@@ -40,7 +41,8 @@ static int usual_head_rows(const Task *task, int rows) {
 static void set_slice(const Task *task, Fit *fit, int slice) {
     int pinned = task->options->head_rows, rows = slice * task->model.T;
     fit->slice = slice;
-    fit->head_rows = min(rows, pinned != UNSET ? pinned : usual_head_rows(task, rows));
+    fit->head_rows =
+        task->model.texts ? 0 : min(rows, pinned != UNSET ? pinned : usual_head_rows(task, rows));
 }
 
 // The sequences of a pass, if a step's batches are shared evenly among that many.
@@ -49,6 +51,8 @@ static int merged_slice(const Task *task, int passes) {
 }
 
 static int fastest_slice(const Task *task) {
+    if (task->model.texts)
+        return task->options->slice != UNSET ? min(task->options->slice, task->B) : task->B;
     if (task->options->slice != UNSET) return task->options->slice;
     if (!task->model.ops->allocate_pinned) return task->B; // a CPU gains nothing
     int batch_tokens = task->B * task->model.T, least = (GPU_PASS_TOKENS + batch_tokens - 1) / batch_tokens;
@@ -56,6 +60,7 @@ static int fastest_slice(const Task *task) {
 }
 
 static int next_smaller_slice(const Task *task, int slice) {
+    if (task->model.texts) return slice - (slice + 7) / 8;
     if (slice > task->B) {
         int fewer = slice / task->B - 1;
         return merged_slice(task, (task->batches + fewer - 1) / fewer);
@@ -166,11 +171,21 @@ static size_t headroom_of(size_t free_bytes) {
     return free_bytes / 16 < (512u << 20) ? free_bytes / 16 : 512u << 20;
 }
 
+// Texts are packed, so a pass is only room for so many of the longest. If it holds all of this rank's, none
+// goes forward twice, which matters only in training.
+static int sequences_for_texts(const Backend *ops, const Job *job) {
+    int T = job->embeds.longest, enough = ops->allocate_pinned ? GPU_PASS_TOKENS : CPU_PASS_TOKENS;
+    int64_t tokens = job->embeds.tokens, share = tokens / ranks.count + T;
+    if (tokens > share) tokens = share;
+    if (tokens > enough && !job->trains) tokens = enough;
+    return tokens > MAX_BATCH_TOKENS ? MAX_BATCH_TOKENS / T : (int)((tokens + T - 1) / T);
+}
+
 static Task task_for(const Device *device, const Job *job, const Options *options) {
-    int slice = options->slice;
+    int slice = options->slice, texts = job->embeds.texts;
     bool merges = slice % job->B == 0 && slice / job->B <= job->batches_per_step &&
                   (int64_t)slice * job->T <= MAX_BATCH_TOKENS;
-    if (slice != UNSET && job->B % slice && !merges)
+    if (slice != UNSET && !texts && job->B % slice && !merges)
         fail(
             EXIT_USAGE,
             "--slice %d: must divide the %d sequences of a batch (-b), or be whole batches of one step (-d).",
@@ -180,9 +195,9 @@ static Task task_for(const Device *device, const Job *job, const Options *option
              "--offload %d: moves state from a GPU to the host, but this run is on the CPU. Leave it out.",
              options->offload);
     size_t host_bytes = device->is_imaginary ? SIZE_MAX : usable_host_bytes() / (size_t)ranks.local_count;
-    return (Task){.model = {device->ops, job->config, job->base.lora, job->T,
-                            (OptimizerKind)options->optimizer, job->trains, job->shards_state},
-                  .B = job->B,
+    return (Task){.model = {device->ops, job->config, job->base.lora, texts ? job->embeds.longest : job->T,
+                            (OptimizerKind)options->optimizer, job->trains, job->shards_state, texts},
+                  .B = texts ? sequences_for_texts(device->ops, job) : job->B,
                   .batches = job->trains ? job->batches_per_step : 1,
                   .options = options,
                   .room = device->free_bytes - headroom_of(device->free_bytes),

@@ -12,18 +12,19 @@ static char *settings_of_job(const Job *job, const Options *options) {
     static const char *const schedules[] = {"cosine", "linear", "constant", "wsd"};
     static const char *const optimizers[] = {"adamw", "muon", "adamw8"};
     const Schedule *schedule = &options->schedule;
-    return format_text(
-        "the training data=%lld tokens in %d shard%s with checksum %08x\n"
-        "the number of ranks=%d\n-b=%d\n-t=%d\n-d=%lld\n-x=%d\n-a=%d\n--seed=%d\n"
-        "-k=%s\n-l=%.7g\n-u=%d\n-q=%.7g\n-c=%.7g\n-sl=%.7g\n-sg=%.7g\n--optimizer=%s\n"
-        "the validation data=%lld tokens with checksum %08x\n-m=%d\n--pack=%d\n"
-        "--beta2=%.7g\n--max-norm=%.7g\n--patience=%d\n--min-gain=%.7g\n",
-        (long long)job->train.shards.tokens, job->train.shards.count, job->train.shards.count == 1 ? "" : "s",
-        job->data_checksum, ranks.count, job->B, job->T, (long long)job->tokens_per_step, job->steps,
-        options->overfit, options->seed, schedules[schedule->kind], schedule->peak, schedule->warmup_steps,
-        schedule->final_fraction, options->weight_decay, options->skip_loss, options->skip_norm,
-        optimizers[options->optimizer], (long long)job->val.shards.tokens, job->val_checksum, job->val_limit,
-        options->pack, options->beta2, options->max_norm, options->patience, options->min_gain);
+    return format_text("the training data=%lld tokens in %d shard%s with checksum %08x\n"
+                       "the number of ranks=%d\n-b=%d\n-t=%d\n-d=%lld\n-x=%d\n-a=%d\n--seed=%d\n"
+                       "-k=%s\n-l=%.7g\n-u=%d\n-q=%.7g\n-c=%.7g\n-sl=%.7g\n-sg=%.7g\n--optimizer=%s\n"
+                       "the validation data=%lld tokens with checksum %08x\n-m=%d\n--pack=%d\n--task=%s\n"
+                       "--beta2=%.7g\n--max-norm=%.7g\n--patience=%d\n--min-gain=%.7g\n",
+                       (long long)job->train.shards.tokens, job->train.shards.count,
+                       job->train.shards.count == 1 ? "" : "s", job->data_checksum, ranks.count, job->B,
+                       job->T, (long long)job->tokens_per_step, job->steps, options->overfit, options->seed,
+                       schedules[schedule->kind], schedule->peak, schedule->warmup_steps,
+                       schedule->final_fraction, options->weight_decay, options->skip_loss,
+                       options->skip_norm, optimizers[options->optimizer], (long long)job->val.shards.tokens,
+                       job->val_checksum, job->val_limit, options->pack, task_name((TaskKind)options->task),
+                       options->beta2, options->max_norm, options->patience, options->min_gain);
 }
 
 char *settings_of_device(const Job *job, const Options *options, const Model *model) {
@@ -47,6 +48,13 @@ bool settings_say(const char *settings, const char *line) {
     return *settings;
 }
 
+TaskKind settings_task(const char *settings) {
+    if (!settings) return TASK_TEXT;
+    return settings_say(settings, "--task=pair-score\n") ? TASK_PAIR_SCORE
+           : settings_say(settings, "--task=pair\n")     ? TASK_PAIR
+                                                         : TASK_TEXT;
+}
+
 void settings_report_changes(const char *before, const char *now) {
     for (; *now; now = next_line(now)) {
         int name = (int)strcspn(now, "=") + 1, length = (int)strcspn(now, "\n");
@@ -59,7 +67,7 @@ void settings_report_changes(const char *before, const char *now) {
 }
 
 uint32_t settings_order_checksum(const Job *job, const Options *options) {
-    int numbers[] = {job->B, job->T, options->seed, ranks.count};
+    int numbers[] = {job->B, job->T, options->seed, job->embeds.texts ? 1 : ranks.count};
     return checksum_add(job->data_checksum, numbers, sizeof numbers) + (uint32_t)options->pack;
 }
 

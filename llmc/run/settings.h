@@ -9,6 +9,7 @@ char *settings_of_device(const Job *job, const Options *options, const Model *mo
 void settings_report_changes(const char *before, const char *now);
 // Whether they have that line.
 bool settings_say(const char *settings, const char *line);
+TaskKind settings_task(const char *settings); // which may be NULL
 
 // Of all that the order of the data depends on.
 uint32_t settings_order_checksum(const Job *job, const Options *options);

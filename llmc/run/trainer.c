@@ -15,7 +15,7 @@ static void lay_out(Trainer *trainer, void *device_memory, void *pinned_memory) 
 
 static void measure(Trainer *trainer, const Blueprint *plan, Fit fit) {
     Model *model = &trainer->model;
-    *model = model_describe(plan->ops, &plan->config, plan->lora, plan->T, fit, plan->trains);
+    *model = model_describe(plan->ops, &plan->config, plan->lora, plan->T, plan->texts, fit, plan->trains);
     Range all = {0, plan->trains ? model->tensors.parameters : 0};
     trainer->optimizer = (Optimizer){
         .model = model,

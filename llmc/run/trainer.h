@@ -13,6 +13,7 @@ typedef struct {
     int T;
     OptimizerKind optimizer;
     bool trains, shards_state;
+    int texts; // the most in a batch, if it embeds them; or 0
 } Blueprint;
 
 // It points into itself, and so must stay where it is.

@@ -1,6 +1,7 @@
 """PEFT's adapters on small models, records to train them on, and what PyTorch makes of both."""
 
 import copy
+import re
 import struct
 
 import bitsandbytes
@@ -88,6 +89,18 @@ def train_in_pytorch(model, records, steps, dtype=torch.float64, rate=1e-2, deca
         }
         optimizer.step()
     return [loss.item() for loss in losses], gradients
+
+
+def errors(gradients, exact):
+    """For each kind of tensor, over all layers."""
+    assert gradients.keys() == exact.keys()
+    kinds = {name: re.sub(r"\d+", "", name) for name in exact}
+    return {
+        kind: np.linalg.norm([np.linalg.norm(gradients[name] - exact[name]) for name in names])
+        / np.linalg.norm([np.linalg.norm(exact[name]) for name in names])
+        for kind in kinds.values()
+        if (names := [name for name in exact if kinds[name] == kind])
+    }
 
 
 def dumped_gradients(path, model, batch_tokens):

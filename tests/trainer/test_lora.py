@@ -15,7 +15,7 @@ from llmhip._models.sources import load
 from llmhip._parity.comparison import BF16_FACTOR, FP32_LIMIT
 from tests.conftest import FAMILIES as GPUS
 from tests.support import adapters
-from tests.support.adapters import FAMILIES, random_records, train_in_pytorch, write_records
+from tests.support.adapters import FAMILIES, errors, random_records, train_in_pytorch, write_records
 from tests.support.tiny_run import wait_for_step
 
 RECORDS = random_records([25, 2, 9, 14, 9, 17, 5, 3, 11, 20, 7])  # five rows of 24
@@ -40,18 +40,6 @@ def job(tmp_path_factory):
         return folder, model, functools.cache(lambda *how: train_in_pytorch(model, RECORDS, *how))
 
     return make
-
-
-def errors(gradients, exact):
-    """For each kind of tensor, over all layers."""
-    assert gradients.keys() == exact.keys()
-    kinds = {name: re.sub(r"\d+", "", name) for name in exact}
-    return {
-        kind: np.linalg.norm([np.linalg.norm(gradients[name] - exact[name]) for name in names])
-        / np.linalg.norm([np.linalg.norm(exact[name]) for name in names])
-        for kind in kinds.values()
-        if (names := [name for name in exact if kinds[name] == kind])
-    }
 
 
 @pytest.fixture

@@ -1,0 +1,16 @@
+// The model as an embedder: a text's embedding is the mean of the final norm's outputs over its tokens.
+//
+// Ranks share a batch's texts by their tokens, and each packs its own into as many passes as they need. A
+// loss on embeddings needs all of them before any gradient exists, so every pass but one goes forward twice,
+// which is Gao et al.'s gradient cache. How the texts are cut into passes changes nothing.
+#pragma once
+
+#include "../model/texts.h"
+#include "passes.h"
+
+// Returns (texts, C) for free(), the same on every rank.
+float *embedder_forward(const Passes *passes, const Model *model, const Texts *texts);
+
+// Straight after that, from the embeddings' gradients, times `factor`, to the parameters'.
+void embedder_backward(const Passes *passes, const Optimizer *optimizer, const Texts *texts,
+                       const float *gradients, float factor, bool accumulate, bool is_last_batch);
