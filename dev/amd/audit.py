@@ -5,10 +5,12 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from dev.amd.disassembly import Instruction, disassemble, plain_names
 from dev.amd.targets import Target, find_target
+from dev.amd.waits import BARRIERS, LDS_READS, LDS_WRITES, epilogue_waits, in_flight_at_barriers
 from llmhip._base.errors import UserError
 from llmhip._diagnose.code_objects import Kernel, read_code_objects
 
@@ -18,12 +20,16 @@ FORWARD_LIMIT, TRANSPOSED_LIMIT = 3, 4
 DECODING_ALLOWANCE = 9  # on top of those, for weights in NF4
 LOAD_BYTES, CODE_BYTES = 16, 4  # of a Run in bf16, and in NF4
 THIN_ROWS = 64  # a tile this small waits for memory, whatever its loop issues
+EPILOGUE_WAITS, FMAS_PER_READ = 2, 16  # the second of LDS
+CRAMPED_LIMITS = 4, 12.8  # the same in fp32 on gfx906 and gfx908, where two waves have 128 registers each
+INTERLEAVED_WRITES = 2  # to LDS, in a row, in a tile that is 64 deep
 
 MULTIPLYING = ("gemm_kernel", "attention_")
 ALIGNED_GEMM = re.compile(
-    r"gemm_kernel<(?P<coded>Coded<)?(?P<product>\w+)<bf16.*>, (?P<rows>\d+), \d+, true>"
+    r"gemm_kernel<(?P<coded>Coded<)?(?P<product>\w+)<(?P<real>bf16|float).*>, (?P<rows>\d+), \d+, true>"
 )
 LOAD = re.compile(r"(?:global|flat|buffer)_load_(?:d16_)?(?:hi_)?(\w+)")
+FMA = re.compile(r"v_(?:dual_)?(?:fma|mac|mad)c?_f32")
 NARROWS_EXEC = re.compile(r"v_cmpx_|s_\w+_saveexec|s_(and|xor)\w* exec")
 WIDENS_EXEC = re.compile(r"s_(or|mov)_b\d+ exec")
 GFX9_LOAD_BYTES = {"dwordx4": 16, "dwordx3": 12, "dwordx2": 8, "dword": 4}
@@ -47,6 +53,7 @@ class Loop:
     matrix: int
     others: int  # every other instruction, waits and hints included
     load_bytes: list[int]  # the sizes of its global loads
+    body: list[Instruction]
 
     @property
     def ratio(self) -> float:
@@ -66,8 +73,7 @@ def load_bytes(kind: str) -> int:
 def loop_bodies(code: list[Instruction]) -> Iterator[list[Instruction]]:
     """What lies between each backward branch and its destination."""
     for branch in code:
-        if branch.mnemonic.startswith(("s_branch", "s_cbranch")) and branch.words[0] & 0x8000:
-            start = branch.address + 4 + 4 * ((branch.words[0] & 0xFFFF) - 0x10000)
+        if (start := branch.destination) is not None and start <= branch.address:
             yield [instruction for instruction in code if start <= instruction.address <= branch.address]
 
 
@@ -78,8 +84,33 @@ def main_loop(code: list[Instruction], target: Target, coded: bool) -> Loop | No
         matrix = count_matrix(body, target)
         loads = {load_bytes(load[1]) for each in body if (load := LOAD.fullmatch(each.mnemonic))}
         if matrix and loads and (not coded or min(loads) < LOAD_BYTES):
-            loops.append(Loop(matrix, len(body) - matrix, sorted(loads)))
+            loops.append(Loop(matrix, len(body) - matrix, sorted(loads), body))
     return min(loops, key=lambda loop: loop.ratio, default=None)
+
+
+def count(code: Sequence[Instruction], mnemonics: str | tuple[str, ...]) -> int:
+    return sum(instruction.mnemonic.startswith(mnemonics) for instruction in code)
+
+
+def fmas_per_read(code: list[Instruction]) -> float:
+    """In the worst of the innermost loops that read LDS and multiply."""
+    ratios = []
+    for body in loop_bodies(code):
+        if count(body, LDS_READS) and not count(body, BARRIERS + LDS_WRITES):
+            fmas = sum(len(FMA.findall(str(instruction))) for instruction in body)
+            ratios.append(fmas / count(body, LDS_READS))
+    return min(ratios, default=0)
+
+
+def loads_across_barriers(code: list[Instruction]) -> int:
+    """The fewest at any barrier of the main loop. An adapter's loop, of a trip or two, has none."""
+    return max((min(in_flight_at_barriers(body), default=0) for body in loop_bodies(code)), default=0)
+
+
+def writes_in_a_row(body: list[Instruction], target: Target) -> int:
+    """The most LDS writes with no matrix instruction between them."""
+    runs = groupby(body, lambda instruction: instruction.mnemonic == target.matrix_instruction)
+    return max(count(list(run), LDS_WRITES) for _, run in runs)
 
 
 def count_divergent_matrix(code: list[Instruction], target: Target) -> int:
@@ -88,14 +119,14 @@ def count_divergent_matrix(code: list[Instruction], target: Target) -> int:
     They read every lane's operands whatever EXEC says, but LLVM did not know that of WMMA before late 2025,
     and sinks one into a divergent branch if nothing outside it uses the result.
     """
-    count, narrowed = 0, False
+    found, narrowed = 0, False
     for instruction in code:
         if NARROWS_EXEC.match(text := str(instruction)):
             narrowed = True
         elif WIDENS_EXEC.match(text):
             narrowed = False
-        count += narrowed and instruction.mnemonic == target.matrix_instruction
-    return count
+        found += narrowed and instruction.mnemonic == target.matrix_instruction
+    return found
 
 
 def kernel_faults(entry: Entry, target: Target) -> Iterator[str]:
@@ -111,11 +142,11 @@ def kernel_faults(entry: Entry, target: Target) -> Iterator[str]:
     if entry.needs_matrix_instruction and target.matrix_instruction and not count_matrix(entry.code, target):
         yield f"lacks {target.matrix_instruction}"
     # Other kernels have harmless branches that look the same here. The machine-code runner tells them apart.
-    if ALIGNED_GEMM.fullmatch(entry.name) and (count := count_divergent_matrix(entry.code, target)):
-        yield f"has {count} matrix instructions in divergent branches: use each result before the branch"
+    if ALIGNED_GEMM.fullmatch(entry.name) and (found := count_divergent_matrix(entry.code, target)):
+        yield f"has {found} matrix instructions in divergent branches: use each result before the branch"
 
 
-def loop_faults(loop: Loop | None, gemm: re.Match[str]) -> Iterator[str]:
+def loop_faults(loop: Loop | None, gemm: re.Match[str], target: Target) -> Iterator[str]:
     limit = FORWARD_LIMIT if gemm["product"] == "ForwardProduct" else TRANSPOSED_LIMIT
     limit, least_bytes = (limit + DECODING_ALLOWANCE, CODE_BYTES) if gemm["coded"] else (limit, LOAD_BYTES)
     if loop is None:
@@ -125,6 +156,34 @@ def loop_faults(loop: Loop | None, gemm: re.Match[str]) -> Iterator[str]:
         yield f"issues {loop.ratio:.2f} other instructions per matrix instruction, over the limit of {limit}"
     if loop.load_bytes[0] < least_bytes:
         yield f"loads {loop.load_bytes[0]} bytes at a time in its main loop, not {least_bytes}"
+    rows = int(gemm["rows"])
+    # Each weight that a block decodes, with one shuffle, meets all its rows.
+    if (times := count(loop.body, "ds_bpermute") * target.wave_size * rows / (loop.matrix * 16**3)) > 1:
+        yield f"decodes each weight {times:g} times a tile"
+    if target.is_cdna and rows == 256 and (writes := writes_in_a_row(loop.body, target)) > INTERLEAVED_WRITES:
+        yield f"writes LDS {writes} times with no matrix instruction between"
+
+
+def audit_waits(processor: str, entries: list[Entry], target: Target) -> Iterator[str]:
+    gemms = [(entry, match) for entry in entries if (match := ALIGNED_GEMM.fullmatch(entry.name))]
+    if not gemms:
+        return
+    width = max(len(entry.name) for entry, _ in gemms)
+    print(f"\n{f'{processor}, waits':<{width}}  loads across a barrier  epilogue  FMAs/read")
+    for entry, match in gemms:
+        in_flight, waits = loads_across_barriers(entry.code), epilogue_waits(entry.code)
+        fmas = None if match["real"] == "bf16" and target.matrix_instruction else fmas_per_read(entry.code)
+        print(f"{entry.name:<{width}}  {in_flight:22}  {waits:8}" + (f"  {fmas:9.1f}" if fmas else ""))
+        if not in_flight:
+            yield f"{entry.name} has no loop whose loads stay in flight across its barriers"
+        cramped = match["real"] == "float" and target.registers <= 256
+        most_waits, least_fmas = CRAMPED_LIMITS if cramped else (EPILOGUE_WAITS, FMAS_PER_READ)
+        if waits > most_waits:
+            yield f"{entry.name} waits on memory {waits} times in its epilogue, not {most_waits}"
+        if fmas is not None and fmas < least_fmas and int(match["rows"]) > THIN_ROWS:
+            yield f"{entry.name} does {fmas:.1f} FMAs for each LDS read, not {least_fmas}"
+        if fmas is not None and target.occupancy(entry.kernel) < 2:
+            yield f"{entry.name} has no second wave on a SIMD to multiply while the first reads LDS"
 
 
 def audit_kernels(processor: str, entries: list[Entry], target: Target) -> Iterator[str]:
@@ -142,6 +201,7 @@ def audit_kernels(processor: str, entries: list[Entry], target: Target) -> Itera
 
 def audit_main_loops(processor: str, entries: list[Entry], target: Target) -> Iterator[str]:
     gemms = [(entry, match) for entry in entries if (match := ALIGNED_GEMM.fullmatch(entry.name))]
+    gemms = [(entry, match) for entry, match in gemms if match["real"] == "bf16"]
     if not gemms or not target.matrix_instruction:
         return
     width = max(len(entry.name) for entry, _ in gemms)
@@ -151,12 +211,12 @@ def audit_main_loops(processor: str, entries: list[Entry], target: Target) -> It
             sizes = ", ".join(map(str, loop.load_bytes))
             print(f"{entry.name:<{width}}  {loop.matrix:6}  {loop.others:6}  {loop.ratio:5.2f}  {sizes:>10}")
         if processor in TUNED_TARGETS:
-            yield from (f"{entry.name} {fault}" for fault in loop_faults(loop, match))
+            yield from (f"{entry.name} {fault}" for fault in loop_faults(loop, match, target))
 
 
 def missing_kernels(entries: list[Entry]) -> Iterator[str]:
     """The checks above find their kernels by name, so a new name must not switch them off."""
-    if not any(ALIGNED_GEMM.fullmatch(entry.name) for entry in entries):
+    if not any(ALIGNED_GEMM.fullmatch(entry.name) and "bf16" in entry.name for entry in entries):
         yield "there is no aligned bf16 gemm_kernel"
     if not any(entry.needs_matrix_instruction and entry.name.startswith("attention_") for entry in entries):
         yield "there is no bf16 attention kernel"
@@ -190,6 +250,7 @@ def audit(paths: Sequence[Path], trainer_targets: Sequence[str]) -> list[str]:
         target = find_target(processor)
         used = [entry for entry in entries if target.uses(entry.name)]
         found = [*audit_kernels(processor, used, target), *audit_main_loops(processor, used, target)]
+        found += audit_waits(processor, used, target)
         found += [
             f"{entry.name} is never used, but is not empty"
             for entry in entries

@@ -20,6 +20,13 @@ class Instruction(NamedTuple):
     operands: str
     words: tuple[int, ...]
 
+    @property
+    def destination(self) -> int | None:
+        """Of a branch."""
+        if not self.mnemonic.startswith(("s_branch", "s_cbranch")):
+            return None
+        return self.address + 4 + 4 * ((self.words[0] & 0x7FFF) - (self.words[0] & 0x8000))
+
     def __str__(self) -> str:
         return f"{self.mnemonic} {self.operands}".strip()
 

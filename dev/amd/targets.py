@@ -20,9 +20,14 @@ class Target:
     matrix_instruction: str | None = None  # for 16x16x16 in bf16
 
     @property
+    def is_cdna(self) -> bool:
+        """With the bf16 matrix instruction that the kernels use. Its tiles of 256 rows are 64 deep."""
+        return "mfma" in (self.matrix_instruction or "")
+
+    @property
     def gemm_tiles(self) -> tuple[str, ...]:
         """Those that the tuner chooses among in bf16."""
-        count = 1 if not self.matrix_instruction else 3 if "mfma" in self.matrix_instruction else 2
+        count = 1 if not self.matrix_instruction else 3 if self.is_cdna else 2
         return ("128x128", "256x128", "256x256")[:count]
 
     def uses(self, kernel_name: str) -> bool:

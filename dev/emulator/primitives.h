@@ -99,4 +99,5 @@ inline uint32_t permute_across_halves(uint32_t value, uint64_t low, uint64_t hig
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) matrix_instruction(emulator::wmma_gfx11, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c)                                           \
     matrix_instruction(emulator::wmma_gfx12, a, b, c)
+#define __builtin_amdgcn_sched_group_barrier(mask, count, id) (void(mask), void(count))
 #define __builtin_amdgcn_permlanex16(old, value, low, high, ...) permute_across_halves(value, low, high)

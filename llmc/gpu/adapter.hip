@@ -10,8 +10,10 @@ struct LowProduct {
     void *low;
     float scale;
 
+    DEVICE Inputs<Real, 1> inputs() const { return {}; }
+
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int, int, Run run) const {
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run, const Pack<Real, RUN> *) const {
         run *= scale;
         place.template store<Real>(low, run);
     }
@@ -22,9 +24,11 @@ struct UpGradientProduct : AdapterBackward {
     using Real = Element;
     static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true, ADAPTED = false;
 
+    DEVICE Inputs<float, 1> inputs() const { return {{{accumulate ? dup : nullptr}}}; }
+
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int row, int col, Run run) const {
-        if (accumulate) run += place.template load<float>(dup);
+    DEVICE void finish(Place<ALIGNED> place, int row, int col, Run run, const Pack<float, RUN> *earlier) const {
+        if (accumulate) run += unpack(*earlier);
         int within = col - rank * ((row >= second) + (row >= third));
         UNROLLED(i, RUN) run[i] = within + i >= 0 && within + i < rank ? run[i] : 0;
         place.template store<float>(dup, run);

@@ -2,9 +2,11 @@
 // with the next tiles in flight during the arithmetic.
 //
 // A Product names the element type (Real), says which operands are stored transposed and whether it can be
-// ADAPTED, and has the epilogue: finish(place, row, col, run) gets each Run straight from the accumulators.
+// ADAPTED, and has the epilogue: finish(place, row, col, run, inputs) gets each Run straight from the
+// accumulators, with the same Run of each tensor that inputs() lists.
 #pragma once
 
+#include "epilogue.h"
 #include "launch.h"
 #include "nf4.h"
 #include "tile.h"
@@ -19,23 +21,28 @@ struct Gemm {
     // An adapter's term: two more operands, stored the same way round, that go on `rank` deep.
     const void *more_a = nullptr, *more_b = nullptr;
     int rank = 0;
-    // Split-K: if `partials` is set, each block goes `slice` deep and leaves its sum there.
-    int slice = 0, slices = 1;
-    float *partials = nullptr;
+    GemmPiece piece = {};      // what one launch does
+    float *partials = nullptr; // (slices, the piece's rows, cols), if it has more than one slice
 };
 
 // The form of a Product whose b is in NF4.
 template <class Product>
 struct Coded : Product {};
 template <class Product>
-constexpr bool IS_CODED = false;
+struct Uncoded : Exactly<Product> {};
 template <class Product>
-constexpr bool IS_CODED<Coded<Product>> = true;
+struct Uncoded<Coded<Product>> : Exactly<Product> {};
+template <class Product>
+constexpr bool IS_CODED = !std::is_same_v<Product, typename Uncoded<Product>::Type>;
+
+// The depth of one of a Tile's panels. A DEEP tile has two, so that its loads are whole cache lines.
+template <class Real>
+constexpr int PANEL_DEPTH = 64 / sizeof(typename CoreFor<Real>::Stored);
 
 // One operand's rows from `first` on, for a block.
 template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK, bool CODED = false,
           class Source = std::conditional_t<CODED, CodedWindow<Real>, Window<Real, ALIGNED>>>
-struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED, BLOCK, Source> {
+struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED, BLOCK, Source, (DEPTH > PANEL_DEPTH<Real>)> {
     Source next = {};
 
     DEVICE Operand(const void *matrix, int all_rows, int all_depth, int first, int k,
@@ -50,12 +57,17 @@ struct Operand : Stage<Real, ROWS, DEPTH, TRANSPOSED, ALIGNED, BLOCK, Source> {
     }
 
     template <Edge EDGE>
-    DEVICE void fetch_next(int depth) {
+    DEVICE void fetch_next(int depth, int gap = 0) {
         (TRANSPOSED ? next.rows : next.cols) = depth;
-        this->template fetch<EDGE>(next);
+        this->template fetch<EDGE>(next, gap);
         next.advance(TRANSPOSED ? size_t(depth) * next.stride : depth);
     }
 };
+
+template <bool ALIGNED>
+DEVICE Place<ALIGNED> partial_place(const Gemm &gemm, int slice, int row, int col) {
+    return {size_t(slice) * gemm.piece.rows + (row - gemm.piece.first_row), col, gemm.cols};
+}
 
 struct Assignment {
     unsigned slice, tile_row, tile_col;
@@ -80,17 +92,23 @@ constexpr int SMALL_TILE = 64; // each way: for thin products, and for all that 
 template <class Real, int ROWS, int COLS, bool ALIGNED>
 constexpr int tile_threads(int wave_size) {
     if (ALIGNED && ROWS == SMALL_TILE) return THREADS / 2;
-    if (std::is_same_v<Real, bf16> && ROWS == 128) return 4 * wave_size;
-    return COLS == 256 ? 2 * THREADS : THREADS;
+    return ALIGNED && std::is_same_v<Real, bf16> ? ROWS / 32 * wave_size : THREADS;
 }
 
 template <class Product, int ROWS, int COLS, bool ALIGNED>
 DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Real = typename Product::Real;
     using Core = CoreFor<Real>;
-    constexpr int DEPTH = 64 / sizeof(typename Core::Stored);
+    constexpr int PANEL = PANEL_DEPTH<Real>;
+    constexpr bool DEEP = ROWS == 256 && Core::DEPTH == PANEL;
+    constexpr int DEPTH = DEEP ? 2 * PANEL : PANEL;
     constexpr int BLOCK = tile_threads<Real, ROWS, COLS, ALIGNED>(WAVE);
-    constexpr int WAVE_COLS = min(COLS / 2, 64), WAVES_ACROSS = COLS / WAVE_COLS;
+    // On gfx906 and gfx908 two waves have 128 registers each, which fp32 outgrows unless it holds less at once.
+    constexpr bool CRAMPED = WAVE == 64 && std::is_same_v<MatrixCore, FmaCore> && std::is_same_v<Real, float>;
+    // The FMA core reads eight fragments for each tile of columns, and one for each tile of rows.
+    constexpr bool TALL = std::is_same_v<Core, FmaCore> && !CRAMPED;
+    constexpr int WAVE_COLS = TALL ? max(Core::COLS, COLS / (BLOCK / WAVE)) : min(COLS / 2, 64);
+    constexpr int WAVES_ACROSS = COLS / WAVE_COLS;
     constexpr int WAVE_ROWS = ROWS / (BLOCK / WAVE / WAVES_ACROSS);
     constexpr int M = WAVE_ROWS / Core::ROWS, N = WAVE_COLS / Core::COLS;
     // Left free, the scheduler loads so many fragments of this size ahead that the sums spill.
@@ -102,56 +120,77 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
         typename A::Target a;
         typename B::Target b;
     };
-    auto &buffers = shared<Buffer[2]>();
+    constexpr int BUFFERS = DEEP ? 1 : 2;
+    auto &buffers = shared<Buffer[BUFFERS]>();
 
-    Assignment own_tile = assign(gemm.slices, ceil_div(gemm.rows, ROWS), ceil_div(gemm.cols, COLS));
-    int slice = own_tile.slice, first_k = slice * gemm.slice;
-    int first_row = own_tile.tile_row * ROWS, first_col = own_tile.tile_col * COLS;
+    GemmPiece piece = gemm.piece;
+    Assignment own_tile = assign(piece.slices, ceil_div(piece.rows, ROWS), ceil_div(gemm.cols, COLS));
+    int slice = own_tile.slice, first_k = slice * piece.slice, depth = min(piece.slice, gemm.depth - first_k);
+    int first_row = piece.first_row + own_tile.tile_row * ROWS, first_col = own_tile.tile_col * COLS;
     int wave_row = wave() / WAVES_ACROSS * WAVE_ROWS, wave_col = wave() % WAVES_ACROSS * WAVE_COLS;
     A a(gemm.a, gemm.rows, gemm.depth, first_row, first_k);
     B b(gemm.b, gemm.cols, gemm.depth, first_col, first_k, gemm.scales);
 
     Run sums[N][M] = {};
-    auto multiply_buffer = [&](const Buffer &buffer) INLINE {
-        for_each_step<Core, DEPTH>([&](int k) INLINE {
-            typename Core::Fragment rows[M];
-            Position own = {unsigned(wave_row + Core::row()), unsigned(Core::depth())};
-            UNROLLED(m, M)
-                rows[m] = buffer.a.template fragment<typename Core::Fragment>(
-                    own, {unsigned(m * Core::ROWS), unsigned(k)});
-            multiply<Core, PACED>(sums, rows, buffer.b, wave_col, k);
-        });
+    using Fragment = typename Core::Fragment;
+    auto read_rows = [&](Fragment(&rows)[M], const Buffer &buffer, int k) INLINE {
+        Position own = {unsigned(wave_row + Core::row()), unsigned(Core::depth())};
+        UNROLLED(m, M) rows[m] = buffer.a.template fragment<Fragment>(own, {unsigned(m * Core::ROWS), unsigned(k)});
     };
-    auto commit = [&](Buffer &buffer) INLINE {
-        a.commit(buffer.a);
-        b.commit(buffer.b);
-        barrier(); // this buffer is full, and every wave is done with the other
+    auto multiply_panel = [&](const Buffer &buffer, int first) INLINE {
+        for_each_step<Core, PANEL>([&](int k) INLINE {
+            Fragment rows[M];
+            read_rows(rows, buffer, first + k);
+            multiply<Core, PACED>(sums, rows, buffer.b, wave_col, first + k);
+        });
     };
     auto step = [&](const Buffer &current, Buffer &next) INLINE {
         a.template fetch_next<Edge::Repeat>(DEPTH);
         b.template fetch_next<Edge::Repeat>(DEPTH);
         schedule_fence(); // to save registers, the compiler would sink the loads to where they are needed
-        multiply_buffer(current);
-        schedule_fence();
-        commit(next);
+        barrier();        // this buffer is full, and every wave is done with the other
+        multiply_panel(current, 0);
+        if constexpr (DEEP) {
+            // There is no other. The second panel moves to registers, and is multiplied as it is overwritten.
+            Fragment rows[M], cols[N][Core::PARTS];
+            read_rows(rows, current, PANEL);
+            UNROLLED(n, N)
+                UNROLLED(part, Core::PARTS) cols[n][part] = b_fragment<Core>(current.b, wave_col, n, part, PANEL);
+            schedule_fence();
+            barrier();
+            schedule_fence();
+            UNROLLED(n, N)
+                UNROLLED(part, Core::PARTS) Core::multiply(sums[n], rows, cols[n][part], part);
+            a.commit(next.a);
+            b.commit(next.b);
+            Core::template interleave<M * N * Core::PARTS, A::WRITES + B::WRITES>();
+            schedule_fence();
+        } else {
+            schedule_fence();
+            a.commit(next.a);
+            b.commit(next.b);
+        }
     };
 
-    // The first tile takes the odd depth, which leaves the main loop with no edge to test.
-    int depth = min(gemm.slice, gemm.depth - first_k), whole_tiles = (depth - 1) / DEPTH;
-    a.template fetch_next<Edge::Zero>(depth - whole_tiles * DEPTH);
-    b.template fetch_next<Edge::Zero>(depth - whole_tiles * DEPTH);
-    commit(buffers[0]);
+    // The first panel takes the odd depth, which leaves the main loop with no edge to test, and gives every
+    // tile the same panels.
+    int whole_tiles = (depth - 1) / DEPTH, odd = depth - whole_tiles * DEPTH, gap = DEEP ? -odd & (PANEL - 1) : 0;
+    a.template fetch_next<Edge::Zero>(odd, gap);
+    b.template fetch_next<Edge::Zero>(odd, gap);
+    a.commit(buffers[0].a);
+    b.commit(buffers[0].b);
 #pragma unroll 1
-    for (int left = whole_tiles; left > 0; left -= 2) { // in pairs, so that every LDS address is fixed
-        step(buffers[0], buffers[1]);
-        if (left > 1) step(buffers[1], buffers[0]);
+    for (int left = whole_tiles; left > 0; left -= BUFFERS) { // so that every LDS address is fixed
+        step(buffers[0], buffers[BUFFERS - 1]);
+        if (!DEEP && left > 1) step(buffers[BUFFERS - 1], buffers[0]);
     }
 
     // The last tile is still to be multiplied. An adapter's tiles follow it, in the last slice alone.
-    int rank = Product::ADAPTED && slice == gemm.slices - 1 ? gemm.rank : 0;
+    int rank = Product::ADAPTED && slice == piece.slices - 1 ? gemm.rank : 0;
 #pragma unroll 1
-    for (int k = 0, current = whole_tiles % 2;; k += DEPTH, current ^= 1) {
-        multiply_buffer(buffers[current]);
+    for (int k = 0, current = whole_tiles % BUFFERS;; k += DEPTH) {
+        barrier();
+        UNROLLED(panel, DEPTH / PANEL) multiply_panel(buffers[current], panel * PANEL);
         settle(sums);
         if (k >= rank) break;
         A more_a(gemm.more_a, gemm.rows, rank, first_row, k);
@@ -160,27 +199,23 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
         more_a.thread = more_b.thread = anchored(thread_index());
         more_a.template fetch_next<Edge::Zero>(min(rank - k, DEPTH));
         more_b.template fetch_next<Edge::Zero>(min(rank - k, DEPTH));
-        more_a.commit(buffers[current ^ 1].a);
-        more_b.commit(buffers[current ^ 1].b);
-        barrier();
+        if constexpr (DEEP) barrier();
+        current ^= BUFFERS - 1;
+        more_a.commit(buffers[current].a);
+        more_b.commit(buffers[current].b);
     }
 
+    Spread at = {gemm.rows, gemm.cols, first_row + wave_row + Core::row(), first_col + wave_col + Core::col(), Core::ROWS, Core::COLS};
+    if (piece.slices == 1) return finish_sums<ALIGNED, CRAMPED>(product, sums, at);
     UNROLLED(m, M)
-        UNROLLED(n, N) {
-            int row = first_row + wave_row + m * Core::ROWS + Core::row();
-            int col = first_col + wave_col + n * Core::COLS + Core::col();
-            if (row >= gemm.rows || col >= gemm.cols) continue;
-            if (gemm.partials)
-                Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
-                    .template store<float>(gemm.partials, sums[n][m]);
-            else
-                product.finish(Place<ALIGNED>(row, col, gemm.cols), row, col, sums[n][m]);
-        }
+        UNROLLED(n, N)
+            if (at.has(m, n))
+                partial_place<ALIGNED>(gemm, slice, at.row(m), at.col(n)).template store<float>(gemm.partials, sums[n][m]);
 }
 
 // A tile too large for this family is left empty. The tuner never chooses it.
 template <class Product, int ROWS, int COLS, bool ALIGNED>
-KERNEL(COLS == 256 ? 2 * THREADS : THREADS)
+KERNEL(ROWS == 256 ? 8 * WAVE : THREADS)
 gemm_kernel([[maybe_unused]] Gemm gemm, [[maybe_unused]] Product product) {
     constexpr GemmTile TILE = COLS == 256 ? TILE_256X256 : ROWS == 256 ? TILE_256X128 : TILE_128X128;
     if constexpr (TILE <= CoreFor<typename Product::Real>::LARGEST_TILE)
@@ -192,77 +227,65 @@ template <class Product, bool ALIGNED>
 KERNEL(THREADS)
 join_slices_kernel(Gemm gemm, Product product) {
     unsigned runs_in_row = ceil_div(gemm.cols, RUN), run = block_index() * THREADS + thread_index();
-    int row = run / runs_in_row, col = run % runs_in_row * RUN;
-    if (row >= gemm.rows) return;
+    int row = gemm.piece.first_row + run / runs_in_row, col = run % runs_in_row * RUN;
+    if (row >= gemm.piece.first_row + gemm.piece.rows) return;
+    Batch<Product, ALIGNED, 1, 1> batch(product, {gemm.rows, gemm.cols, row, col});
     Run sum = {};
-    for (int slice = 0; slice < gemm.slices; slice++)
-        sum += Place<ALIGNED>(size_t(slice) * gemm.rows + row, col, gemm.cols)
-                   .template load<float>(gemm.partials);
-    product.finish(Place<ALIGNED>(row, col, gemm.cols), row, col, sum);
-}
-
-inline size_t count_tiles(const Gemm &gemm, int rows, int cols) {
-    return size_t(ceil_div(gemm.rows, rows)) * ceil_div(gemm.cols, cols);
-}
-
-// A weight gradient has few tiles and a great depth, so it is cut along k until it fills the GPU. The cut
-// does not depend on the tile shape, so every shape gives the same bits.
-inline void split_depth(Gemm &gemm) {
-    constexpr int LEAST_SLICE = 384, WHOLE_TILES = 32;
-    size_t wanted = 2 * context.compute_units / count_tiles(gemm, 128, 128);
-    size_t room = context.workspace_floats / (size_t(gemm.rows) * gemm.cols);
-    int slices = max(1, min(int(min(wanted, room)), gemm.depth / LEAST_SLICE));
-    gemm.slice = ceil_div(ceil_div(gemm.depth, slices), WHOLE_TILES) * WHOLE_TILES;
-    gemm.slices = ceil_div(gemm.depth, gemm.slice);
-    if (gemm.slices > 1) gemm.partials = context.workspace;
+    for (int slice = 0; slice < gemm.piece.slices; slice++)
+        sum += partial_place<ALIGNED>(gemm, slice, row, col).template load<float>(gemm.partials);
+    product.finish(Place<ALIGNED>(row, col, gemm.cols), row, col, sum, batch.loaded[0][0]);
 }
 
 template <int ROWS, int COLS, bool ALIGNED, class Product>
-void launch_tiles(const char *name, Gemm gemm, Product product) {
-    launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, count_tiles(gemm, ROWS, COLS) * gemm.slices,
-           tile_threads<typename Product::Real, ROWS, COLS, ALIGNED>(context.wave_size), gemm, product);
+void launch_pieces(const char *name, Gemm gemm, Product product, const GemmCut &cut) {
+    gemm.partials = context.workspace;
+    for (int i = 0; i < cut.count; i++) {
+        GemmPiece piece = gemm.piece = cut.pieces[i];
+        size_t tiles = size_t(ceil_div(piece.rows, ROWS)) * ceil_div(gemm.cols, COLS);
+        size_t runs = size_t(piece.rows) * ceil_div(gemm.cols, RUN);
+        launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, tiles * piece.slices,
+               tile_threads<typename Product::Real, ROWS, COLS, ALIGNED>(context.wave_size), gemm, product);
+        if (piece.slices > 1)
+            launch(name, join_slices_kernel<typename Uncoded<Product>::Type, ALIGNED>, ceil_div(runs, THREADS), THREADS, gemm, product);
+    }
+}
+
+inline GemmShape shape_of(const Gemm &gemm) { return {gemm.rows, gemm.cols, gemm.depth}; }
+
+inline GemmCut cut_for(const Gemm &gemm, TileShape tile) {
+    return gemm_cut(shape_of(gemm), tile, context.compute_units, context.workspace_floats);
+}
+
+// For a product with few rows or few columns, or one that is not aligned.
+template <bool ALIGNED, class Product>
+void launch_thin_gemm(const char *name, Gemm gemm, Product product) {
+    launch_pieces<SMALL_TILE, SMALL_TILE, ALIGNED>(name, gemm, product, cut_for(gemm, {SMALL_TILE, SMALL_TILE}));
 }
 
 template <bool ALIGNED, class Product>
 void launch_best_tiles(const char *name, Gemm gemm, Product product) {
     if constexpr (!ALIGNED) {
-        launch_tiles<SMALL_TILE, SMALL_TILE, false>(name, gemm, product);
+        launch_thin_gemm<false>(name, gemm, product);
     } else if constexpr (std::is_same_v<typename Product::Real, float>) {
-        launch_tiles<128, 128, true>(name, gemm, product);
+        launch_pieces<128, 128, true>(name, gemm, product, cut_for(gemm, {128, 128}));
     } else {
-        TileChoice choice(name, IS_CODED<Product>, gemm.rows, gemm.cols, gemm.depth);
+        // One cut for every tile, and so the same bits, whichever the tuner chooses.
+        GemmCut cut = cut_for(gemm, gemm_tile_shape(largest_tile(gemm.rows)));
+        TileChoice choice(name, IS_CODED<Product>, shape_of(gemm), cut);
         switch (choice.tile) {
-        case TILE_256X256: launch_tiles<256, 256, true>(name, gemm, product); break;
-        case TILE_256X128: launch_tiles<256, 128, true>(name, gemm, product); break;
-        default: launch_tiles<128, 128, true>(name, gemm, product);
+        case TILE_256X256: launch_pieces<256, 256, true>(name, gemm, product, cut); break;
+        case TILE_256X128: launch_pieces<256, 128, true>(name, gemm, product, cut); break;
+        default: launch_pieces<128, 128, true>(name, gemm, product, cut);
         }
     }
 }
 
 template <bool ALIGNED, class Product>
-void join_slices(const char *name, Gemm gemm, Product product) {
-    if (!gemm.partials) return;
-    size_t runs = size_t(gemm.rows) * ceil_div(gemm.cols, RUN);
-    launch(name, join_slices_kernel<Product, ALIGNED>, ceil_div(runs, THREADS), THREADS, gemm, product);
-}
-
-template <bool ALIGNED, class Product>
 void launch_gemm(const char *name, Gemm gemm, Product product) {
-    split_depth(gemm);
     if (!gemm.scales)
         launch_best_tiles<ALIGNED>(name, gemm, product);
     else if constexpr (Product::ADAPTED)
         launch_best_tiles<ALIGNED>(name, gemm, Coded<Product>{product});
-    join_slices<ALIGNED>(name, gemm, product);
-}
-
-// For a product with few rows or few columns. The same cut gives twice as many of these blocks, and so keeps
-// as many loads in flight.
-template <bool ALIGNED, class Product>
-void launch_thin_gemm(const char *name, Gemm gemm, Product product) {
-    split_depth(gemm);
-    launch_tiles<SMALL_TILE, SMALL_TILE, ALIGNED>(name, gemm, product);
-    join_slices<ALIGNED>(name, gemm, product);
 }
 
 } // namespace gpu

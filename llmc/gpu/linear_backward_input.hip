@@ -10,17 +10,20 @@ struct InputGradientProduct : LinearBackwardInput {
     static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = true, ADAPTED = true;
     Curve f;
 
+    enum { ARGUMENT, OTHER }; // of f; and what f's result multiplied, or the addend
+    DEVICE Inputs<Real, 2> inputs() const { return {{{gate ? gate : pre}, {gate ? pre : addend}}}; }
+
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int, int, Run run) const {
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run, const Pack<Real, RUN> *in) const {
         if (pre) {
-            Run x = place.template load<Real>(gate ? gate : pre), dx = run;
+            Run x = unpack(in[ARGUMENT]), dx = run;
             UNROLLED(i, RUN) {
                 float sigmoid = f.sigmoid(x[i]);
                 dx[i] *= f.slope(x[i], sigmoid);
                 x[i] *= sigmoid;
             }
             if (gate) {
-                Run gated = place.template load<Real>(pre);
+                Run gated = unpack(in[OTHER]);
                 run *= x, dx *= gated, x *= gated;
                 place.template store<Real>(dgate, dx);
             } else {
@@ -28,7 +31,7 @@ struct InputGradientProduct : LinearBackwardInput {
             }
             if (activated) place.template store<Real>(activated, x);
         } else if (addend) {
-            run += place.template load<Real>(addend);
+            run += unpack(in[OTHER]);
         }
         place.template store<Real>(dinp, run);
     }

@@ -8,9 +8,11 @@ struct WeightGradientProduct : LinearBackwardWeight {
     using Real = Element;
     static constexpr bool A_TRANSPOSED = true, B_TRANSPOSED = true, ADAPTED = false;
 
+    DEVICE Inputs<float, 1> inputs() const { return {{{accumulate ? dweight : nullptr}}}; }
+
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int, int, Run run) const {
-        if (accumulate) run += place.template load<float>(dweight);
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run, const Pack<float, RUN> *earlier) const {
+        if (accumulate) run += unpack(*earlier);
         place.template store<float>(dweight, run);
     }
 };

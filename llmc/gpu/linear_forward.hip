@@ -10,14 +10,17 @@ struct ForwardProduct : LinearForward {
     static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false, ADAPTED = true;
     Curve f;
 
+    enum { BIAS, RESIDUAL, GATE };
+    DEVICE Inputs<Real, 3> inputs() const { return {{{bias, true}, {residual}, {gate}}}; }
+
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int, int col, Run run) const {
-        if (bias) run += Place<ALIGNED>(0, col, OC).template load<Real>(bias);
-        if (residual) run += place.template load<Real>(residual);
+    DEVICE void finish(Place<ALIGNED> place, int, int, Run run, const Pack<Real, RUN> *in) const {
+        if (bias) run += unpack(in[BIAS]);
+        if (residual) run += unpack(in[RESIDUAL]);
         place.template store<Real>(out, run);
         if (!activated) return;
         run = unpack(pack<Real>(run)); // as stored, so that recomputing it gives the same bits
-        Run x = gate ? place.template load<Real>(gate) : run;
+        Run x = gate ? unpack(in[GATE]) : run;
         UNROLLED(i, RUN) x[i] *= f.sigmoid(x[i]);
         if (gate) x *= run;
         place.template store<Real>(activated, x);

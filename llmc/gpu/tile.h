@@ -98,7 +98,7 @@ struct Tile {
 // arithmetic. A TRANSPOSED one has k running down the rows of memory, and is turned as it is stored: LDS only
 // ever holds one layout, and no core needs a transposing load.
 template <class Real, int ROWS, int DEPTH, bool TRANSPOSED, bool ALIGNED, int BLOCK = THREADS,
-          class Source = Window<Real, ALIGNED>>
+          class Source = Window<Real, ALIGNED>, bool WHOLE_LINES = false>
 struct Stage {
     using Stored = typename CoreFor<Real>::Stored;
     using Target = Tile<Stored, ROWS, DEPTH>;
@@ -109,26 +109,32 @@ struct Stage {
     static constexpr int WORDS = ROWS * DEPTH >= 2 * PER_WORD * CHUNK * BLOCK ? 2 : 1;
     static constexpr int LINES = TRANSPOSED ? WORDS * PER_WORD : 1;
     static constexpr int UNITS = ROWS * DEPTH / (CHUNK * LINES), PASSES = ceil_div(UNITS, BLOCK);
+    static constexpr int WRITES = PASSES * (TRANSPOSED ? CHUNK : 1); // to LDS, by each thread
     typename Source::template Loaded<CHUNK> held[PASSES][LINES];
     unsigned thread = thread_index();
 
-    // Four neighbouring threads always read neighbouring chunks.
+    // Four neighbouring threads always read neighbouring chunks: 64 bytes. For WHOLE_LINES, the other half of
+    // a wave of 64 reads the 64 bytes after them.
     DEVICE static Position position(unsigned unit) {
+        constexpr unsigned CHUNKS = WHOLE_LINES ? 8 : 4;
         unsigned chunk = unit % 4, line = unit / 4;
+        if constexpr (WHOLE_LINES) chunk += unit / 32 % 2 * 4, line = unit / 64 * 8 + line % 8;
         if constexpr (TRANSPOSED)
-            return {(line / (DEPTH / LINES) * 4 + chunk) * CHUNK, line % (DEPTH / LINES) * LINES};
+            return {(line / (DEPTH / LINES) * CHUNKS + chunk) * CHUNK, line % (DEPTH / LINES) * LINES};
         else
-            return {line % ROWS, (line / ROWS * 4 + chunk) * CHUNK};
+            return {line % ROWS, (line / ROWS * CHUNKS + chunk) * CHUNK};
     }
 
+    // The first panel may be left `gap` short: the depth that would have ended it begins the second.
     template <Edge EDGE = Edge::Repeat>
-    DEVICE void fetch(Source source) {
+    DEVICE void fetch(Source source, int gap = 0) {
         UNROLLED(pass, PASSES) {
             Position own = position(thread), step = position(pass * BLOCK);
-            int row = own.row + step.row, k = own.k + step.k;
-            UNROLLED(line, LINES)
-                held[pass][line] =
-                    source.template load<EDGE, CHUNK>(TRANSPOSED ? k + line : row, TRANSPOSED ? row : k);
+            UNROLLED(line, LINES) {
+                int row = own.row + step.row, k = own.k + step.k + line;
+                if (WHOLE_LINES && gap) k = k >= Target::PANEL ? k - gap : k < Target::PANEL - gap ? k : DEPTH;
+                held[pass][line] = source.template load<EDGE, CHUNK>(TRANSPOSED ? k : row, TRANSPOSED ? row : k);
+            }
         }
     }
 
@@ -171,7 +177,7 @@ struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK, Source> {
     unsigned thread = thread_index();
 
     template <Edge = Edge::Repeat>
-    DEVICE void fetch(Source window) {
+    DEVICE void fetch(Source window, int = 0) {
         source = window;
     }
 
@@ -188,16 +194,22 @@ struct Stage<Real, ROWS, DEPTH, TRANSPOSED, false, BLOCK, Source> {
     }
 };
 
+// A part of B's tile n, counted from `first_row`, at depth k.
+template <class Core, class BTile>
+DEVICE typename Core::Fragment b_fragment(const BTile &b, int first_row, int n, int part, int k) {
+    Position own = {unsigned(first_row + Core::b_row()), unsigned(Core::depth())};
+    Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
+    return b.template fragment<typename Core::Fragment>(own, step);
+}
+
 // d += a b^T for one step of the core at depth k: the wave's M tiles of rows, against N tiles of b's rows
 // from `first_row` on. If PACED, no fragment is loaded ahead of its turn.
 template <class Core, bool PACED = false, int N, int M, class BTile>
 DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], const BTile &b, int first_row,
                      int k) {
-    Position own = {unsigned(first_row + Core::b_row()), unsigned(Core::depth())};
     UNROLLED(n, N)
         UNROLLED(part, Core::PARTS) {
-            Position step = {unsigned(n * Core::COLS + part * Core::PART_STRIDE), unsigned(k)};
-            Core::multiply(d[n], a, b.template fragment<typename Core::Fragment>(own, step), part);
+            Core::multiply(d[n], a, b_fragment<Core>(b, first_row, n, part, k), part);
             if constexpr (PACED) schedule_fence();
         }
 }

@@ -4,14 +4,16 @@
 // with the tiles, under a timer. The fastest is kept, and remembered on disk for this device and build.
 #pragma once
 
-#include "../machine/gpu_info.h"
+#include "../machine/gemm_cut.h"
 
 namespace gpu {
+
+GemmTile largest_tile(int rows); // that this family has for a product
 
 // Lives for the length of one launch.
 class TileChoice {
 public:
-    TileChoice(const char *product, bool in_nf4, int rows, int cols, int depth);
+    TileChoice(const char *product, bool in_nf4, GemmShape shape, GemmCut cut);
     ~TileChoice();
     GemmTile tile = TILE_128X128;
 

@@ -14,7 +14,8 @@ KERNEL(64) largest_tile_kernel(int *tile) {
     if (thread_index() == 0) *tile = MatrixCore::LARGEST_TILE;
 }
 
-static GemmTile largest_tile() {
+GemmTile largest_tile(int rows) {
+    if (rows <= 128) return TILE_128X128;
     static int tile;
     if (!tile) {
         launch("largest_tile", largest_tile_kernel, 1, 64, reinterpret_cast<int *>(context.workspace));
@@ -47,30 +48,31 @@ static Contest *contest_for(const char *product) {
     return nullptr;
 }
 
-static GemmTile tile_of_call(int call) { return GemmTile(TILE_128X128 + call % largest_tile()); }
+static GemmTile tile_of_call(int call, GemmTile last) { return GemmTile(TILE_128X128 + call % last); }
 
-static void decide(Contest &contest) {
+static void decide(Contest &contest, GemmTile last) {
     double best = INFINITY;
     for (int call = 0; call < contest.calls; call++) {
         double seconds = read_timer(contest.timers[call]);
-        if (seconds < best) best = seconds, contest.winner = tile_of_call(call);
+        if (seconds < best) best = seconds, contest.winner = tile_of_call(call, last);
     }
     tile_cache_add(&active_gpu, LLMHIP_KERNELS_CHECKSUM, contest.product, contest.winner);
 }
 
-TileChoice::TileChoice(const char *name, bool in_nf4, int rows, int cols, int depth) {
-    GemmTile wanted = active_gpu.gemm_tile;
-    if (rows <= 128 || wanted == TILE_128X128 || largest_tile() == TILE_128X128) return;
+TileChoice::TileChoice(const char *name, bool in_nf4, GemmShape shape, GemmCut cut) {
+    GemmTile wanted = active_gpu.gemm_tile, largest = largest_tile(shape.rows);
     if (wanted == TILE_TUNED) {
+        GemmTile last = gemm_last_candidate(shape, cut, largest, context.compute_units);
+        if (last == TILE_128X128) return;
         char product[sizeof Contest::product];
-        snprintf(product, sizeof product, "%s%s:%dx%dx%d", name, in_nf4 ? "_nf4" : "", rows, cols, depth);
+        snprintf(product, sizeof product, "%s%s:%dx%dx%d", name, in_nf4 ? "_nf4" : "", shape.rows, shape.cols, shape.depth);
         Contest *contest = contest_for(product);
         if (!contest) return;
-        if (!contest->winner && contest->calls == ROUNDS * largest_tile()) decide(*contest);
-        wanted = contest->winner ? contest->winner : tile_of_call(contest->calls);
+        if (!contest->winner && contest->calls == ROUNDS * last) decide(*contest, last);
+        wanted = contest->winner ? contest->winner : tile_of_call(contest->calls, last);
         if (!contest->winner) timer = contest->timers[contest->calls++] = start_timer();
     }
-    tile = min(wanted, largest_tile());
+    tile = min(wanted, largest);
 }
 
 TileChoice::~TileChoice() {

@@ -3,10 +3,10 @@
 
 #include <stddef.h>
 
-// Room to cut a weight gradient into enough slices for the largest GPU,
+// Room for the sums of a wave of the largest tiles on the largest GPU, 304 of 256 x 256,
 // and for 256 rows of other partial sums.
 static inline size_t gpu_workspace_bytes(int C) {
-    const size_t most = 10 << 20, channels = (size_t)C;
-    size_t slices = 16 * channels * channels < most ? 16 * channels * channels : most, rows = 1024 * channels;
+    const size_t most = 304 << 16, channels = (size_t)C;
+    size_t slices = 36 * channels * channels < most ? 36 * channels * channels : most, rows = 1024 * channels;
     return (slices > rows ? slices : rows) * sizeof(float);
 }

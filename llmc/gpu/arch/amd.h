@@ -37,16 +37,17 @@ DEVICE void memory_store(void *address, T value) {
     *static_cast<T *>(address) = value;
 }
 
-// Orders LDS only, so that loads from global memory stay in flight across it. LLVM 18 cannot say that.
+// Orders LDS only, so that loads from global memory stay in flight across it. LLVM waits for them at its own
+// barrier on gfx906, gfx908 and gfx11, which only a debugger needs, and before version 19 at any fence.
 DEVICE void barrier() {
-#if __clang_major__ >= 19
+#if defined(__GFX12__)
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
-#else
-    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
-    __builtin_amdgcn_s_barrier();
-    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#elif defined(__HIP_DEVICE_COMPILE__)
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront"); // these bind only the compiler
+    asm volatile("s_waitcnt lgkmcnt(0)\n\ts_barrier" ::: "memory");
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 #endif
 }
 

@@ -33,6 +33,19 @@ struct MatrixCore {
             }
     }
 
+    // Has the compiler spread so many LDS writes among so many products of a Fragment by a Fragment. The first
+    // quarter go ahead, while the last loads arrive.
+    template <int PRODUCTS, int WRITES>
+    DEVICE static void interleave() {
+        constexpr int MATRIX = 0x8, LDS_WRITE = 0x200, INSTRUCTIONS = 2 * PRODUCTS;
+        constexpr int EACH = INSTRUCTIONS * 3 / 4 / WRITES;
+        __builtin_amdgcn_sched_group_barrier(MATRIX, INSTRUCTIONS - EACH * WRITES, 0);
+        UNROLLED(i, WRITES) {
+            __builtin_amdgcn_sched_group_barrier(LDS_WRITE, 1, 0);
+            __builtin_amdgcn_sched_group_barrier(MATRIX, EACH, 0);
+        }
+    }
+
     DEVICE static Fragment to_fragment(Run run, int) { return pack<bf16>(run); }
 };
 
