@@ -3,14 +3,21 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from dev.amd.disassembly import Instruction, disassemble, plain_names
 from dev.amd.targets import Target, find_target
-from dev.amd.waits import BARRIERS, LDS_READS, LDS_WRITES, epilogue_waits, in_flight_at_barriers
+from dev.amd.waits import (
+    BARRIERS,
+    LDS_READS,
+    LDS_WRITES,
+    epilogue_waits,
+    in_flight_at_barriers,
+    left_in_flight,
+)
 from llmhip._base.errors import UserError
 from llmhip._diagnose.code_objects import Kernel, read_code_objects
 
@@ -23,6 +30,7 @@ THIN_ROWS = 64  # a tile this small waits for memory, whatever its loop issues
 EPILOGUE_WAITS, FMAS_PER_READ = 2, 16  # the second of LDS
 CRAMPED_LIMITS = 4, 12.8  # the same in fp32 on gfx906 and gfx908, where two waves have 128 registers each
 INTERLEAVED_WRITES = 2  # to LDS, in a row, in a tile that is 64 deep
+ROWS_AT_ONCE = 8  # that a thread of a matrix-vector kernel loads from
 
 MULTIPLYING = ("gemm_kernel", "attention_")
 ALIGNED_GEMM = re.compile(
@@ -70,6 +78,10 @@ def load_bytes(kind: str) -> int:
     return GFX9_LOAD_BYTES.get(kind, 2 if "short" in kind else 1)
 
 
+def load_sizes(code: Iterable[Instruction]) -> list[int]:
+    return [load_bytes(load[1]) for each in code if (load := LOAD.fullmatch(each.mnemonic))]
+
+
 def loop_bodies(code: list[Instruction]) -> Iterator[list[Instruction]]:
     """What lies between each backward branch and its destination."""
     for branch in code:
@@ -82,7 +94,7 @@ def main_loop(code: list[Instruction], target: Target, coded: bool) -> Loop | No
     loops = []
     for body in loop_bodies(code):
         matrix = count_matrix(body, target)
-        loads = {load_bytes(load[1]) for each in body if (load := LOAD.fullmatch(each.mnemonic))}
+        loads = set(load_sizes(body))
         if matrix and loads and (not coded or min(loads) < LOAD_BYTES):
             loops.append(Loop(matrix, len(body) - matrix, sorted(loads), body))
     return min(loops, key=lambda loop: loop.ratio, default=None)
@@ -111,6 +123,12 @@ def writes_in_a_row(body: list[Instruction], target: Target) -> int:
     """The most LDS writes with no matrix instruction between them."""
     runs = groupby(body, lambda instruction: instruction.mnemonic == target.matrix_instruction)
     return max(count(list(run), LDS_WRITES) for _, run in runs)
+
+
+def wide_loads_in_a_row(body: list[Instruction]) -> int:
+    """The most loads of 16 bytes with no wait for memory between them."""
+    runs = groupby(body, lambda instruction: left_in_flight(instruction) is None)
+    return max(load_sizes(run).count(LOAD_BYTES) for _, run in runs)
 
 
 def count_divergent_matrix(code: list[Instruction], target: Target) -> int:
@@ -144,6 +162,10 @@ def kernel_faults(entry: Entry, target: Target) -> Iterator[str]:
     # Other kernels have harmless branches that look the same here. The machine-code runner tells them apart.
     if ALIGNED_GEMM.fullmatch(entry.name) and (found := count_divergent_matrix(entry.code, target)):
         yield f"has {found} matrix instructions in divergent branches: use each result before the branch"
+    if entry.name.startswith("matrix_vector_kernel"):
+        loops = [body for body in loop_bodies(entry.code) if load_sizes(body)]
+        if (loads := min(map(wide_loads_in_a_row, loops), default=0)) <= ROWS_AT_ONCE:
+            yield f"has {loads} loads of 16 bytes in flight, too few for its input and {ROWS_AT_ONCE} rows"
 
 
 def loop_faults(loop: Loop | None, gemm: re.Match[str], target: Target) -> Iterator[str]:
@@ -220,6 +242,8 @@ def missing_kernels(entries: list[Entry]) -> Iterator[str]:
         yield "there is no aligned bf16 gemm_kernel"
     if not any(entry.needs_matrix_instruction and entry.name.startswith("attention_") for entry in entries):
         yield "there is no bf16 attention kernel"
+    if not any(entry.name.startswith("matrix_vector_kernel") for entry in entries):
+        yield "there is no matrix_vector_kernel"
 
 
 def read_entries(paths: Sequence[Path]) -> dict[str, list[Entry]]:

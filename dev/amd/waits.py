@@ -45,8 +45,8 @@ def successors(instruction: Instruction) -> Iterator[int]:
 def epilogue_waits(code: Sequence[Instruction]) -> int:
     """The most round trips to memory on any path from the last barrier or LDS write to the end.
 
-    A wait begins a new one if a load or a store was issued since the last, and counts only once there has been
-    a load.
+    A wait begins a new one if a load or a store was issued since the last, and counts only once there has
+    been a load.
     """
     at = {instruction.address: instruction for instruction in code}
     most: dict[tuple[int, bool, bool], int] = {}

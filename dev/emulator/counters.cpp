@@ -1,13 +1,17 @@
-// Counts each launch's bytes of global memory and LDS bank conflicts. With LLMHIP_EMU_COUNTS=FILE, every
+// Counts each launch's traffic and LDS bank conflicts. With LLMHIP_EMU_COUNTS=FILE, every
 // launch adds a line of JSON to that file.
 //
-// No cache is assumed: a byte that two threads load counts twice. LDS has 32 banks of 4 bytes and serves 128
+// No cache is assumed: a byte that two threads load counts twice, as does a 128-byte line that two
+// instructions load from.
+//
+// LDS has 32 banks of 4 bytes and serves 128
 // bytes a cycle, so an instruction takes its lanes in groups, and a group whose lanes want different words of
 // one bank takes extra cycles. Those are the conflicts.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "emulator.h"
@@ -24,14 +28,15 @@ struct Access {
 };
 
 static std::vector<Access> lds_accesses[64]; // of each lane, since the wave last met
-static size_t global_bytes, lds_cycles, lds_conflicts;
+static std::vector<uintptr_t> global_loads[64];
+static size_t global_bytes, loaded_lines, lds_cycles, lds_conflicts;
 
 void count_access(const void *address, size_t bytes, bool is_store) {
-    if (is_shared_memory(address))
-        lds_accesses[current_thread % family().wave].push_back(
-            {reinterpret_cast<uintptr_t>(address), bytes, is_store});
-    else
-        global_bytes += bytes;
+    unsigned lane = current_thread % family().wave;
+    uintptr_t at = reinterpret_cast<uintptr_t>(address);
+    if (is_shared_memory(address)) return lds_accesses[lane].push_back({at, bytes, is_store});
+    global_bytes += bytes;
+    if (!is_store) global_loads[lane].push_back(at);
 }
 
 // Lanes go in order, except in CDNA 3's 16-byte loads, which pair lanes 0-3 with 20-23,
@@ -63,21 +68,30 @@ static void count_instruction(size_t index) {
     }
 }
 
+static void count_lines(size_t index) {
+    std::set<uintptr_t> lines;
+    for (const std::vector<uintptr_t> &lane : global_loads)
+        if (index < lane.size()) lines.insert(lane[index] / 128);
+    loaded_lines += lines.size();
+}
+
 // The lanes of a wave make the same accesses in the same order, so the n-th of each is one instruction.
 void count_wave() {
     for (size_t index = 0; index < lds_accesses[0].size(); index++) count_instruction(index);
     for (std::vector<Access> &lane : lds_accesses) lane.clear();
+    for (size_t index = 0; index < global_loads[0].size(); index++) count_lines(index);
+    for (std::vector<uintptr_t> &lane : global_loads) lane.clear();
 }
 
 void report_counts(const char *kernel, unsigned blocks) {
     FILE *file = fopen(path, "a");
     if (!file) fault("LLMHIP_EMU_COUNTS=%s: cannot be written", path);
-    fprintf(
-        file,
-        "{\"kernel\":\"%s\",\"blocks\":%u,\"global_bytes\":%zu,\"lds_cycles\":%zu,\"lds_conflicts\":%zu}\n",
-        kernel, blocks, global_bytes, lds_cycles, lds_conflicts);
+    fprintf(file,
+            "{\"kernel\":\"%s\",\"blocks\":%u,\"global_bytes\":%zu,\"loaded_lines\":%zu,"
+            "\"lds_cycles\":%zu,\"lds_conflicts\":%zu}\n",
+            kernel, blocks, global_bytes, loaded_lines, lds_cycles, lds_conflicts);
     fclose(file);
-    global_bytes = lds_cycles = lds_conflicts = 0;
+    global_bytes = loaded_lines = lds_cycles = lds_conflicts = 0;
 }
 
 } // namespace emulator

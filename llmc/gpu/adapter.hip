@@ -1,5 +1,5 @@
 // The thin products of a LoRA adapter. Reading the layer's input or its gradient bounds them.
-#include "gemm.h"
+#include "matrix_vector.h"
 
 namespace gpu {
 
@@ -27,7 +27,8 @@ struct UpGradientProduct : AdapterBackward {
     DEVICE Inputs<float, 1> inputs() const { return {{{accumulate ? dup : nullptr}}}; }
 
     template <bool ALIGNED>
-    DEVICE void finish(Place<ALIGNED> place, int row, int col, Run run, const Pack<float, RUN> *earlier) const {
+    DEVICE void finish(Place<ALIGNED> place, int row, int col, Run run,
+                       const Pack<float, RUN> *earlier) const {
         if (accumulate) run += unpack(*earlier);
         int within = col - rank * ((row >= second) + (row >= third));
         UNROLLED(i, RUN) run[i] = within + i >= 0 && within + i < rank ? run[i] : 0;
@@ -36,9 +37,13 @@ struct UpGradientProduct : AdapterBackward {
 };
 
 void adapter_forward(const AdapterForward *op) {
-    specialize(is_aligned(op->C, op->inp, op->down, op->low), [&](auto real, auto ALIGNED) {
-        launch_thin_gemm<ALIGNED>("adapter_forward", {op->inp, op->down, op->N, op->R, op->C},
-                                  LowProduct<decltype(real), false>{op->low, op->scale});
+    bool aligned = is_aligned(op->C, op->inp, op->down, op->low);
+    Gemm gemm = {op->inp, op->down, op->N, op->R, op->C};
+    specialize(aligned, [&](auto real, auto ALIGNED) {
+        using Product = LowProduct<decltype(real), false>;
+        auto multiply = aligned && is_matrix_vector(gemm) ? launch_matrix_vector<Product>
+                                                          : launch_thin_gemm<ALIGNED, Product>;
+        multiply("adapter_forward", gemm, Product{op->low, op->scale});
     });
 }
 

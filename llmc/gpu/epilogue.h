@@ -47,7 +47,8 @@ struct Batch {
                     if (one_row && m > 0) continue;
                     Place<ALIGNED> place(one_row ? 0 : min(at.row(first + m), at.rows - 1),
                                          min(at.col(n), (at.cols - 1) / RUN * RUN), at.cols);
-                    loaded[m][n][i] = load_pack<ALIGNED>(static_cast<const Real *>(tensor) + place.offset, place.count);
+                    loaded[m][n][i] =
+                        load_pack<ALIGNED>(static_cast<const Real *>(tensor) + place.offset, place.count);
                 }
         }
         // All arrive here. A wait among the stores would, on gfx9, wait for those too.
@@ -70,7 +71,8 @@ DEVICE void finish_sums(const Product &product, const Run (&sums)[N][M], Spread 
         UNROLLED(n, N) {
             int row = at.row(FIRST + m), col = at.col(n);
             if (at.has(FIRST + m, n))
-                product.finish(Place<ALIGNED>(row, col, at.cols), row, col, sums[n][FIRST + m], batch.loaded[m][n]);
+                product.finish(Place<ALIGNED>(row, col, at.cols), row, col, sums[n][FIRST + m],
+                               batch.loaded[m][n]);
         }
     if constexpr (FIRST + COUNT < M) finish_sums<ALIGNED, CRAMPED, FIRST + COUNT>(product, sums, at);
 }

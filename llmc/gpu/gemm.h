@@ -103,7 +103,8 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     constexpr bool DEEP = ROWS == 256 && Core::DEPTH == PANEL;
     constexpr int DEPTH = DEEP ? 2 * PANEL : PANEL;
     constexpr int BLOCK = tile_threads<Real, ROWS, COLS, ALIGNED>(WAVE);
-    // On gfx906 and gfx908 two waves have 128 registers each, which fp32 outgrows unless it holds less at once.
+    // On gfx906 and gfx908 two waves have 128 registers each, which fp32 outgrows unless it holds less at
+    // once.
     constexpr bool CRAMPED = WAVE == 64 && std::is_same_v<MatrixCore, FmaCore> && std::is_same_v<Real, float>;
     // The FMA core reads eight fragments for each tile of columns, and one for each tile of rows.
     constexpr bool TALL = std::is_same_v<Core, FmaCore> && !CRAMPED;
@@ -135,7 +136,8 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Fragment = typename Core::Fragment;
     auto read_rows = [&](Fragment(&rows)[M], const Buffer &buffer, int k) INLINE {
         Position own = {unsigned(wave_row + Core::row()), unsigned(Core::depth())};
-        UNROLLED(m, M) rows[m] = buffer.a.template fragment<Fragment>(own, {unsigned(m * Core::ROWS), unsigned(k)});
+        UNROLLED(m, M)
+            rows[m] = buffer.a.template fragment<Fragment>(own, {unsigned(m * Core::ROWS), unsigned(k)});
     };
     auto multiply_panel = [&](const Buffer &buffer, int first) INLINE {
         for_each_step<Core, PANEL>([&](int k) INLINE {
@@ -155,7 +157,8 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
             Fragment rows[M], cols[N][Core::PARTS];
             read_rows(rows, current, PANEL);
             UNROLLED(n, N)
-                UNROLLED(part, Core::PARTS) cols[n][part] = b_fragment<Core>(current.b, wave_col, n, part, PANEL);
+                UNROLLED(part, Core::PARTS)
+                    cols[n][part] = b_fragment<Core>(current.b, wave_col, n, part, PANEL);
             schedule_fence();
             barrier();
             schedule_fence();
@@ -174,7 +177,8 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
 
     // The first panel takes the odd depth, which leaves the main loop with no edge to test, and gives every
     // tile the same panels.
-    int whole_tiles = (depth - 1) / DEPTH, odd = depth - whole_tiles * DEPTH, gap = DEEP ? -odd & (PANEL - 1) : 0;
+    int whole_tiles = (depth - 1) / DEPTH, odd = depth - whole_tiles * DEPTH,
+        gap = DEEP ? -odd & (PANEL - 1) : 0;
     a.template fetch_next<Edge::Zero>(odd, gap);
     b.template fetch_next<Edge::Zero>(odd, gap);
     a.commit(buffers[0].a);
@@ -205,12 +209,15 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
         more_b.commit(buffers[current].b);
     }
 
-    Spread at = {gemm.rows, gemm.cols, first_row + wave_row + Core::row(), first_col + wave_col + Core::col(), Core::ROWS, Core::COLS};
+    Spread at = {
+        gemm.rows,  gemm.cols, first_row + wave_row + Core::row(), first_col + wave_col + Core::col(),
+        Core::ROWS, Core::COLS};
     if (piece.slices == 1) return finish_sums<ALIGNED, CRAMPED>(product, sums, at);
     UNROLLED(m, M)
         UNROLLED(n, N)
             if (at.has(m, n))
-                partial_place<ALIGNED>(gemm, slice, at.row(m), at.col(n)).template store<float>(gemm.partials, sums[n][m]);
+                partial_place<ALIGNED>(gemm, slice, at.row(m), at.col(n))
+                    .template store<float>(gemm.partials, sums[n][m]);
 }
 
 // A tile too large for this family is left empty. The tuner never chooses it.
@@ -246,7 +253,8 @@ void launch_pieces(const char *name, Gemm gemm, Product product, const GemmCut &
         launch(name, gemm_kernel<Product, ROWS, COLS, ALIGNED>, tiles * piece.slices,
                tile_threads<typename Product::Real, ROWS, COLS, ALIGNED>(context.wave_size), gemm, product);
         if (piece.slices > 1)
-            launch(name, join_slices_kernel<typename Uncoded<Product>::Type, ALIGNED>, ceil_div(runs, THREADS), THREADS, gemm, product);
+            launch(name, join_slices_kernel<typename Uncoded<Product>::Type, ALIGNED>,
+                   ceil_div(runs, THREADS), THREADS, gemm, product);
     }
 }
 
@@ -259,7 +267,8 @@ inline GemmCut cut_for(const Gemm &gemm, TileShape tile) {
 // For a product with few rows or few columns, or one that is not aligned.
 template <bool ALIGNED, class Product>
 void launch_thin_gemm(const char *name, Gemm gemm, Product product) {
-    launch_pieces<SMALL_TILE, SMALL_TILE, ALIGNED>(name, gemm, product, cut_for(gemm, {SMALL_TILE, SMALL_TILE}));
+    launch_pieces<SMALL_TILE, SMALL_TILE, ALIGNED>(name, gemm, product,
+                                                   cut_for(gemm, {SMALL_TILE, SMALL_TILE}));
 }
 
 template <bool ALIGNED, class Product>

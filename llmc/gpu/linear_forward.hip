@@ -1,6 +1,6 @@
 // A layer's first product: inp @ weight^T, with adapter, bias, residual, activation and gate fused.
 #include "activation.h"
-#include "gemm.h"
+#include "matrix_vector.h"
 
 namespace gpu {
 
@@ -30,10 +30,12 @@ struct ForwardProduct : LinearForward {
 void linear_forward(const LinearForward *op) {
     bool aligned = is_aligned(op->C, op->inp, op->weight) && is_aligned(op->R, op->low, op->up) &&
                    is_aligned(op->OC, op->out, op->activated, op->bias, op->residual, op->gate);
+    Gemm gemm = {op->inp, op->weight, op->N, op->OC, op->C, op->scales, op->low, op->up, op->R};
     specialize(aligned, [&](auto real, auto ALIGNED) {
-        launch_gemm<ALIGNED>("linear_forward",
-                             {op->inp, op->weight, op->N, op->OC, op->C, op->scales, op->low, op->up, op->R},
-                             ForwardProduct<decltype(real)>{*op, curve_of(op->activation)});
+        using Product = ForwardProduct<decltype(real)>;
+        auto multiply =
+            aligned && is_matrix_vector(gemm) ? launch_matrix_vector<Product> : launch_gemm<ALIGNED, Product>;
+        multiply("linear_forward", gemm, Product{*op, curve_of(op->activation)});
     });
 }
 

@@ -132,8 +132,10 @@ struct Stage {
             Position own = position(thread), step = position(pass * BLOCK);
             UNROLLED(line, LINES) {
                 int row = own.row + step.row, k = own.k + step.k + line;
-                if (WHOLE_LINES && gap) k = k >= Target::PANEL ? k - gap : k < Target::PANEL - gap ? k : DEPTH;
-                held[pass][line] = source.template load<EDGE, CHUNK>(TRANSPOSED ? k : row, TRANSPOSED ? row : k);
+                if (WHOLE_LINES && gap)
+                    k = k >= Target::PANEL ? k - gap : k < Target::PANEL - gap ? k : DEPTH;
+                held[pass][line] =
+                    source.template load<EDGE, CHUNK>(TRANSPOSED ? k : row, TRANSPOSED ? row : k);
             }
         }
     }

@@ -65,7 +65,8 @@ TileChoice::TileChoice(const char *name, bool in_nf4, GemmShape shape, GemmCut c
         GemmTile last = gemm_last_candidate(shape, cut, largest, context.compute_units);
         if (last == TILE_128X128) return;
         char product[sizeof Contest::product];
-        snprintf(product, sizeof product, "%s%s:%dx%dx%d", name, in_nf4 ? "_nf4" : "", shape.rows, shape.cols, shape.depth);
+        snprintf(product, sizeof product, "%s%s:%dx%dx%d", name, in_nf4 ? "_nf4" : "", shape.rows, shape.cols,
+                 shape.depth);
         Contest *contest = contest_for(product);
         if (!contest) return;
         if (!contest->winner && contest->calls == ROUNDS * last) decide(*contest, last);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 static const double GOOD_FILL = 0.85;
+static const double FULL = 0.95; // a cut could gain less than the estimates below are off
 
 enum {
     LINE = 64, // of bf16: slices begin on a cache line
@@ -32,7 +33,8 @@ static double span(GemmShape shape, GemmCut cut, TileShape tile, int units) {
 }
 
 double gemm_fill(GemmShape shape, GemmCut cut, TileShape tile, int units) {
-    return (double)count_tiles(shape.rows, shape.cols, tile) * shape.depth / units / span(shape, cut, tile, units);
+    return (double)count_tiles(shape.rows, shape.cols, tile) * shape.depth / units /
+           span(shape, cut, tile, units);
 }
 
 typedef struct {
@@ -51,7 +53,8 @@ static GemmCut with_piece(GemmCut cut, int first_row, int rows, int depth, int m
 }
 
 static bool can_slice(const Search *s, int rows, int slices) {
-    return slices == 1 || (slices <= s->shape.depth / LEAST_SLICE && (size_t)slices * (size_t)rows * (size_t)s->shape.cols <= s->room);
+    return slices == 1 || (slices <= s->shape.depth / LEAST_SLICE &&
+                           (size_t)slices * (size_t)rows * (size_t)s->shape.cols <= s->room);
 }
 
 static void consider(Search *s, GemmCut cut) {
@@ -67,7 +70,8 @@ static void consider(Search *s, GemmCut cut) {
 // The rows from `first` on are the last piece, or they begin with one that is just enough for its waves.
 static void search(Search *s, GemmCut cut, int first) {
     int left = s->shape.rows - first, depth = s->shape.depth;
-    for (int slices = 1; can_slice(s, left, slices); slices++) consider(s, with_piece(cut, first, left, depth, slices));
+    for (int slices = 1; can_slice(s, left, slices); slices++)
+        consider(s, with_piece(cut, first, left, depth, slices));
     for (int slices = 1; slices <= FEW_SLICES && cut.count + 1 < MOST_GEMM_PIECES; slices++) {
         long waves = slices > 1 ? 1 : count_tiles(left, s->shape.cols, s->tile) / s->wave;
         int rows = (int)(waves * s->wave / slices / ceil_div(s->shape.cols, s->tile.cols)) * s->tile.rows;
@@ -80,7 +84,7 @@ GemmCut gemm_cut(GemmShape shape, TileShape tile, int units, size_t room) {
     int wave = units * (tile.rows < 128 ? 4 : tile.rows < 256 ? 2 : 1);
     GemmCut none = {0}, whole = with_piece(none, 0, shape.rows, shape.depth, 1);
     Search s = {shape, tile, units, wave, room, span(shape, whole, tile, wave), INFINITY, whole};
-    if (gemm_fill(shape, whole, tile, wave) < GOOD_FILL) search(&s, none, 0);
+    if (gemm_fill(shape, whole, tile, wave) < FULL) search(&s, none, 0);
     return s.best;
 }
 

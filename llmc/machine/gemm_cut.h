@@ -33,7 +33,7 @@ typedef struct {
 // The share of the units that have a block, over all waves, each of which counts for its depth.
 double gemm_fill(GemmShape shape, GemmCut cut, TileShape tile, int units);
 
-// No cut if the fill is good without, nor one that would lose time, nor a piece whose sums would not fit in
+// No cut if the waves are nearly full, nor one that would lose time, nor a piece whose sums would not fit in
 // `room` floats. Of the others, the quickest with a good fill, or else the quickest. It suits `tile`, and
 // every tile that divides it.
 GemmCut gemm_cut(GemmShape shape, TileShape tile, int units, size_t room);

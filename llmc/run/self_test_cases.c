@@ -340,12 +340,14 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
                     PLAIN(40, 24, 1096, 304), /* cut along the depth */                            \
                     PLAIN(67, 69, 37), PLAIN(19, 21, 1091, 304),                                   \
                     MODERN(72, 72, 40), MODERN(19, 21, 37)
-#define BY_WEIGHTS {PRODUCTS, QLORA(392, 24, 72), QLORA(264, 24, 72), QLORA(40, 136, 104),         \
-                    QLORA(19, 21, 37), PLAIN(40, 24, 776, 304, .rank = 16)}
+#define BY_WEIGHTS  PRODUCTS, QLORA(392, 24, 72), QLORA(264, 24, 72), QLORA(40, 136, 104),         \
+                    QLORA(19, 21, 37), PLAIN(40, 24, 776, 304, .rank = 16)
+#define FORWARDS   {BY_WEIGHTS, PLAIN(1, 24, 2056), QLORA(1, 24, 2080)} /* one row, as in decoding */
 #define TILES       PLAIN(72, 72, 40), PLAIN(264, 24, 40), PLAIN(392, 24, 40)
 #define AND_NF4    {TILES, QLORA(24, 24, 40)}
-#define ADAPTERS   {PLAIN(72, 16, 104), PLAIN(67, 72, 37),                                         \
-                    PLAIN(776, 8, 776, 304), PLAIN(771, 8, 771, 304)}
+#define ADAPTERS   {PLAIN(72, 16, 104), PLAIN(67, 72, 37), PLAIN(1, 16, 776),                      \
+                    PLAIN(776, 8, 776, 3), /* only its last wave is cut */                         \
+                    PLAIN(771, 8, 771, 304)}
 #define ROTATIONS  {PLAIN(37, 64, 2), PLAIN(37, 38, 1),                                            \
                     MODERN(37, 96, 2), MODERN(19, 256, 1), MODERN(37, 38, 1)}
 #define ATTENTIONS {PLAIN(150, 64, 2), PLAIN(150, 80, 1), PLAIN(150, 128, 1), PLAIN(150, 37, 2),   \
@@ -362,8 +364,8 @@ const Operation self_test_operations[] = {
     {"embedding_backward",     "N, C, V",             embedding_backward,     1, EMBEDDINGS, {{0}}},
     {"layernorm_forward",      "N, C",                layernorm_forward,      1, LAYERNORMS, {{0}}},
     {"layernorm_backward",     "N, C",                layernorm_backward,     1, LAYERNORMS, {{0}}},
-    {"linear_forward",         "N, OC, C",            linear_forward,         2, BY_WEIGHTS, AND_NF4},
-    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, BY_WEIGHTS, AND_NF4},
+    {"linear_forward",         "N, OC, C",            linear_forward,         2, FORWARDS,   AND_NF4},
+    {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, {BY_WEIGHTS}, AND_NF4},
     {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, {PRODUCTS}, {TILES}},
     {"adapter_forward",        "N, R, C",             adapter_forward,        1, ADAPTERS,   {{0}}},
     {"adapter_backward",       "N, R, OC",            adapter_backward,       1, ADAPTERS,   {{0}}},

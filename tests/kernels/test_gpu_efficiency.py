@@ -55,6 +55,46 @@ def test_every_tile_is_right_and_gives_the_same_bits(make, family):
     assert len(checksums) == 1
 
 
+def test_cutting_only_the_last_wave_is_right_and_gives_the_same_bits_with_every_tile(make, tmp_path):
+    """On two units, the third tile of rows is a wave of its own."""
+    product = case(problems.linear_forward, N=520, C=520, OC=8, residual=True, R=8)
+    checksums = set()
+    for tile in TILES["gfx942"]:
+        counts = tmp_path / f"{tile}.jsonl"
+        environment = {"LLMHIP_EMU_ARCH": "gfx942", "LLMHIP_EMU_UNITS": "2", "LLMHIP_GEMM_TILE": tile}
+        environment["LLMHIP_EMU_COUNTS"] = str(counts)
+        with Server([make("build/op_server_emu")], "gpu", "bf16", env=environment) as server:
+            (result,) = check(server, product)
+        assert result.passed, str(result)
+        checksums.add(result.checksum)
+        blocks = [json.loads(line)["blocks"] for line in counts.read_text().splitlines()]
+        assert blocks[1:4] == [512 // int(tile[:3]), 2, 1]  # whole rows, two slices, and their sum
+    assert len(checksums) == 1
+
+
+@pytest.mark.parametrize(("tile", "share"), [("128x128", 0.5), ("256x128", 1), ("256x256", 1)])
+def test_cdnas_large_tiles_load_whole_cache_lines(launches, tile, share):
+    rows, cols = map(int, tile.split("x"))
+    for problem in [
+        problems.linear_forward(torch.bfloat16, N=rows, C=128, OC=cols),
+        problems.linear_backward_input(torch.bfloat16, N=rows, C=cols, OC=128),
+        problems.linear_backward_weight(torch.bfloat16, N=128, C=cols, OC=rows),
+    ]:
+        *_, gemm = launches("gfx942", problem, LLMHIP_GEMM_TILE=tile)
+        assert 2 * (rows + cols) * 128 == share * 128 * gemm["loaded_lines"], gemm
+
+
+@pytest.mark.parametrize("family", ["gfx1100", "gfx942"])
+def test_decoding_reads_each_weight_once_in_one_launch(launches, family):
+    C, OC, R = 2080, 16, 8
+    inputs = 2 * (C + R) * OC // 8  # for each eight rows, and no cache is assumed
+    for nf4, weights in [(False, 2 * C * OC), (True, C * OC // 2 + 4 * C * OC // 32)]:
+        (launch,) = launches(family, problems.linear_forward(torch.bfloat16, N=1, C=C, OC=OC, nf4=nf4, R=R))
+        assert launch["global_bytes"] == weights + 2 * OC * R + inputs + 2 * OC
+    (launch,) = launches(family, problems.adapter_forward(torch.bfloat16, N=1, C=C, R=R))
+    assert launch["global_bytes"] == 2 * (R * C + C + R)
+
+
 @pytest.mark.parametrize(("family", "tile"), [(family, tile) for family in TILES for tile in TILES[family]])
 def test_no_bank_conflicts_in_the_gemm(launches, family, tile):
     for product in PRODUCTS:
@@ -164,12 +204,6 @@ def test_the_embeddings_and_biases_gradients_read_their_input_once(launches):
         "gfx1100", problems.linear_backward_weight(torch.bfloat16, 512, 64, 256, bias=True)
     )
     assert 1 <= (bias["global_bytes"] + total["global_bytes"]) / (2 * 512 * 256) <= 1.1
-
-
-def test_a_weight_gradient_of_gpt2_fills_an_mi300x(launches):
-    problem = problems.linear_backward_weight(torch.bfloat16, N=4096, C=768, OC=768)
-    gemm, _ = launches("gfx942", problem, LLMHIP_GEMM_TILE="128x128")
-    assert gemm["blocks"] >= 304
 
 
 def test_rotary_touches_queries_and_keys_once_and_values_never(launches):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from dev.amd.audit import audit as find_faults
 from dev.amd.targets import find_target
 from llmhip._base.errors import UserError
 from llmhip._diagnose.code_objects import read_code_objects
@@ -64,9 +65,12 @@ def gemm(
         Sum d = {{}};
         Four x = {{}};
         _Pragma("unroll 1") for (int k = 0; k < depth; k++) {{
-            x = Four{{}} + in[k * 256 + THREAD];
+            {load} next = in[k * 256 + THREAD];
+            asm volatile("s_barrier_wait -1" ::: "memory");
             _Pragma("unroll") for (int i = 0; i < 8; i++) d = MULTIPLY(x);
             _Pragma("unroll") for (int i = 0; i < {padding}; i++) asm volatile("s_nop 0");
+            __builtin_amdgcn_sched_barrier(0);
+            x = Four{{}} + next;
         }}
         d = MULTIPLY(x);
         {epilogue}
@@ -144,6 +148,59 @@ def test_main_loop_limits(build):
     assert "loads 2 bytes at a time" in run(1, product=coded, load="short")
 
 
+LOAD, WAIT = "global_load_dwordx4 v[0:3], v[4:5], off;", "s_waitcnt vmcnt(0);"
+READ, WRITE = "ds_read_b128 v[0:3], v4;", "ds_write_b128 v4, v[0:3];"
+MFMA, FMA = "v_mfma_f32_16x16x16_bf16 v[8:11], v[0:1], v[2:3], v[8:11];", "v_fmac_f32 v8, v0, v1;"
+SHUFFLE = "ds_bpermute_b32 v0, v1, v2;"
+
+
+def loop(body, label=1):
+    return f"{label}:;{body} s_cbranch_scc1 {label}b;"
+
+
+def step(before="", arithmetic=8 * MFMA):
+    return loop(f"{LOAD}{before} s_barrier; {arithmetic}{WAIT}")
+
+
+GEMM = "gemm_kernel<ForwardProduct<bf16>, 256, 128, true>"
+MATRIX_VECTOR = "matrix_vector_kernel<bf16, 1, 1, true>"
+
+
+# Each kernel is at its limit with n = 0, and past it with n = 1.
+@pytest.mark.parametrize(
+    ("target", "kernel", "code", "fault"),
+    [
+        (
+            "gfx942",
+            GEMM,
+            lambda n: step(before=f"s_waitcnt vmcnt({1 - n});"),
+            "in flight across its barriers",
+        ),
+        ("gfx942", GEMM, lambda n: step() + (2 + n) * (2 * LOAD + 2 * WAIT), "waits on memory 3 times"),
+        ("gfx942", GEMM, lambda n: step(arithmetic=8 * MFMA + (2 + n) * WRITE), "writes LDS 3 times"),
+        ("gfx942", GEMM, lambda n: step(arithmetic=8 * MFMA + (2 + 2 * n) * SHUFFLE), "each weight 2 times"),
+        (
+            "gfx906",
+            GEMM.replace("256", "128"),
+            lambda n: step(arithmetic=loop(2 * READ + (32 - n) * FMA, 2)),
+            "15.5 FMAs for each LDS read",
+        ),
+        ("gfx906", MATRIX_VECTOR, lambda n: loop(8 * LOAD + n * WAIT + LOAD + WAIT), "has 8 loads"),
+    ],
+    ids=["barrier", "epilogue", "interleaving", "decoding", "FMAs", "matrix-vector"],
+)
+def test_limits_on_waiting(build, target, kernel, code, fault):
+    def faults(n):
+        text = code(n).replace(";", r"\n")
+        source = f"""template <class, int, int, bool> KERNEL {kernel.partition("<")[0]}() {{ asm("{text}"); }}
+        template KERNEL {kernel}();"""
+        return find_faults([build(source, *BARE, targets=[target])], [])
+
+    assert faults(0) == []
+    (found,) = faults(1)
+    assert fault in found
+
+
 def test_a_matrix_instruction_sunk_into_a_branch_fails(build):
     path = build(gemm(epilogue=""), *BARE, targets=["gfx1201"])
     assert "1 matrix instructions in divergent branches" in audit(path, status=1)
@@ -153,6 +210,7 @@ def test_a_trainer_needs_its_targets_and_kernels(build):
     faults = audit(build(PLAIN), "--trainer-for", "gfx1100", "gfx942", status=1)
     assert "gfx942: there is no code" in faults
     assert "gfx1100: there is no aligned bf16 gemm_kernel" in faults
+    assert "gfx1100: there is no matrix_vector_kernel" in faults
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -33,8 +33,8 @@ struct MatrixCore {
             }
     }
 
-    // Has the compiler spread so many LDS writes among so many products of a Fragment by a Fragment. The first
-    // quarter go ahead, while the last loads arrive.
+    // Has the compiler spread so many LDS writes among so many products of a Fragment by a Fragment. The
+    // first quarter go ahead, while the last loads arrive.
     template <int PRODUCTS, int WRITES>
     DEVICE static void interleave() {
         constexpr int MATRIX = 0x8, LDS_WRITE = 0x200, INSTRUCTIONS = 2 * PRODUCTS;
