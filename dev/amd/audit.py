@@ -28,7 +28,7 @@ DECODING_ALLOWANCE = 9  # on top of those, for weights in NF4
 LOAD_BYTES, CODE_BYTES = 16, 4  # of a Run in bf16, and in NF4
 THIN_ROWS = 64  # a tile this small waits for memory, whatever its loop issues
 EPILOGUE_WAITS, FMAS_PER_READ = 2, 16  # the second of LDS
-CRAMPED_LIMITS = 4, 12.8  # the same in fp32 on gfx906 and gfx908, where two waves have 128 registers each
+CRAMPED_WAITS = 3  # in fp32 on gfx906 and gfx908, where two waves have 128 registers each
 INTERLEAVED_WRITES = 2  # to LDS, in a row, in a tile that is 64 deep
 ROWS_AT_ONCE = 8  # that a thread of a matrix-vector kernel loads from
 
@@ -199,11 +199,10 @@ def audit_waits(processor: str, entries: list[Entry], target: Target) -> Iterato
         if not in_flight:
             yield f"{entry.name} has no loop whose loads stay in flight across its barriers"
         cramped = match["real"] == "float" and target.registers <= 256
-        most_waits, least_fmas = CRAMPED_LIMITS if cramped else (EPILOGUE_WAITS, FMAS_PER_READ)
-        if waits > most_waits:
+        if waits > (most_waits := CRAMPED_WAITS if cramped else EPILOGUE_WAITS):
             yield f"{entry.name} waits on memory {waits} times in its epilogue, not {most_waits}"
-        if fmas is not None and fmas < least_fmas and int(match["rows"]) > THIN_ROWS:
-            yield f"{entry.name} does {fmas:.1f} FMAs for each LDS read, not {least_fmas}"
+        if fmas is not None and fmas < FMAS_PER_READ and int(match["rows"]) > THIN_ROWS:
+            yield f"{entry.name} does {fmas:.1f} FMAs for each LDS read, not {FMAS_PER_READ}"
         if fmas is not None and target.occupancy(entry.kernel) < 2:
             yield f"{entry.name} has no second wave on a SIMD to multiply while the first reads LDS"
 

@@ -62,10 +62,10 @@ struct Batch {
     }
 };
 
-// In two batches, or if CRAMPED in one for each row. The first is smaller: the second also has its registers.
+// In two batches, or three if CRAMPED. The first is smaller: the others also have the registers of its sums.
 template <bool ALIGNED, bool CRAMPED, int FIRST = 0, class Product, int N, int M>
 DEVICE void finish_sums(const Product &product, const Run (&sums)[N][M], Spread at) {
-    constexpr int COUNT = CRAMPED ? 1 : FIRST ? M - FIRST : ceil_div(3 * M, 8);
+    constexpr int COUNT = min(M - FIRST, CRAMPED ? (FIRST ? 3 : 2) : FIRST ? M : ceil_div(3 * M, 8));
     Batch<Product, ALIGNED, COUNT, N> batch(product, at, FIRST);
     UNROLLED(m, COUNT)
         UNROLLED(n, N) {

@@ -95,6 +95,9 @@ constexpr int tile_threads(int wave_size) {
     return ALIGNED && std::is_same_v<Real, bf16> ? ROWS / 32 * wave_size : THREADS;
 }
 
+// On gfx906 and gfx908, two waves on a SIMD have 128 registers each.
+constexpr bool FEW_REGISTERS = WAVE == 64 && std::is_same_v<MatrixCore, FmaCore>;
+
 template <class Product, int ROWS, int COLS, bool ALIGNED>
 DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Real = typename Product::Real;
@@ -103,11 +106,11 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     constexpr bool DEEP = ROWS == 256 && Core::DEPTH == PANEL;
     constexpr int DEPTH = DEEP ? 2 * PANEL : PANEL;
     constexpr int BLOCK = tile_threads<Real, ROWS, COLS, ALIGNED>(WAVE);
-    // On gfx906 and gfx908 two waves have 128 registers each, which fp32 outgrows unless it holds less at
-    // once.
-    constexpr bool CRAMPED = WAVE == 64 && std::is_same_v<MatrixCore, FmaCore> && std::is_same_v<Real, float>;
+    // With few registers, fp32 has one operand in flight at a time, each for half a panel.
+    constexpr bool CRAMPED = FEW_REGISTERS && ROWS == 128 && std::is_same_v<Real, float>;
+    constexpr int SWEEP = CRAMPED ? PANEL / 2 : PANEL;
     // The FMA core reads eight fragments for each tile of columns, and one for each tile of rows.
-    constexpr bool TALL = std::is_same_v<Core, FmaCore> && !CRAMPED;
+    constexpr bool TALL = std::is_same_v<Core, FmaCore>;
     constexpr int WAVE_COLS = TALL ? max(Core::COLS, COLS / (BLOCK / WAVE)) : min(COLS / 2, 64);
     constexpr int WAVES_ACROSS = COLS / WAVE_COLS;
     constexpr int WAVE_ROWS = ROWS / (BLOCK / WAVE / WAVES_ACROSS);
@@ -139,19 +142,25 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
         UNROLLED(m, M)
             rows[m] = buffer.a.template fragment<Fragment>(own, {unsigned(m * Core::ROWS), unsigned(k)});
     };
-    auto multiply_panel = [&](const Buffer &buffer, int first) INLINE {
-        for_each_step<Core, PANEL>([&](int k) INLINE {
+    // Multiplies a panel from depth `first` on, or if CRAMPED and in the main loop, half of one.
+    auto sweep = [&](const Buffer &buffer, int first, auto is_last) INLINE {
+        constexpr bool LAST = decltype(is_last)::value;
+        for_each_step<Core, LAST ? PANEL : SWEEP>([&](int k) INLINE {
             Fragment rows[M];
             read_rows(rows, buffer, first + k);
-            multiply<Core, PACED>(sums, rows, buffer.b, wave_col, first + k);
+            multiply<Core, PACED || (CRAMPED && LAST)>(sums, rows, buffer.b, wave_col, first + k);
         });
+    };
+    auto commit = [&](auto operand, auto &tile) INLINE {
+        if constexpr (FEW_REGISTERS) operand.thread = anchored(operand.thread); // its addresses are not kept
+        operand.commit(tile);
     };
     auto step = [&](const Buffer &current, Buffer &next) INLINE {
         a.template fetch_next<Edge::Repeat>(DEPTH);
-        b.template fetch_next<Edge::Repeat>(DEPTH);
+        if constexpr (!CRAMPED) b.template fetch_next<Edge::Repeat>(DEPTH);
         schedule_fence(); // to save registers, the compiler would sink the loads to where they are needed
         barrier();        // this buffer is full, and every wave is done with the other
-        multiply_panel(current, 0);
+        sweep(current, 0, std::false_type());
         if constexpr (DEEP) {
             // There is no other. The second panel moves to registers, and is multiplied as it is overwritten.
             Fragment rows[M], cols[N][Core::PARTS];
@@ -170,8 +179,14 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
             schedule_fence();
         } else {
             schedule_fence();
-            a.commit(next.a);
-            b.commit(next.b);
+            commit(a, next.a);
+            if constexpr (CRAMPED) {
+                b.template fetch_next<Edge::Repeat>(DEPTH);
+                schedule_fence();
+                sweep(current, SWEEP, std::false_type());
+                schedule_fence();
+            }
+            commit(b, next.b);
         }
     };
 
@@ -194,7 +209,7 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
 #pragma unroll 1
     for (int k = 0, current = whole_tiles % BUFFERS;; k += DEPTH) {
         barrier();
-        UNROLLED(panel, DEPTH / PANEL) multiply_panel(buffers[current], panel * PANEL);
+        UNROLLED(i, DEPTH / PANEL) sweep(buffers[current], i * PANEL, std::true_type());
         settle(sums);
         if (k >= rank) break;
         A more_a(gemm.more_a, gemm.rows, rank, first_row, k);
@@ -209,9 +224,10 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
         more_b.commit(buffers[current].b);
     }
 
-    Spread at = {
-        gemm.rows,  gemm.cols, first_row + wave_row + Core::row(), first_col + wave_col + Core::col(),
-        Core::ROWS, Core::COLS};
+    unsigned thread = anchored(thread_index()); // or the main loop would have to keep these too
+    first_row += thread / WAVE / WAVES_ACROSS * WAVE_ROWS + Core::row(thread % WAVE);
+    first_col += thread / WAVE % WAVES_ACROSS * WAVE_COLS + Core::col(thread % WAVE);
+    Spread at = {gemm.rows, gemm.cols, first_row, first_col, Core::ROWS, Core::COLS};
     if (piece.slices == 1) return finish_sums<ALIGNED, CRAMPED>(product, sums, at);
     UNROLLED(m, M)
         UNROLLED(n, N)
@@ -220,9 +236,10 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
                     .template store<float>(gemm.partials, sums[n][m]);
 }
 
-// A tile too large for this family is left empty. The tuner never chooses it.
+// A tile too large for this family is left empty. The tuner never chooses it. A bound of eight waves
+// also holds the compiler to the registers that leave room for two on a SIMD.
 template <class Product, int ROWS, int COLS, bool ALIGNED>
-KERNEL(ROWS == 256 ? 8 * WAVE : THREADS)
+KERNEL(ROWS == 256 || (FEW_REGISTERS && ROWS == 128) ? 8 * WAVE : THREADS)
 gemm_kernel([[maybe_unused]] Gemm gemm, [[maybe_unused]] Product product) {
     constexpr GemmTile TILE = COLS == 256 ? TILE_256X256 : ROWS == 256 ? TILE_256X128 : TILE_128X128;
     if constexpr (TILE <= CoreFor<typename Product::Real>::LARGEST_TILE)

@@ -40,15 +40,13 @@ DEVICE void memory_store(void *address, T value) {
 // Orders LDS only, so that loads from global memory stay in flight across it. LLVM waits for them at its own
 // barrier on gfx906, gfx908 and gfx11, which only a debugger needs, and before version 19 at any fence.
 DEVICE void barrier() {
-#if defined(__GFX12__)
-    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
-    __builtin_amdgcn_s_barrier();
-    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
-#elif defined(__HIP_DEVICE_COMPILE__)
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront"); // these bind only the compiler
+#if defined(__GFX12__)
+    asm volatile("s_wait_dscnt 0\n\ts_barrier_signal -1\n\ts_barrier_wait -1" ::: "memory");
+#elif defined(__HIP_DEVICE_COMPILE__)
     asm volatile("s_waitcnt lgkmcnt(0)\n\ts_barrier" ::: "memory");
-    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 #endif
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
 // Keeps the compiler from moving instructions across this point.

@@ -13,8 +13,8 @@ struct FmaCore {
     static constexpr int PARTS = 8, PART_STRIDE = 1;
     static constexpr GemmTile LARGEST_TILE = TILE_128X128;
 
-    DEVICE static int row() { return lane() % 16; }
-    DEVICE static int col() { return lane() / 16 * 8; }
+    DEVICE static int row(int of = lane()) { return of % 16; }
+    DEVICE static int col(int of = lane()) { return of / 16 * 8; }
     DEVICE static int depth() { return 0; }
     DEVICE static int b_row() { return col(); }
 

@@ -16,8 +16,8 @@ struct MatrixCore {
     static constexpr int PARTS = 1, PART_STRIDE = 0;
     static constexpr GemmTile LARGEST_TILE = TILE_256X128;
 
-    DEVICE static int row() { return lane() % 16; }
-    DEVICE static int col() { return lane() / 16 * 8; }
+    DEVICE static int row(int of = lane()) { return of % 16; }
+    DEVICE static int col(int of = lane()) { return of / 16 * 8; }
     DEVICE static int depth() { return 0; }
     DEVICE static int b_row() { return row() % 2 * 8 + row() / 2; }
 

@@ -15,8 +15,8 @@ struct MatrixCore {
     static constexpr int PARTS = 1, PART_STRIDE = 0;
     static constexpr GemmTile LARGEST_TILE = TILE_256X128;
 
-    DEVICE static int row() { return lane() % 16; }
-    DEVICE static int col() { return lane() / 16 * 8; }
+    DEVICE static int row(int of = lane()) { return of % 16; }
+    DEVICE static int col(int of = lane()) { return of / 16 * 8; }
     DEVICE static int depth() { return col(); }
     DEVICE static int b_row() { return row(); }
 

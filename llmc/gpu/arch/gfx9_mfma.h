@@ -16,8 +16,8 @@ struct MatrixCore {
     static constexpr int PARTS = 2, PART_STRIDE = 4;
     static constexpr GemmTile LARGEST_TILE = TILE_256X256; // all 64 KiB of LDS, and two waves on each SIMD
 
-    DEVICE static int row() { return lane() % 16; }
-    DEVICE static int col() { return lane() / 16 * 8; }
+    DEVICE static int row(int of = lane()) { return of % 16; }
+    DEVICE static int col(int of = lane()) { return of / 16 * 8; }
     DEVICE static int depth() { return col(); }
     DEVICE static int b_row() { return row() / 4 * 8 + row() % 4; }
 

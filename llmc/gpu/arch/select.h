@@ -5,7 +5,7 @@
 // file here permutes rows until it offers the same view, so that one GEMM and one attention serve them all:
 //
 //   D  a lane holds a Run: the 8 consecutive columns from col() of row row(). The COLS / 8 lanes that share
-//      a row are GROUP_STRIDE lanes apart.
+//      a row are GROUP_STRIDE lanes apart. Those two functions can also be given a lane's number.
 //   A  a lane holds a Fragment: consecutive elements of row row(), from depth() on.
 //   B  comes in PARTS. For part p a lane holds a Fragment of row b_row() + p * PART_STRIDE, from depth() on.
 //
