@@ -135,6 +135,13 @@ def test_healthy_log_raises_no_alarm(name):
     assert {finding.severity for finding in found} == {"note"}
 
 
+@pytest.mark.parametrize(("target", "is_offered"), [("gfx1153", True), ("gfx1170", False)])
+def test_llmhip_is_offered_only_for_a_target_that_it_has(target, is_offered):
+    first, *_ = findings(f"  Name: {target}\nRuntimeError: HIP error: invalid device function")
+    assert f"PYTORCH_ROCM_ARCH={target}" in str(first)
+    assert ("(llmhip)" in str(first)) == is_offered
+
+
 def test_unknown_error_is_quoted_and_not_guessed_at():
     (finding,) = findings(STEP + "ValueError: the moon is in the wrong phase\n")
     assert (finding.id, finding.evidence) == ("unrecognised", "ValueError: the moon is in the wrong phase")

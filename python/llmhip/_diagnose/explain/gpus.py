@@ -3,7 +3,7 @@
 import re
 
 from llmhip._diagnose.doctor.override import verdict
-from llmhip._diagnose.doctor.targets import INTEGRATED, target_name, target_version
+from llmhip._diagnose.doctor.targets import DESCRIBED, INTEGRATED, target_name, target_version
 from llmhip._diagnose.explain.scanning import Seen
 
 # By model number, as in ROCm's docs/reference/gpu-arch-specs.rst, with their siblings.
@@ -115,10 +115,11 @@ def _posed(seen: Seen, named: list[str], reported: list[str]) -> str:
 
 def _way_out(target: str, built: list[str]) -> str:
     name = target or "gfxNNNN"
+    ours = f" or make AMDGPU_TARGETS={name} (llmhip)" if not target or target in DESCRIBED else ""
     rebuild = (
         f"Install a build that includes {target or 'its target (rocminfo | grep gfx)'}, which for a new card "
         f"means a newer ROCm, or rebuild with -DAMDGPU_TARGETS={name} (CMake), PYTORCH_ROCM_ARCH={name} "
-        f"(PyTorch, vLLM) or make AMDGPU_TARGETS={name} (llmhip)."
+        f"(PyTorch, vLLM){ours}."
     )
     if not target:
         return f"{rebuild}\nRX 6400 to 6750 cards can run gfx1030 code: HSA_OVERRIDE_GFX_VERSION=10.3.0"
