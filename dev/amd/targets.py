@@ -1,28 +1,32 @@
-"""What each AMD processor offers a kernel. The figures are those of LLVM's AMDGPU back end."""
+"""What each AMD processor offers a kernel. The figures come from llmc/machine/targets.h."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from llmhip._base.errors import UserError
 from llmhip._diagnose.code_objects import Kernel
+from llmhip._diagnose.doctor.targets import DESCRIBED, Description
 
 SIMDS = 4  # that share one pool of LDS: a compute unit on gfx9, a pair of them from gfx10 on
 
 
 @dataclass(frozen=True)
-class Target:
-    wave_size: int
-    most_waves: int  # on a SIMD
-    registers: int  # vector registers in a SIMD, for each lane
-    register_step: int  # a wave gets a multiple of this
-    lds_pool: int
-    lds_limit: int = 64 << 10  # for one block
-    matrix_instruction: str | None = None  # for 16x16x16 in bf16
+class Target(Description):
+    matrix_instruction: str | None  # for 16x16x16 in bf16
+
+    @property
+    def lds_limit(self) -> int:
+        """For one block."""
+        return self.lds_bytes
+
+    @property
+    def lds_pool(self) -> int:
+        return self.lds_bytes * (1 if self.wave_size == 64 else 2)
 
     @property
     def is_cdna(self) -> bool:
         """With the bf16 matrix instruction that the kernels use. Its tiles of 256 rows are 64 deep."""
-        return "mfma" in (self.matrix_instruction or "")
+        return self.core == "GFX9_MFMA"
 
     @property
     def gemm_tiles(self) -> tuple[str, ...]:
@@ -48,24 +52,16 @@ class Target:
 
 
 _WMMA = "v_wmma_f32_16x16x16_bf16"
-_GCN = Target(wave_size=64, most_waves=10, registers=256, register_step=4, lds_pool=64 << 10)
-_CDNA2 = replace(_GCN, most_waves=8, registers=512, register_step=8)
-_CDNA3 = replace(_CDNA2, matrix_instruction="v_mfma_f32_16x16x16_bf16")
-_RDNA2 = Target(wave_size=32, most_waves=16, registers=1024, register_step=16, lds_pool=128 << 10)
-_TARGETS = {
-    "gfx90a": replace(_CDNA2, matrix_instruction="v_mfma_f32_16x16x16bf16_1k"),
-    "gfx90.": _GCN,
-    "gfx94.": _CDNA3,
-    "gfx950": replace(_CDNA3, lds_pool=160 << 10, lds_limit=160 << 10),
-    "gfx101.": replace(_RDNA2, most_waves=20, register_step=8),
-    "gfx103.": _RDNA2,
-    "gfx110[01]|gfx1151|gfx120.": replace(_RDNA2, registers=1536, register_step=24, matrix_instruction=_WMMA),
-    "gfx11..": replace(_RDNA2, matrix_instruction=_WMMA),
+_INSTRUCTIONS = {
+    "FMA": None,
+    "GFX9_MFMA": "v_mfma_f32_16x16x16_bf16",
+    "GFX11_WMMA": _WMMA,
+    "GFX12_WMMA": _WMMA,
 }
+_OTHER_NAMES = {"gfx90a": "v_mfma_f32_16x16x16bf16_1k"}
 
 
 def find_target(processor: str) -> Target:
-    for pattern, target in _TARGETS.items():
-        if re.fullmatch(pattern, processor):
-            return target
-    raise UserError(f"{processor}: is unknown. Add it to dev/amd/targets.py.")
+    if not (row := DESCRIBED.get(processor)):
+        raise UserError(f"{processor}: is unknown. Add it to llmc/machine/targets.h.")
+    return Target(**vars(row), matrix_instruction=_OTHER_NAMES.get(processor, _INSTRUCTIONS[row.core]))

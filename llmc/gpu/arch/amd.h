@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#if THIS_TARGET(CORE) == CORE_GFX9_MFMA
 #define LEAST_WAVES 2 // keeps accumulators in ordinary registers, where the softmax can reach them
 #else
 #define LEAST_WAVES 1
