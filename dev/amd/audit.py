@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from dev.amd.attention import audit_attention
 from dev.amd.disassembly import Instruction, disassemble, plain_names
 from dev.amd.targets import Target, find_target
 from dev.amd.waits import (
@@ -274,6 +275,7 @@ def audit(paths: Sequence[Path], trainer_targets: Sequence[str]) -> list[str]:
         used = [entry for entry in entries if target.uses(entry.name)]
         found = [*audit_kernels(processor, used, target), *audit_main_loops(processor, used, target)]
         found += audit_waits(processor, used, target)
+        found += audit_attention(processor, {entry.name: entry.code for entry in used}, target)
         found += [
             f"{entry.name} is never used, but is not empty"
             for entry in entries

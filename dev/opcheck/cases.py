@@ -58,6 +58,7 @@ ATTENTION_SHAPES: list[dict[str, Any]] = [
     dict(B=1, T=33, NH=1, D=24, soft_cap=1e5),  # a tanh made of exp alone would cancel
     dict(B=1, T=135, NH=2, D=256, group=2, window=40, soft_cap=3),
     dict(B=1, T=35, NH=1, D=168),
+    dict(B=1, T=100, NH=1, D=200, document=20),  # waves that share their rows skip steps together
     dict(B=2, T=21, NH=4, D=6, group=2, window=5, document=8, soft_cap=2),
     dict(B=1, T=35, NH=2, D=251, group=2, window=20, soft_cap=2),
 ]

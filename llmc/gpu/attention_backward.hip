@@ -4,58 +4,43 @@
 //
 // One kernel keeps queries resident for dQ, and another keeps keys for dK and dV. That computes the scores
 // twice, but every output has a single owner, so there are no atomics and the result never varies.
-// The accumulators start from -lse and -delta, which is how both are stored, so neither costs a subtraction.
+// The sums of dO V^T start from -delta, which is how it is stored, so that costs no subtraction.
 // Where query heads share their keys, the block that owns those keys takes each of the heads in turn.
 #include "attention_mask.h"
 
 namespace gpu {
 
-// From S - lse and dO V^T - delta to P and dS.
-template <int N, int M>
-DEVICE void softmax_backward(Run (&scores)[N][M], Run (&dscores)[N][M], float to_exponent) {
-    UNROLLED(n, N)
-        UNROLLED(m, M)
+// From S and dO V^T - delta to P and dS. lse(n, m, i) goes with scores[n][m][i].
+template <class H, class Mask, class Lse>
+DEVICE void softmax_backward(typename H::Scores &scores, typename H::Scores &dscores, const H &head,
+                             bool capped, const Mask &mask, int token, Lse lse) {
+    if (capped)
+        UNROLLED(n, H::N)
+            UNROLLED(m, H::M)
+                UNROLLED(i, RUN) {
+                    scores[n][m][i] = head.cap(scores[n][m][i]);
+                    dscores[n][m][i] *= head.cap.slope(scores[n][m][i]); // a factor of the gradient, like P
+                }
+    mask.hide_others(scores, token);
+    UNROLLED(n, H::N)
+        UNROLLED(m, H::M)
             UNROLLED(i, RUN) {
-                scores[n][m][i] = fast_exp2(scores[n][m][i] * to_exponent);
+                scores[n][m][i] = fast_exp2(scores[n][m][i] * head.to_exponent - lse(n, m, i));
                 dscores[n][m][i] *= scores[n][m][i];
             }
 }
 
-// Caps a Run of S - lse. The cap's slope goes into the gradient, of which it is a factor like P.
-DEVICE void cap_backward(SoftCap cap, Run &scores, Run &dscores, Run lse) {
-    UNROLLED(i, RUN) {
-        float capped = cap(scores[i] - lse[i]);
-        scores[i] = capped + lse[i];
-        dscores[i] *= cap.slope(capped);
-    }
-}
-
-DEVICE Run repeated(float value) {
-    Run run;
-    UNROLLED(i, RUN) run[i] = value;
-    return run;
-}
-
 template <class Real, int D, bool ALIGNED>
 KERNEL(THREADS)
-attention_query_gradient_kernel(AttentionBackward op, unsigned blocks) {
-    using H = Head<Real, D, ALIGNED>;
-    constexpr int M = H::M, STEP = step_tokens<Real>(32), N = STEP / H::Core::COLS;
-    using Plain = Stage<Real, STEP, H::SLAB, false, ALIGNED>;
-    using Turned = Stage<Real, H::SLAB, STEP, true, ALIGNED>;
-    struct Tiles {
-        typename Plain::Target keys, values;
-        typename Turned::Target turned_keys;
-    };
-    Tiles &tiles = shared<Tiles>();
-
-    H head(op, 1, blocks);
-    int col = head.template first_channel<H::SLAB>();
-    if (col >= head.size) return;
-    Sight<H, STEP> sight(op, head);
+attention_query_gradient_kernel(AttentionBackward op) {
+    using H = Head<Pass::QueryGradient, Real, D, ALIGNED>;
+    auto &tiles = shared<typename H::Tiles>();
+    H head(op, 1);
+    if (head.is_spare()) return;
+    Sight<H> sight(op, head);
     int first_query = sight.first_query;
-    float lse[M], delta[M];
-    UNROLLED(m, M) {
+    float lse[H::M], delta[H::M];
+    UNROLLED(m, H::M) {
         float dot = 0;
 #pragma unroll 1
         for (int k = H::Core::col(); k < head.size; k += H::Core::COLS) {
@@ -63,131 +48,129 @@ attention_query_gradient_kernel(AttentionBackward op, unsigned blocks) {
             auto dout = head.in(op.dout, first_query).template load<Edge::Repeat, RUN>(H::row(m), k);
             UNROLLED(i, RUN) dot += out[i] * dout[i];
         }
-        size_t query = head.queries + first_query + H::row(m);
-        lse[m] = op.lse[query];
+        int query = first_query + H::row(m);
+        lse[m] = op.lse[head.queries + min(query, op.T - 1)];
         delta[m] = -H::reduce_row(dot, Sum());
-        if (col + H::Core::col() == 0) op.delta[query] = delta[m];
+        if (head.records(query)) op.delta[head.queries + query] = delta[m];
     }
 
     typename H::Resident queries(head.in(op.qkv, Q, first_query)), douts(head.in(op.dout, first_query));
-    Run dqueries[H::SLAB / H::Core::COLS][M] = {};
-    Plain keys, values;
-    Turned turned_keys;
+    typename H::Output dqueries = {};
+    typename H::Plain keys, values;
+    typename H::Turned turned_keys;
     keys.fetch(head.in(op.qkv, K, sight.begin));
     values.fetch(head.in(op.qkv, V, sight.begin));
 #pragma unroll 1
-    for (int key = sight.begin; key < sight.end; key += STEP) {
-        keys.commit(tiles.keys);
-        values.commit(tiles.values);
+    for (int key = sight.begin; key < sight.end; key += H::STEP) {
+        keys.commit(tiles.plain[0]);
+        values.commit(tiles.plain[1]);
         barrier();
-        turned_keys.fetch(head.in(op.qkv, K, key).from_col(col));
+        turned_keys.fetch(head.in(op.qkv, K, key).from_col(head.col));
         schedule_fence();
-        Run scores[N][M], dscores[N][M];
-        UNROLLED(n, N)
-            UNROLLED(m, M) scores[n][m] = repeated(lse[m]), dscores[n][m] = repeated(delta[m]);
-        queries.score(scores, keys, tiles.keys, head.in(op.qkv, K, key));
-        douts.score(dscores, values, tiles.values, head.in(op.qkv, V, key));
-        if (op.soft_cap != 0)
-            UNROLLED(n, N)
-                UNROLLED(m, M) cap_backward(head.cap, scores[n][m], dscores[n][m], repeated(lse[m]));
-        sight.hide_others(scores, key);
-        softmax_backward(scores, dscores, head.to_exponent);
+        bool needs = sight.wave_needs(key);
+        typename H::Weights dweights = {};
+        if (needs || H::MEETS) {
+            typename H::Scores scored[2] = {}, &scores = scored[0], &dscores = scored[1];
+            queries.score(needs, scores, FromZero(), keys, tiles.plain[0], head.in(op.qkv, K, key));
+            douts.score(
+                needs, dscores, [&](int, int m, int) INLINE { return anchored(delta[m]); }, values,
+                tiles.plain[1], head.in(op.qkv, V, key));
+            H::add_slices(needs, scored, tiles);
+            if (needs)
+                softmax_backward(scores, dscores, head, op.soft_cap != 0, sight, key,
+                                 [&](int, int m, int) INLINE { return lse[m]; });
+            H::round(dweights, dscores);
+        }
 
-        turned_keys.commit(tiles.turned_keys);
+        turned_keys.commit(tiles.turned[0]);
         barrier();
-        keys.fetch(head.in(op.qkv, K, min(key + STEP, sight.end - 1)));
-        values.fetch(head.in(op.qkv, V, min(key + STEP, sight.end - 1)));
+        keys.fetch(head.in(op.qkv, K, min(key + H::STEP, sight.end - 1)));
+        values.fetch(head.in(op.qkv, V, min(key + H::STEP, sight.end - 1)));
         schedule_fence();
-        H::mix(dqueries, dscores, tiles.turned_keys);
+        if (needs) H::mix(dqueries, dweights, tiles.turned[0]);
+        H::end_step();
     }
-    UNROLLED(m, M) H::store(head.in(op.dqkv, Q, first_query).from_col(col), dqueries, m, op.scale);
+    UNROLLED(m, H::M) H::store(head.in(op.dqkv, Q, first_query).from_col(head.col), dqueries, m, op.scale);
 }
-
-// The channels of dK and dV in a block. Two outputs of 128 take half of the registers, and outside the fast
-// form the rest would spill.
-constexpr int key_value_width(int D, bool fast) { return D < 128 ? D : fast ? 128 : 64; }
 
 template <class Real, int D, bool ALIGNED>
 KERNEL(THREADS)
-attention_key_value_gradient_kernel(AttentionBackward op, unsigned blocks) {
-    using H = Head<Real, D, ALIGNED>;
-    constexpr int WIDTH = key_value_width(D, H::FAST);
-    constexpr int M = H::M, STEP = step_tokens<Real>(32), N = STEP / H::Core::COLS;
-    using Plain = Stage<Real, STEP, H::SLAB, false, ALIGNED>;
-    using Turned = Stage<Real, WIDTH, STEP, true, ALIGNED>;
-    struct Tiles {
-        typename Plain::Target queries, douts;
-        typename Turned::Target turned_queries, turned_douts;
-    };
-    Tiles &tiles = shared<Tiles>();
-
-    H head(op, op.NH / op.NKV, blocks);
-    int col = head.template first_channel<WIDTH>();
-    if (col >= head.size) return;
-    Audience<H, STEP> audience(op, head);
+attention_key_value_gradient_kernel(AttentionBackward op) {
+    using H = Head<Pass::KeyValueGradient, Real, D, ALIGNED>;
+    auto &tiles = shared<typename H::Tiles>();
+    H head(op, op.NH / op.NKV);
+    if (head.is_spare()) return;
+    Audience<H> audience(op, head);
     int first_key = audience.first_key;
     typename H::Resident keys(head.in(op.qkv, K, first_key)), values(head.in(op.qkv, V, first_key));
-    Run dkeys[WIDTH / H::Core::COLS][M] = {}, dvalues[WIDTH / H::Core::COLS][M] = {};
-    Plain queries, douts;
-    Turned turned_queries, turned_douts;
-    auto statistics = [&](const float *tensor, int query) INLINE {
-        return unpack(load_pack<ALIGNED>(tensor + (head.queries + query) + H::Core::col(), RUN));
+    typename H::Output dkeys = {}, dvalues = {};
+    typename H::Plain queries, douts;
+    typename H::Turned turned_queries, turned_douts;
+    Pack<float, RUN> lse[H::N], delta[H::N];
+    auto fetch = [&](Pack<float, RUN>(&statistics)[H::N], const float *tensor, int query) INLINE {
+        UNROLLED(n, H::N)
+            statistics[n] = load_pack<ALIGNED>(
+                displaced(tensor + head.queries + query, H::Core::col()) + n * H::Core::COLS, RUN);
     };
     queries.fetch(head.in(op.qkv, Q, first_key));
     douts.fetch(head.in(op.dout, first_key));
+    fetch(delta, op.delta, first_key);
 #pragma unroll 1
     for (int query = first_key, heads_left = op.NH / op.NKV; heads_left > 0;) {
-        Run scores[N][M], dscores[N][M]; // transposed: a row is a key
-        UNROLLED(n, N) {
-            Run lse = statistics(op.lse, query + n * H::Core::COLS);
-            Run delta = statistics(op.delta, query + n * H::Core::COLS);
-            UNROLLED(m, M) scores[n][m] = lse, dscores[n][m] = delta;
-        }
-        queries.commit(tiles.queries);
-        douts.commit(tiles.douts);
+        queries.commit(tiles.plain[0]);
+        douts.commit(tiles.plain[1]);
         barrier();
-        turned_queries.fetch(head.in(op.qkv, Q, query).from_col(col));
-        turned_douts.fetch(head.in(op.dout, query).from_col(col));
+        fetch(lse, op.lse, query);
+        turned_queries.fetch(head.in(op.qkv, Q, query).from_col(head.col));
+        turned_douts.fetch(head.in(op.dout, query).from_col(head.col));
         schedule_fence();
-        keys.score(scores, queries, tiles.queries, head.in(op.qkv, Q, query));
-        values.score(dscores, douts, tiles.douts, head.in(op.dout, query));
-        if (op.soft_cap != 0)
-            UNROLLED(n, N) {
-                Run lse = statistics(op.lse, anchored(query) + n * H::Core::COLS); // anew, to spare registers
-                UNROLLED(m, M) cap_backward(head.cap, scores[n][m], dscores[n][m], lse);
-            }
-        audience.hide_others(scores, query);
-        softmax_backward(scores, dscores, head.to_exponent);
+        bool needs = audience.wave_needs(query);
+        typename H::Weights weights = {}, dweights = {};
+        if (needs || H::MEETS) {
+            typename H::Scores scored[2] = {}, &scores = scored[0], &dscores = scored[1]; // a row is a key
+            keys.score(needs, scores, FromZero(), queries, tiles.plain[0], head.in(op.qkv, Q, query));
+            values.score(
+                needs, dscores, [&](int n, int, int i) INLINE { return delta[n][i]; }, douts, tiles.plain[1],
+                head.in(op.dout, query));
+            H::add_slices(needs, scored, tiles);
+            if (needs)
+                softmax_backward(scores, dscores, head, op.soft_cap != 0, audience, query,
+                                 [&](int n, int, int i) INLINE { return lse[n][i]; });
+            H::round(weights, scores), H::round(dweights, dscores);
+        }
 
-        turned_queries.commit(tiles.turned_queries);
-        turned_douts.commit(tiles.turned_douts);
+        turned_queries.commit(tiles.turned[0]);
+        turned_douts.commit(tiles.turned[1]);
         barrier();
-        if ((query += STEP) >= audience.end) { // on to the next head
+        if ((query += H::STEP) >= audience.end) { // on to the next head
             query = first_key;
             if (--heads_left > 0) head.advance();
         }
         queries.fetch(head.in(op.qkv, Q, query));
         douts.fetch(head.in(op.dout, query));
+        fetch(delta, op.delta, query);
         schedule_fence();
-        H::mix(dvalues, scores, tiles.turned_douts);
-        H::mix(dkeys, dscores, tiles.turned_queries);
+        if (needs) {
+            H::mix(dvalues, weights, tiles.turned[1]);
+            H::mix(dkeys, dweights, tiles.turned[0]);
+        }
+        H::end_step();
     }
-    UNROLLED(m, M) {
-        H::store(head.in(op.dqkv, K, first_key).from_col(col), dkeys, m, op.scale);
-        H::store(head.in(op.dqkv, V, first_key).from_col(col), dvalues, m, 1);
+    UNROLLED(m, H::M) {
+        H::store(head.in(op.dqkv, K, first_key).from_col(head.col), dkeys, m, op.scale);
+        H::store(head.in(op.dqkv, V, first_key).from_col(head.col), dvalues, m, 1);
     }
 }
 
 void attention_backward(const AttentionBackward *op) {
-    unsigned tiles = op->B * ceil_div(op->T, RESIDENT);
-    unsigned query_blocks = tiles * op->NH, key_blocks = tiles * op->NKV;
+    unsigned tiles = op->B * ceil_div(op->T, USUAL_ROWS);
     bool aligned = is_aligned(op->D, op->qkv, op->out, op->dout, op->dqkv, op->lse, op->delta);
     specialize_head(op->D, aligned, [&](auto real, auto D, auto ALIGNED) {
         using Real = decltype(real);
         launch("attention_query_gradient", attention_query_gradient_kernel<Real, D, ALIGNED>,
-               query_blocks * ceil_div(op->D, NARROW_SLAB), THREADS, *op, query_blocks);
+               tiles * op->NH * most_blocks(Pass::QueryGradient, D), THREADS, *op);
         launch("attention_key_value_gradient", attention_key_value_gradient_kernel<Real, D, ALIGNED>,
-               key_blocks * ceil_div(op->D, key_value_width(D, false)), THREADS, *op, key_blocks);
+               tiles * op->NKV * most_blocks(Pass::KeyValueGradient, D), THREADS, *op);
     });
 }
 

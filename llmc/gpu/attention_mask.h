@@ -1,6 +1,6 @@
 // Which keys a query sees: none after it, before its document or outside its window. Those that it does see
-// are consecutive, and so are the queries that see a key. A block therefore streams one range of tokens, and
-// hides scores only in the steps at either end of it.
+// are consecutive, and so are the queries that see a key. A block therefore streams one range of tokens. Each
+// wave works on the part of it that its own rows need, and hides scores only in the steps at either end.
 #pragma once
 
 #include "attention.h"
@@ -47,50 +47,60 @@ DEVICE void hide(Run (&scores)[N][M], Edges edge) {
 }
 
 // The keys that a Head's resident queries see: [begin, end) between them, from a whole step on.
-template <class H, int STEP>
+template <class H>
 struct Sight {
     int first_query, begin, end;
-    int seen_by_all, earliest[H::M]; // the earliest key of the last query, and of the lane's own
+    int wave_query, wave_begin, wave_end; // the same for the wave
+    int seen_by_all, earliest[H::M];      // the earliest key of the wave's last query, and of the lane's own
 
     template <class Op>
     DEVICE Sight(const Op &op, const H &head) {
         Bounds bounds(op, head.start);
-        first_query = (head.tiles - 1 - head.rank) * RESIDENT; // the longest work starts first
-        begin = bounds.earliest_key(first_query) / STEP * STEP;
-        end = min(op.T, first_query + RESIDENT);
-        seen_by_all = bounds.earliest_key(end - 1);
+        first_query = (ceil_div(op.T, H::ROWS) - 1 - head.rank) * H::ROWS; // the longest work starts first
+        begin = bounds.earliest_key(first_query) / H::STEP * H::STEP;
+        end = min(op.T, first_query + H::ROWS);
+        wave_query = uniform(first_query + H::wave_row());
+        wave_begin = uniform(bounds.earliest_key(wave_query));
+        wave_end = wave_query < op.T ? wave_query + H::WAVE_ROWS : 0;
+        seen_by_all = uniform(bounds.earliest_key(wave_query + H::WAVE_ROWS - 1));
         UNROLLED(m, H::M) earliest[m] = bounds.earliest_key(first_query + H::row(m));
     }
 
-    template <int N>
-    DEVICE void hide_others(Run (&scores)[N][H::M], int key) const {
+    DEVICE bool wave_needs(int key) const { return key + H::STEP > wave_begin && key < wave_end; }
+
+    DEVICE void hide_others(typename H::Scores &scores, int key) const {
         using Core = typename H::Core;
         if (key < seen_by_all) hide<Core, Side::Before>(scores, [&](int m) { return earliest[m] - key; });
-        if (key + STEP > first_query)
+        if (key + H::STEP > wave_query)
             hide<Core, Side::From>(scores, [&](int m) { return first_query + H::row(m) + 1 - key; });
     }
 };
 
 // The queries that see a Head's resident keys: [first_key, end) between them.
-template <class H, int STEP>
+template <class H>
 struct Audience {
     int first_key, end;
-    int seeing_all, ends[H::M]; // the end of the first key's queries, and of the lane's own keys'
+    int wave_key, wave_end;     // the same for the wave
+    int seeing_all, ends[H::M]; // the end of the queries of the wave's first key, and of the lane's own keys
 
     DEVICE Audience(const AttentionBackward &op, const H &head) {
         Bounds bounds(op, head.start);
-        first_key = head.rank * RESIDENT;
-        end = bounds.end_of_queries(first_key + RESIDENT - 1);
-        seeing_all = bounds.end_of_queries(first_key);
+        first_key = head.rank * H::ROWS;
+        end = bounds.end_of_queries(first_key + H::ROWS - 1);
+        wave_key = uniform(first_key + H::wave_row());
+        wave_end = wave_key < op.T ? uniform(bounds.end_of_queries(wave_key + H::WAVE_ROWS - 1)) : 0;
+        seeing_all = uniform(bounds.end_of_queries(wave_key));
         UNROLLED(m, H::M) ends[m] = bounds.end_of_queries(first_key + H::row(m));
     }
 
-    template <int N>
-    DEVICE void hide_others(Run (&scores)[N][H::M], int query) const {
+    DEVICE bool wave_needs(int query) const { return query + H::STEP > wave_key && query < wave_end; }
+
+    DEVICE void hide_others(typename H::Scores &scores, int query) const {
         using Core = typename H::Core;
-        if (query < first_key + RESIDENT)
+        if (query < wave_key + H::WAVE_ROWS)
             hide<Core, Side::Before>(scores, [&](int m) { return first_key + H::row(m) - query; });
-        if (query + STEP > seeing_all) hide<Core, Side::From>(scores, [&](int m) { return ends[m] - query; });
+        if (query + H::STEP > seeing_all)
+            hide<Core, Side::From>(scores, [&](int m) { return ends[m] - query; });
     }
 };
 

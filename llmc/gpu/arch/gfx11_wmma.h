@@ -37,7 +37,7 @@ struct MatrixCore {
         Fragment fragment;
         UNROLLED(i, 4) {
             uint32_t mine = own.words[i];
-            uint32_t other = __builtin_amdgcn_permlanex16(mine, mine, 0x76543210, 0xfedcba98, false, false);
+            uint32_t other = __builtin_amdgcn_permlanex16(mine, mine, 0x76543210, 0xfedcba98, false, true);
             fragment.words[i] = lane() < 16 ? mine : other;
             fragment.words[4 + i] = lane() < 16 ? other : mine;
         }

@@ -1,0 +1,139 @@
+"""The audit's rules for the main loops of the aligned bf16 attention kernels."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from dev.amd.disassembly import Instruction
+from dev.amd.targets import Target
+
+KERNEL = re.compile(r"attention_(?P<kind>\w+)_kernel<bf16, (?P<size>\d+), true>")
+LDS_READS = ("ds_read", "ds_load")
+STREAMED_TILES = {"forward": 2, "query_gradient": 3, "key_value_gradient": 4}
+STATISTICS_LOADS = {"key_value_gradient": 8}
+
+# The most LDS reads for each matrix instruction is 1, but for these. docs/performance.md says what limits them.
+READ_LIMITS: dict[str, dict[str, dict[int, float]]] = {
+    "gfx942": {},
+    "gfx1201": {"query_gradient": {256: 1.17}, "key_value_gradient": {128: 1.25, 256: 1.75}},
+    "gfx1100": {
+        "forward": {128: 2, 256: 2.13},
+        "query_gradient": {96: 2, 128: 2, 256: 2.17},
+        "key_value_gradient": {64: 2, 96: 2, 128: 2.25, 256: 2.75},
+    },
+}
+LEAST_FMAS, FEWER_FMAS = 16, {"attention_key_value_gradient_kernel<bf16, 96, true>": 8}  # a read, on gfx906
+LEAST_COVER = 0.25  # of a step's matrix instructions: the shortest phase has a third
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a wave issues in one trip through the main loop."""
+
+    matrix: int
+    lds_reads: int  # of any width. A shuffle uses no LDS memory, and is not one.
+    loads: int  # from global memory
+    cover: int  # the fewest matrix instructions between such a load and the wait for it
+
+
+def successors(code: list[Instruction]) -> list[list[int]]:
+    index = {instruction.address: i for i, instruction in enumerate(code)}
+    following = []
+    for i, (address, mnemonic, _, words) in enumerate(code):
+        ends = mnemonic in ("s_branch", "s_endpgm") or i + 1 == len(code)
+        following.append([] if ends else [i + 1])
+        if mnemonic.startswith(("s_branch", "s_cbranch")):
+            following[i].append(index[address + 4 + 4 * ((words[0] & 0x7FFF) - (words[0] & 0x8000))])
+    return following
+
+
+def longest_trip(code: list[Instruction], start: int) -> list[Instruction]:
+    """The longest way from an instruction back to itself: that of a wave which skips nothing."""
+    following = successors(code)
+    ways: dict[int, tuple[int, ...]] = {}  # from each instruction to `start`; empty if there is none
+    seen, stack = {start}, [start]
+    while stack:
+        here = stack[-1]
+        if unseen := [there for there in following[here] if there not in seen]:
+            seen.add(unseen[0])
+            stack.append(unseen[0])
+            continue
+        best = max((ways.get(there, ()) for there in following[stack.pop()]), key=len, default=())
+        ways[here] = (here, *best) if best or start in following[here] else ()
+    return [code[i] for i in ways[start]]
+
+
+def loads_left(instruction: Instruction) -> int | None:
+    """How many loads from global memory a wait leaves in flight."""
+    if found := re.search(r"vmcnt\((\d+)\)|s_wait_loadcnt (\w+)", str(instruction)):
+        return int(found[1] or found[2], 0)
+    return int(instruction.operands, 0) >> 8 if instruction.mnemonic == "s_wait_loadcnt_dscnt" else None
+
+
+def count(code: list[Instruction], *prefixes: str) -> int:
+    return sum(instruction.mnemonic.startswith(prefixes) for instruction in code)
+
+
+def fmas_per_read(code: list[Instruction]) -> float:
+    """In the loops over a tile's depth, which score it. The unrolled second phase has the same rows."""
+    loops = (
+        code[there : here + 1]
+        for here, ways in enumerate(successors(code))
+        for there in ways
+        if there <= here
+    )
+    inner = [loop for loop in loops if count(loop, *LDS_READS) and count(loop, "s_branch", "s_cbranch") == 1]
+    return min((count(loop, "v_fma") / count(loop, *LDS_READS) for loop in inner), default=0)
+
+
+def measure_step(code: list[Instruction], target: Target) -> Step | None:
+    barriers = (i for i, instruction in enumerate(code) if instruction.mnemonic.startswith("s_barrier"))
+    trip = next(filter(None, (longest_trip(code, start) for start in barriers)), [])
+    matrix, covers = 0, []
+    issued: list[int] = []  # `matrix` at each load in flight
+    for instruction in 2 * trip:
+        matrix += instruction.mnemonic == target.matrix_instruction
+        if instruction.mnemonic.startswith("global_load"):
+            issued.append(matrix)
+        elif (left := loads_left(instruction)) is not None:
+            covers += [matrix - issued.pop(0) for _ in range(len(issued) - left)]
+    if not matrix or not covers:
+        return None
+    return Step(matrix // 2, count(trip, *LDS_READS), count(trip, "global_load"), min(covers))
+
+
+def step_faults(step: Step, processor: str, kind: str, size: int) -> Iterator[str]:
+    limit = READ_LIMITS[processor].get(kind, {}).get(size, 1)
+    if step.lds_reads > limit * step.matrix:
+        yield f"reads LDS {step.lds_reads / step.matrix:.2f} times per matrix instruction, over {limit}"
+    streamed = STREAMED_TILES[kind] * max(2, size // 64) + STATISTICS_LOADS.get(kind, 0)
+    if step.loads > streamed:
+        yield f"has {step.loads} global loads in a step that streams {streamed}: keep the rest resident"
+    if step.cover < LEAST_COVER * step.matrix:
+        yield f"waits for a global load after {step.cover} of a step's {step.matrix} matrix instructions"
+
+
+def audit_attention(
+    processor: str, kernels: Mapping[str, list[Instruction]], target: Target
+) -> Iterator[str]:
+    """Prints a table, and yields the faults."""
+    matches = [match for name in kernels if (match := KERNEL.fullmatch(name))]
+    if processor == "gfx906":
+        for name in (match[0] for match in matches):
+            if (fmas := fmas_per_read(kernels[name])) < (least := FEWER_FMAS.get(name, LEAST_FMAS)):
+                yield f"{name} does {fmas:.1f} FMAs for each LDS read, under {least}"
+    if not matches or processor not in READ_LIMITS:
+        return
+    width = max(len(match[0]) for match in matches)
+    print(f"\n{f'{processor}, steps of attention':<{width}}  matrix  LDS reads  ratio  loads  cover")
+    for match in matches:
+        name, step = match[0], measure_step(kernels[match[0]], target)
+        if step is None:
+            yield f"{name} has no loop with a barrier that both loads and multiplies"
+            continue
+        print(
+            f"{name:<{width}}  {step.matrix:6}  {step.lds_reads:9}  {step.lds_reads / step.matrix:5.2f}  "
+            f"{step.loads:5}  {step.cover:5}"
+        )
+        faults = step_faults(step, processor, match["kind"], int(match["size"]))
+        yield from (f"{name} {fault}" for fault in faults)

@@ -1,0 +1,66 @@
+// How a block of attention divides its work among its waves, which the 256 registers of a lane decide.
+#pragma once
+
+#include "../ops.h"
+#include "tile.h"
+
+namespace gpu {
+
+enum class Pass { Forward, QueryGradient, KeyValueGradient };
+
+constexpr int USUAL_ROWS = ATTENTION_PADDING; // resident in a block
+constexpr int NARROW_SLAB = 128;
+
+// The channels of the output in a block, outside the fast form. There, two outputs of 128 would spill.
+constexpr int narrow_width(Pass pass, int D) {
+    return D < NARROW_SLAB ? D : pass == Pass::KeyValueGradient ? NARROW_SLAB / 2 : NARROW_SLAB;
+}
+
+// How many times too large a wave's usual rows are for its registers, as operands and outputs together.
+constexpr int excess(Pass pass, int D) {
+    if (pass == Pass::KeyValueGradient) return D <= 96 ? 1 : D / 64;
+    return D <= 128 ? 1 : 2;
+}
+
+// For every USUAL_ROWS of a head. The host does not know the core, so it launches as many as any needs.
+constexpr int most_blocks(Pass pass, int D) { return max(excess(pass, D), D / narrow_width(pass, D)); }
+
+template <Pass PASS, class Real, int D, bool ALIGNED>
+struct Layout {
+    using Core = CoreFor<Real>;
+    static constexpr bool FMA = std::is_same_v<Core, FmaCore>;
+    static constexpr bool FAST = ALIGNED && !FMA; // this form keeps the resident rows in registers
+    // gfx11 wants an operand in both half-waves, which doubles its registers and its reads of LDS.
+    static constexpr bool DOUBLED = FAST && sizeof(typename Core::Fragment) == 32;
+
+    // Only the fast form has the LDS and the registers for the widest heads whole. The others score a SLAB of
+    // channels at a time, and each WIDTH of the output has a block of its own.
+    static constexpr int SLAB = FAST ? D : min(D, NARROW_SLAB), WIDTH = FAST ? D : narrow_width(PASS, D);
+    static constexpr int PARTS = D / WIDTH;
+
+    // A lane has M rows, and each read of LDS serves them all. gfx11, and gfx9 with no matrix core, would
+    // wait for those reads, so they take twice the usual rows where those fit. CDNA has reads to spare, and
+    // takes half where even the usual do not.
+    static constexpr bool FORWARD = PASS == Pass::Forward, KEYS = PASS == Pass::KeyValueGradient;
+    static constexpr bool GCN = WAVE == 64 && ALIGNED && std::is_same_v<MatrixCore, FmaCore>;
+    static constexpr bool SQUEEZES = FORWARD && Core::DEPTH == 16 && !DOUBLED; // gfx12 just fits any head
+    static constexpr int EXCESS = FAST && !SQUEEZES ? excess(PASS, D) : 1;
+    static constexpr bool MORE = GCN ? !(KEYS && D == 96) : DOUBLED && !KEYS && D <= (FORWARD ? 96 : 64);
+    static constexpr bool FEWER = WAVE == 64 && KEYS && EXCESS > 1;
+    static constexpr int M = USUAL_ROWS / WAVES / Core::ROWS * (1 + MORE) / (1 + FEWER);
+
+    // Where the rows still do not fit, SLICES waves share them, and each takes a slice of the channels.
+    static constexpr int SLICES = GCN ? 1 + (MORE && !FORWARD && (KEYS || D > 96)) : EXCESS / (1 + FEWER);
+    static constexpr int WAVE_ROWS = M * Core::ROWS, ROWS = WAVES / SLICES * WAVE_ROWS;
+    static_assert(USUAL_ROWS * PARTS <= ROWS * most_blocks(PASS, D));
+
+    // Two ways to spend instructions for registers. Where doubled operands do not fit, each half-wave holds
+    // half, and they are joined at every use. And a CROWDED wave keeps no addresses from step to step.
+    static constexpr bool HALVED = DOUBLED && M * D > (FORWARD ? 128 : KEYS ? 64 : 96);
+    static constexpr bool CROWDED = GCN || HALVED || (FAST && D > 64);
+
+    // Tokens in a step. The FMA core's tiles are twice the size, so it takes as few as it can.
+    static constexpr int STEP = FMA ? Core::COLS : FORWARD && D <= 64 && !MORE ? 64 : 32;
+};
+
+} // namespace gpu
