@@ -49,10 +49,12 @@ def run(machine, require_tool, tmp_path):
 
 
 SWAP = 'asm("v_permlanex16_b32 %0, %0, %1, 0xfedcba98" : "+v"(lane) : "s"(0x76543210));'
+SWAP_APART = 'asm("v_permlanex16_b32 %0, %1, %2, 0xfedcba98" : "=&v"(lane) : "v"(lane), "s"(0x76543210));'
 
 
-def test_permlanex16_in_place(run):
-    body = f"unsigned *own = x + lane; {SWAP} *own = lane;"
+@pytest.mark.parametrize("swap", [SWAP, SWAP_APART], ids=["in place", "with a literal"])
+def test_permlanex16(run, swap):
+    body = f"unsigned *own = x + lane; {swap} *own = lane;"
     assert (run("gfx1100", body, LANES) == LANES ^ 16).all()
     assert (run("gfx1100", body, LANES, corrected=False) != LANES ^ 16).any()
 

@@ -5,8 +5,8 @@ from dev.amd.disassembly import Instruction
 
 def correction(processor: str, instruction: Instruction) -> str | None:
     operands = instruction.operands.split(", ")
-    if instruction.mnemonic == "v_permlanex16_b32" and operands[0] == operands[1]:
-        return "permlanex16"  # tinygrad overwrites lanes that it has yet to read
+    if instruction.mnemonic == "v_permlanex16_b32":
+        return "permlanex16"  # tinygrad overwrites lanes that it has yet to read, and misreads a literal
     if instruction.mnemonic == "v_wmma_f32_16x16x16_bf16" and not operands[3].startswith("v"):
         return f"wmma_onto_constant_{processor[:5]}"  # tinygrad takes the constant's code for a register
     return None
