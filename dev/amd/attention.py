@@ -12,7 +12,7 @@ LDS_READS = ("ds_read", "ds_load")
 STREAMED_TILES = {"forward": 2, "query_gradient": 3, "key_value_gradient": 4}
 STATISTICS_LOADS = {"key_value_gradient": 8}
 
-# The most LDS reads for each matrix instruction is 1, but for these. docs/performance.md says what limits them.
+# Where more than one LDS read for each matrix instruction is allowed. docs/performance.md says why.
 READ_LIMITS: dict[str, dict[str, dict[int, float]]] = {
     "gfx942": {},
     "gfx1201": {"query_gradient": {256: 1.17}, "key_value_gradient": {128: 1.25, 256: 1.75}},

@@ -2,7 +2,7 @@
 //
 // A block keeps ROWS tokens of one head, a few rows to a lane, and streams the other tokens past them,
 // STEP at a time. Every step has two phases. The first multiplies the resident rows by a tile to get scores.
-// The second multiplies those scores, straight from the accumulators, by a transposed tile. Each phase's
+// The second multiplies those scores, which stay in registers, by a transposed tile. Each phase's
 // tiles load during the other's arithmetic. Q, K and V are read in place from the packed qkv.
 #pragma once
 
@@ -14,6 +14,7 @@ namespace gpu {
 
 enum Section { Q, K, V };
 
+// What a product's sums start from, unless they have something to add.
 struct FromZero {
     DEVICE float operator()(int, int, int) const { return 0; }
 };
@@ -47,8 +48,8 @@ struct Head : Layout<PASS, Real, D, ALIGNED> {
     using Weights = Pack<Stored, RUN>[N][M]; // scores as they wait for the second phase
     using Output = Run[OUT][M];
 
-    static constexpr bool MEETS =
-        SLICES > 1 || SLAB < D; // the first phase has barriers, which no wave may skip
+    // Whether the first phase has barriers, which a wave must meet even if it skips the step.
+    static constexpr bool MEETS = SLICES > 1 || SLAB < D;
 
     // The LDS. Slices need room to add up their scores, so there the phases take turns in the same memory.
     static constexpr int SCORED = L::FORWARD ? 1 : 2, MIXED = L::KEYS ? 2 : 1; // tiles in each phase

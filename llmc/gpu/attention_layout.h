@@ -59,6 +59,9 @@ struct Layout {
     static constexpr bool HALVED = DOUBLED && M * D > (FORWARD ? 128 : KEYS ? 64 : 96);
     static constexpr bool CROWDED = GCN || HALVED || (FAST && D > 64);
 
+    // A wave skips the steps that its rows do not see. In the slow form those branches would spill.
+    static constexpr bool SKIPS = ALIGNED;
+
     // Tokens in a step. The FMA core's tiles are twice the size, so it takes as few as it can.
     static constexpr int STEP = FMA ? Core::COLS : FORWARD && D <= 64 && !MORE ? 64 : 32;
 };

@@ -66,7 +66,9 @@ struct Sight {
         UNROLLED(m, H::M) earliest[m] = bounds.earliest_key(first_query + H::row(m));
     }
 
-    DEVICE bool wave_needs(int key) const { return key + H::STEP > wave_begin && key < wave_end; }
+    DEVICE bool wave_needs(int key) const {
+        return !H::SKIPS || (key + H::STEP > wave_begin && key < wave_end);
+    }
 
     DEVICE void hide_others(typename H::Scores &scores, int key) const {
         using Core = typename H::Core;
@@ -93,7 +95,9 @@ struct Audience {
         UNROLLED(m, H::M) ends[m] = bounds.end_of_queries(first_key + H::row(m));
     }
 
-    DEVICE bool wave_needs(int query) const { return query + H::STEP > wave_key && query < wave_end; }
+    DEVICE bool wave_needs(int query) const {
+        return !H::SKIPS || (query + H::STEP > wave_key && query < wave_end);
+    }
 
     DEVICE void hide_others(typename H::Scores &scores, int query) const {
         using Core = typename H::Core;

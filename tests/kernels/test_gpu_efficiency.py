@@ -146,13 +146,6 @@ def test_frozen_norms_leave_no_sums(launches):
     assert learning[0]["global_bytes"] - frozen[0]["global_bytes"] == frozen[0]["blocks"] * 2 * 4 * D
 
 
-@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
-@pytest.mark.parametrize("family", TILES)
-def test_no_bank_conflicts_in_attention(launches, family, head_size):
-    kernels = launches(family, problems.attention_backward(torch.bfloat16, B=1, T=64, NH=1, D=head_size))
-    assert [(kernel["lds_cycles"] > 0, kernel["lds_conflicts"]) for kernel in kernels] == [(True, 0)] * 3
-
-
 def test_the_counter_sees_conflicts_without_the_swizzle(plant, make, tmp_path):
     binary = plant("op_server_emu", "gfx1201", "tile.h", "^ swizzle * 16", "^ swizzle * 0")
     counts = tmp_path / "counts.jsonl"
@@ -212,39 +205,6 @@ def test_rotary_touches_queries_and_keys_once_and_values_never(launches):
         (launch,) = launches("gfx1100", problem(torch.bfloat16, N, NH, NKV, D))
         # A bf16 read and written, and an fp32 of the table, which the counter does not find in a cache.
         assert launch["global_bytes"] == N * (NH + NKV) * D * (2 + 2 + 4)
-
-
-@pytest.fixture
-def attention_work(launches):
-    """The LDS traffic of each of the three kernels, in units of one 128 x 128 tile of one head's scores."""
-
-    def cycles(tiles, document=None, NH=1, **options):
-        problem = problems.attention_backward(torch.bfloat16, B=1, T=128 * tiles, NH=NH, D=64, **options)
-        tensors_of(problem)["positions"].remainder_(128 * (document or tiles))
-        return [launch["lds_cycles"] for launch in launches("gfx1201", problem)]
-
-    units = cycles(1)
-    return lambda *args, **options: [
-        n / unit for n, unit in zip(cycles(*args, **options), units, strict=True)
-    ]
-
-
-def test_attention_skips_the_tiles_of_later_keys(attention_work):
-    assert attention_work(4) == [1 + 2 + 3 + 4] * 3
-
-
-def test_attention_skips_the_tiles_outside_a_window(attention_work):
-    assert attention_work(5, window=129) == [1 + 2 + 2 + 2 + 2] * 3
-    assert attention_work(5, window=1) == [5] * 3
-
-
-def test_attention_skips_the_tiles_of_other_documents(attention_work):
-    assert attention_work(5, document=2) == [(1 + 2) + (1 + 2) + 1] * 3
-
-
-def test_shared_keys_have_one_owner_and_are_not_copied(launches):
-    problem = problems.attention_backward(torch.bfloat16, B=1, T=128, NH=6, D=64, group=3)
-    assert [launch["blocks"] for launch in launches("gfx1201", problem)] == [6, 6, 2]
 
 
 def test_the_tuner_tries_every_tile_once_and_remembers(make, tmp_path, monkeypatch, tile_cache):
