@@ -29,7 +29,7 @@ def main() -> None:
     body = Transformer(
         options.model,
         model_kwargs={"dtype": "float32"},
-        modality_config=plain,  # type: ignore[arg-type]
+        modality_config=plain,
         module_output_name="token_embeddings",
     )
     body.processor.pad_token = body.processor.pad_token or body.processor.eos_token

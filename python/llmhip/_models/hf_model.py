@@ -98,13 +98,17 @@ def _weight_files(source: str, name: str) -> list[Path]:
     return paths
 
 
+def _is_embedder(source: str) -> bool:
+    """Of sentence-transformers, which saves no head."""
+    return (fetch_folder(source, "config.json", MODULES) / MODULES).exists()
+
+
 def read_hf_model(source: str) -> Model:
     config, origin = read_hf_config(source)  # first, to refuse a model before downloading it
     for name, read in (("model.safetensors", _read_safetensors), ("pytorch_model.bin", _read_pytorch)):
         if paths := _weight_files(source, name):
             state = {key: values for path in paths for key, values in read(path).items()}
-            if origin and HEAD not in state and (fetch_folder(source, MODULES) / MODULES).exists():
-                # sentence-transformers saves no head
+            if origin and not config.tied and HEAD not in state and _is_embedder(source):
                 config, origin = replace(config, tied=1), origin | {"tie_word_embeddings": True}
             return replace(assemble_model(source, config, state, flipped=config.is_gpt2), origin=origin)
     raise UserError(

@@ -77,7 +77,7 @@ def embed_texts(
 
 
 def print_note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def score_pairs(runner: Runner, path: Path, reading: Settings, seq_len: int | None) -> dict[str, Any]:
