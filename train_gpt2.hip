@@ -551,7 +551,9 @@ static Tally compute_gradients(const Optimizer *optimizer, Job *job) {
 
 typedef struct {
     int step;
-    float learning_rate, weight_decay, beta2, max_norm;
+    float learning_rate, weight_decay;
+    double beta2;
+    float max_norm;
     const float *norm;
 } Update;
 

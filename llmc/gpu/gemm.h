@@ -103,7 +103,7 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
     using Real = typename Product::Real;
     using Core = CoreFor<Real>;
     constexpr int PANEL = PANEL_DEPTH<Real>;
-    constexpr bool DEEP = ROWS == 256 && Core::DEPTH == PANEL;
+    constexpr bool DEEP = ROWS == 256 && WAVE == 64; // on CDNA, as the FMA core has no such tile
     constexpr int DEPTH = DEEP ? 2 * PANEL : PANEL;
     constexpr int BLOCK = tile_threads<Real, ROWS, COLS, ALIGNED>(WAVE);
     // With few registers, fp32 has one operand in flight at a time, each for half a panel.

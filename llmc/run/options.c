@@ -16,7 +16,7 @@
 #define DEFAULT_FP32_MODEL "gpt2_124M.bin"
 #define DEFAULT_TOKENIZER "gpt2_tokenizer.bin"
 
-typedef enum { TEXT, INTEGER, NUMBER, CHOICE, DEVICE, SIZE, SWITCH, IGNORED } ValueKind;
+typedef enum { TEXT, INTEGER, NUMBER, DOUBLE, CHOICE, DEVICE, SIZE, SWITCH, IGNORED } ValueKind;
 
 typedef struct {
     const char *short_name, *long_name;
@@ -58,7 +58,7 @@ static const Flag flags[] = {
     {"-u", "--warmup", INTEGER, FIELD(schedule.warmup_steps), "N", "0", "warm-up steps", 0},
     {"-q", "--final-lr-fraction", NUMBER, FIELD(schedule.final_fraction), "X", "1", "final rate as a share of the peak", 0},
     {"-c", "--weight-decay", NUMBER, FIELD(weight_decay), "X", "0", "weight decay, on matrices", 0},
-    {NULL, "--beta2", NUMBER, FIELD(beta2), "X", "0.95", "how much of Adam's second moment a step keeps", 0},
+    {NULL, "--beta2", DOUBLE, FIELD(beta2), "X", "0.95", "how much of Adam's second moment a step keeps", 0},
     {NULL, "--max-norm", NUMBER, FIELD(max_norm), "X", "1", "clip gradients to this norm; 0 is off", 0},
     {"-sl", "--skip-loss", NUMBER, FIELD(skip_loss), "Z", "0", "skip an update whose loss has a z-score above this; 0 is off", 0},
     {"-sg", "--skip-norm", NUMBER, FIELD(skip_norm), "Z", "0", "the same for the gradient norm", 0},
@@ -155,6 +155,7 @@ static void set(Options *options, const Flag *flag, const char *name, const char
     case TEXT: *(const char **)field = text; break;
     case INTEGER: *(int *)field = parse_integer(name, text, flag->least, INT_MAX); break;
     case NUMBER: *(float *)field = parse_number(name, text); break;
+    case DOUBLE: parse_number(name, text), *(double *)field = strtod(text, NULL); break;
     case CHOICE: *(int *)field = parse_choice(name, text, flag->value); break;
     case DEVICE: *(DeviceChoice *)field = parse_device(name, text, flag->value); break;
     case SIZE: *(size_t *)field = parse_size(name, text); break;
@@ -216,7 +217,7 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--lora-alpha 0: would leave the adapters no effect. Leave it out, or raise it.");
     if (options->converse && (!options->json || options->steps != 0))
         fail(EXIT_USAGE, "--converse: needs --json and -x 0. To talk to a model yourself, use llmhip chat.");
-    if (options->beta2 >= 1)
+    if ((float)options->beta2 >= 1)
         fail(EXIT_USAGE, "--beta2 %g: must be below 1. PyTorch's is 0.999.", options->beta2);
     if (options->sampling.top_p > 1)
         fail(EXIT_USAGE, "--top-p %g: is a probability, so it can be at most 1.", options->sampling.top_p);

@@ -33,7 +33,8 @@ typedef struct {
     int optimizer;             // an OptimizerKind
     Lora lora;                 // UNSET in what was not given
     const char *base;          // or NULL
-    float weight_decay, beta2, max_norm, skip_loss, skip_norm;
+    float weight_decay, max_norm, skip_loss, skip_norm;
+    double beta2; // as its powers are taken
     int patience; // or 0
     float min_gain;
     int checkpoint_every, keep_checkpoints, keep_every, keep_best, resume;
