@@ -20,7 +20,7 @@ def self_test(device: str) -> None:
     """
     from llmhip import _build
 
-    trainer = _build.trainer(device)
+    trainer = str(_build.trainer(device))
     sys.stdout.flush()
     os.execv(trainer, [trainer, "--self-test", "--device", "cpu" if _build.means_cpu(device) else device])
 
