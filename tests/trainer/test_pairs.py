@@ -152,7 +152,7 @@ def test_a_step_averages_its_batches_though_the_last_is_short(assert_parity, tas
         ("gfx942-fp32", "gpt2", "pair", "--slice 5", None),
         ("gfx1100-bf16", "gemma2", "pair-score", "--slice 4", None),
         ("gfx942-bf16", "llama", "pair", "", None),
-        ("gfx1201-bf16", "llama", "pair-score", "--slice 4", 4),
+        ("gfx1100-bf16", "llama", "pair-score", "--slice 4", 4),
     ],
 )
 def test_under_the_emulator(assert_parity, target, family, task, flags, bits):
