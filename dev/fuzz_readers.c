@@ -62,7 +62,7 @@ static void read_pairs(Loader *loader) {
 static void read_shard(void *headerless) {
     Shards shards = shards_open("-i", path, headerless);
     int count = holds_pairs(shards.kind) ? 1 : 2;
-    Loader loader = loader_open(shards, (LoaderSettings){2, T, V, count - 1, count, 3, true, 42});
+    Loader loader = loader_open(shards, (LoaderSettings){2, T, V, count - 1, count, 3, true, 42, 0});
     shards_checksum(&loader.shards);
     if (loader.pairs.records) read_pairs(&loader);
     for (int i = 0; i < 20 && !loader.pairs.records; i++)
@@ -110,7 +110,7 @@ static void read_state(void *unused) {
     static const unsigned char text[40];
     Shards shards = shards_of_text(text, sizeof text);
     shards.is_one_text = false;
-    Loader loader = loader_open(shards, (LoaderSettings){1, T, V, 0, 1, 1, true, 42});
+    Loader loader = loader_open(shards, (LoaderSettings){1, T, V, 0, 1, 1, true, 42, 0});
     if (loader_resume(&loader, &record.cursor)) loader_next(&loader, 1);
     loader_close(&loader);
     if (!record.settings) return;

@@ -76,7 +76,7 @@ def test_libfuzzer_finds_nothing_under_the_sanitizers(make, require_tool, tiny):
         "packed_record",
         "pairs_read",
         "shard_read_scores",
-        "read_adapters",
+        "take_value",  # of adapters, whose own reader is inlined
         "prompt_open",
         "model_file_read",
         "eval_file_read",
