@@ -37,29 +37,46 @@ def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Pa
     if Path(source).is_dir():
         return Path(source)
 
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub import snapshot_download, utils  # which has the errors in every version
 
     try:
-        with nullcontext() if show_progress and sys.stderr.isatty() else disable_progress_bars():
+        with nullcontext() if show_progress and sys.stderr.isatty() else _without_progress_bars():
             return Path(snapshot_download(source, allow_patterns=list(patterns)))
-    except errors.GatedRepoError as error:
+    except utils.GatedRepoError as error:
         raise NotSupplied(
             f"{source}: is gated. Accept its terms at https://huggingface.co/{source}, and then log in with "
             "`hf auth login` or set HF_TOKEN."
         ) from error
-    except errors.RepositoryNotFoundError as error:
+    except utils.RepositoryNotFoundError as error:
         raise NotSupplied(
             f"{source}: is not a folder here, and the hub has no such model. Check the name, which is like "
             "HuggingFaceTB/SmolLM2-135M. If it is private, log in with `hf auth login` or set HF_TOKEN."
         ) from error
-    except errors.HFValidationError as error:
+    except utils.HFValidationError as error:
         raise UserError(f"{source}: is neither a folder nor a hub name. Check the path.") from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise NotSupplied(
             f"{source}: is not a folder here, and the hub did not supply it ({reason(error)}). "
             "Check the name and the connection, or give a model folder."
         ) from error
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    if are_progress_bars_disabled():
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
 
 
 def fetch_dataset_file(dataset: str, name: str) -> Path:

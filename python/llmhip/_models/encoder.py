@@ -93,7 +93,8 @@ class Encoder:
         """Both libraries let go of the interpreter's lock, so threads may share the work."""
         if isinstance(self._engine, tiktoken.Encoding):
             text = "".join([_DOCUMENT_START * passage.starts_document + passage.text for passage in passages])
-            ids = self._engine.encode_to_numpy(text, allowed_special="all")
+            encode_all = getattr(self._engine, "encode_to_numpy", self._engine.encode)  # faster, from 0.9 on
+            ids = np.asarray(encode_all(text, allowed_special="all"), np.uint32)
             is_start = ids == len(self.tokenizer.pieces)
             return Chunk(
                 self.as_tokens(np.where(is_start, self.tokenizer.end_of_text, ids)), is_start.nonzero()[0]
