@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import BinaryIO, get_args
 
 from llmhip._diagnose.explain.gpus import gpu_facts
-from llmhip._diagnose.explain.job import culprit, memory_facts, workload_facts
+from llmhip._diagnose.explain.job import memory_facts, workload_facts
 from llmhip._diagnose.explain.offer import offer
 from llmhip._diagnose.explain.rulebook import Role, Rule, clues, rules
 from llmhip._diagnose.explain.scanning import Scan, Sighting
@@ -194,7 +194,8 @@ def _refined(known: Knowledge, rule: Rule, sighting: Sighting) -> Match:
 
 def _finding(known: Knowledge, match: Match, root: Match) -> Finding:
     rule = match.rule
-    values = match.sighting.fields | known.facts | {"culprit": culprit(match.sighting)}
+    culprit = f" (probably {match.sighting.package})" if match.sighting.package else ""
+    values = match.sighting.fields | known.facts | {"culprit": culprit}
     candidates = [rule, *match.alternatives] if match is root else [rule]
     cause = _either([known.worded(candidate.cause).format_map(values) for candidate in candidates])
     fix = _either([known.worded(candidate.fix).format_map(values) for candidate in candidates])

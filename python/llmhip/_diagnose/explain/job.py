@@ -31,9 +31,6 @@ _RELEASES = {
     **{f"libamdhip64.so.{release}": release for release in (4, 5, 6, 7)},
     **{"libhipblas.so.2": 6, "libhipblas.so.3": 7, "librocblas.so.4": 6, "librocblas.so.5": 7},
 }
-_INSTALLED = re.compile(r"(?:site|dist)-packages[/\\](\w{1,40})", re.ASCII)
-_KERNELS_IN_SOURCE = re.compile(r"/(\w{1,40})/ops/", re.ASCII)
-_LOADERS = ("torch", "pip", "cffi")  # which fail on another package's behalf
 
 
 def memory_facts(seen: Seen) -> dict[str, str]:
@@ -84,18 +81,6 @@ def workload_facts(seen: Seen) -> dict[str, str]:
         "context": f"The context is {context:,} tokens." if context else "",
         "duration": f"At this rate it needs about {hours / 24:.0f} days." if hours >= 48 else "",
     }
-
-
-def culprit(error: Sighting) -> str:
-    """The innermost package in the error's own traceback. Those chained after it only passed it on."""
-    frames = error.before.decode(errors="ignore").rpartition("most recent call last")[2]
-    if "look up to see its traceback" in frames:  # Transformers, quoting an error whose frames are not here
-        return ""
-    for line in reversed(frames.splitlines()):
-        match = _INSTALLED.search(line) or _KERNELS_IN_SOURCE.search(line)
-        if match and match[1] not in _LOADERS:
-            return f" (probably {match[1]})"
-    return ""
 
 
 def _number(sightings: list[Sighting]) -> int:

@@ -11,6 +11,7 @@ import re2
 
 from llmhip._diagnose.explain.phrases import fields, pattern, sieve_for
 from llmhip._diagnose.explain.reading import MARGIN, Window, windows
+from llmhip._diagnose.explain.tracebacks import innermost_package
 
 _FIRST_WINDOWS, _LAST_WINDOWS = 8, 4
 _MOST_SORTS = 32  # of sightings of one phrase, which differ in their fields or their kind of line
@@ -45,7 +46,7 @@ class Sighting:
     is_code: bool
     quote: str
     fields: dict[str, str]
-    before: bytes  # the log up to the match, for the traceback that led to it
+    package: str  # that the traceback before it ends in, if any
     onwards: bytes  # the log from the match on, for the rest of its message
 
     def overlaps(self, other: "Sighting") -> bool:
@@ -112,7 +113,7 @@ def _sighting(match: "re2._Match[bytes]", window: Window) -> Sighting:
         len(line) < MARGIN // 2 and bool(_CODE.match(line)),
         quote,
         fields(match),
-        text[max(0, start - MARGIN) : start],
+        innermost_package(text[max(0, start - MARGIN) : start]),
         text[start : start + MARGIN],
     )
 
