@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from dev.amd.disassembly import Instruction
+from dev.amd.disassembly import Instruction, count
 from dev.amd.targets import Target
+from dev.amd.waits import BARRIERS, LDS_READS, left_in_flight, successors
 
 KERNEL = re.compile(r"attention_(?P<kind>\w+)_kernel<bf16, (?P<size>\d+), true>")
-LDS_READS = ("ds_read", "ds_load")
 STREAMED_TILES = {"forward": 2, "query_gradient": 3, "key_value_gradient": 4}
 STATISTICS_LOADS = {"key_value_gradient": 8}
 
@@ -36,20 +36,15 @@ class Step:
     cover: int  # the fewest matrix instructions between such a load and the wait for it
 
 
-def successors(code: list[Instruction]) -> list[list[int]]:
+def flow_graph(code: list[Instruction]) -> list[list[int]]:
+    """The indices that can follow each instruction."""
     index = {instruction.address: i for i, instruction in enumerate(code)}
-    following = []
-    for i, (address, mnemonic, _, words) in enumerate(code):
-        ends = mnemonic in ("s_branch", "s_endpgm") or i + 1 == len(code)
-        following.append([] if ends else [i + 1])
-        if mnemonic.startswith(("s_branch", "s_cbranch")):
-            following[i].append(index[address + 4 + 4 * ((words[0] & 0x7FFF) - (words[0] & 0x8000))])
-    return following
+    return [[index[address] for address in successors(each) if address in index] for each in code]
 
 
 def longest_trip(code: list[Instruction], start: int) -> list[Instruction]:
     """The longest way from an instruction back to itself: that of a wave which skips nothing."""
-    following = successors(code)
+    following = flow_graph(code)
     ways: dict[int, tuple[int, ...]] = {}  # from each instruction to `start`; empty if there is none
     seen, stack = {start}, [start]
     while stack:
@@ -63,31 +58,20 @@ def longest_trip(code: list[Instruction], start: int) -> list[Instruction]:
     return [code[i] for i in ways[start]]
 
 
-def loads_left(instruction: Instruction) -> int | None:
-    """How many loads from global memory a wait leaves in flight."""
-    if found := re.search(r"vmcnt\((\d+)\)|s_wait_loadcnt (\w+)", str(instruction)):
-        return int(found[1] or found[2], 0)
-    return int(instruction.operands, 0) >> 8 if instruction.mnemonic == "s_wait_loadcnt_dscnt" else None
-
-
-def count(code: list[Instruction], *prefixes: str) -> int:
-    return sum(instruction.mnemonic.startswith(prefixes) for instruction in code)
-
-
 def fmas_per_read(code: list[Instruction]) -> float:
     """In the loops over a tile's depth, which score it. The unrolled second phase has the same rows."""
     loops = (
         code[there : here + 1]
-        for here, ways in enumerate(successors(code))
+        for here, ways in enumerate(flow_graph(code))
         for there in ways
         if there <= here
     )
-    inner = [loop for loop in loops if count(loop, *LDS_READS) and count(loop, "s_branch", "s_cbranch") == 1]
-    return min((count(loop, "v_fma") / count(loop, *LDS_READS) for loop in inner), default=0)
+    inner = [loop for loop in loops if count(loop, LDS_READS) and count(loop, ("s_branch", "s_cbranch")) == 1]
+    return min((count(loop, "v_fma") / count(loop, LDS_READS) for loop in inner), default=0)
 
 
 def measure_step(code: list[Instruction], target: Target) -> Step | None:
-    barriers = (i for i, instruction in enumerate(code) if instruction.mnemonic.startswith("s_barrier"))
+    barriers = (i for i, instruction in enumerate(code) if instruction.mnemonic in BARRIERS)
     trip = next(filter(None, (longest_trip(code, start) for start in barriers)), [])
     matrix, covers = 0, []
     issued: list[int] = []  # `matrix` at each load in flight
@@ -95,11 +79,11 @@ def measure_step(code: list[Instruction], target: Target) -> Step | None:
         matrix += instruction.mnemonic == target.matrix_instruction
         if instruction.mnemonic.startswith("global_load"):
             issued.append(matrix)
-        elif (left := loads_left(instruction)) is not None:
+        elif (left := left_in_flight(instruction)) is not None:
             covers += [matrix - issued.pop(0) for _ in range(len(issued) - left)]
     if not matrix or not covers:
         return None
-    return Step(matrix // 2, count(trip, *LDS_READS), count(trip, "global_load"), min(covers))
+    return Step(matrix // 2, count(trip, LDS_READS), count(trip, "global_load"), min(covers))
 
 
 def step_faults(step: Step, processor: str, kind: str, size: int) -> Iterator[str]:

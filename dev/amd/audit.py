@@ -9,7 +9,8 @@ from itertools import groupby
 from pathlib import Path
 
 from dev.amd.attention import audit_attention
-from dev.amd.disassembly import Instruction, disassemble, plain_names
+from dev.amd.barriers import barrier_faults
+from dev.amd.disassembly import Instruction, count, disassemble, plain_names
 from dev.amd.targets import Target, find_target
 from dev.amd.waits import (
     BARRIERS,
@@ -101,10 +102,6 @@ def main_loop(code: list[Instruction], target: Target, coded: bool) -> Loop | No
     return min(loops, key=lambda loop: loop.ratio, default=None)
 
 
-def count(code: Sequence[Instruction], mnemonics: str | tuple[str, ...]) -> int:
-    return sum(instruction.mnemonic.startswith(mnemonics) for instruction in code)
-
-
 def fmas_per_read(code: list[Instruction]) -> float:
     """In the worst of the innermost loops that read LDS and multiply."""
     ratios = []
@@ -160,6 +157,7 @@ def kernel_faults(entry: Entry, target: Target) -> Iterator[str]:
         yield f"has waves of {kernel.wave_size}, not {target.wave_size}"
     if entry.needs_matrix_instruction and target.matrix_instruction and not count_matrix(entry.code, target):
         yield f"lacks {target.matrix_instruction}"
+    yield from barrier_faults(entry.code)
     # Other kernels have harmless branches that look the same here. The machine-code runner tells them apart.
     if ALIGNED_GEMM.fullmatch(entry.name) and (found := count_divergent_matrix(entry.code, target)):
         yield f"has {found} matrix instructions in divergent branches: use each result before the branch"

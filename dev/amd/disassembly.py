@@ -31,6 +31,10 @@ class Instruction(NamedTuple):
         return f"{self.mnemonic} {self.operands}".strip()
 
 
+def count(code: Sequence[Instruction], mnemonics: str | tuple[str, ...]) -> int:
+    return sum(instruction.mnemonic.startswith(mnemonics) for instruction in code)
+
+
 @cache
 def llvm_tool(name: str) -> str:
     """ROCm's, or else the newest that is installed."""
