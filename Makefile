@@ -105,10 +105,8 @@ find_hip = $(shell $(foreach name,HIPCC ROCM_PATH HIP_LANGUAGE,$(name)=$(call qu
     PROBE_LOG=$(BUILD)/hip_probe.log $(FIND_HIP) $1)
 targets_in = $(sort $(patsubst --offload-arch=%,%,$(filter --offload-arch=%,$1)))
 undescribed = $(strip $(foreach target,$1,$(filter-out $(DESCRIBED),$(firstword $(subst :, ,$(target))))))
-# What AMDGPU_TARGETS=all comes to with the compiler here.
-ALL_TARGETS = $(call targets_in,$(call find_hip,compiler '' '$(shell $(FIND_HIP) all)'))
 
-ifneq ($(filter %amd audit machine-code gpu-check,$(GOALS)),)
+ifneq ($(filter %amd gpu-check,$(GOALS)),)
 DESCRIBED := $(shell $(FIND_HIP) described)
 AMD_GPUS := $(call find_hip,gpus)
 ifneq ($(AMDGPU_TARGETS),)

@@ -25,15 +25,45 @@ stand-in-amd:
 	$(error The stand-in needs the HIP headers: $(HIP_INSTALL))
 endif
 
-# ---- The audit and the machine-code runner. They share a build for every target, apart from the usual one.
+# ---- The audit, with the usual compiler and with SECOND_HIPCC, a later one. Each has a folder in $(BUILD)/audit.
 
-.PHONY: audit machine-code
-ALL := $(BUILD)/all
-MAKE_ALL = +@$(MAKE) --no-print-directory BUILD=$(ALL) AMDGPU_TARGETS=all
+# CI has time to compile every kernel only for these. Their other targets get the SAMPLE. AMDGPU_TARGETS overrides.
+WHOLE_second := gfx90a gfx942 gfx950 gfx1100 gfx1102 gfx1151 gfx1201
+WHOLE_first := gfx906 gfx908 gfx942 gfx1030 gfx1100 gfx1201 $(if $(SECOND_HIPCC),,$(WHOLE_second))
+SAMPLE := attention_forward
 
-audit: $(VENV)/installed
-	$(MAKE_ALL) $(ALL)/train_gpt2amd
-	$(VENV)/bin/python -m dev.amd.audit $(ALL)/train_gpt2amd --trainer-for $(ALL_TARGETS)
+.PHONY: audit audit-first audit-second audit-amd
+audit: audit-first $(if $(SECOND_HIPCC),audit-second)
+audit-first audit-second: audit-%: $(VENV)/installed
+	+@$(MAKE) --no-print-directory audit-amd BUILD=$(BUILD)/audit/$* $(if $(filter second,$*),HIPCC=$(call quoted,$(SECOND_HIPCC))) \
+	    AMDGPU_TARGETS=$(call quoted,$(or $(AMDGPU_TARGETS),all)) $(if $(AMDGPU_TARGETS),,PASS=$*)
+
+ifeq ($(GOALS),audit-amd)
+WHOLE := $(if $(PASS),$(filter $(WHOLE_$(PASS)),$(TARGETS)),$(TARGETS))
+SAMPLED := $(if $(and $(SECOND_HIPCC),$(filter first,$(PASS))),,$(filter-out $(WHOLE_first) $(WHOLE),$(TARGETS)))
+COMMAND_audit = $(filter-out --offload-arch=% -DLLMHIP_TARGETS=%,$(COMMAND_amd)) --cuda-device-only --no-gpu-bundle-output
+# With those flags clang lists no dependencies.
+DEVICE_HEADERS := $(wildcard llmc/ops.h $(patsubst %,llmc/%/*.h,gpu gpu/arch machine base))
+DEVICE_FILES := $(filter-out backend,$(KERNELS:llmc/gpu/%.hip=%)) # which has no kernel
+
+# The target, its folder, its files of kernels, and the audit's flags. The compiler's own objdump knows the target.
+define audited
+audit-amd: $(BUILD)/$2/report.txt
+$(BUILD)/$2/%.o: llmc/gpu/%.hip $(DEVICE_HEADERS) $(BUILD)/audit.command
+	$(Q)mkdir -p $$(@D) && echo "  compile $$@" && $$(COMMAND_audit) $$(FLAGS_$$*) --offload-arch=$1 -c $$< -o $$@
+$(BUILD)/$2/report.txt: $(3:%=$(BUILD)/$2/%.o) FORCE
+	$(Q)PATH="$$$$PATH:$$$$(dirname "$$$$(command -v $(call spaced,$(word 1,$(HIP))))")" \
+	    $(VENV)/bin/python -m dev.amd.audit $$(filter %.o,$$^) $4 > $$@; status=$$$$?; echo "$$@: $$$$(tail -n 1 $$@)"; exit $$$$status
+.PRECIOUS: $(BUILD)/$2/report.txt
+endef
+$(foreach target,$(WHOLE),$(eval $(call audited,$(target),$(subst :,_,$(target)),$(DEVICE_FILES),--trainer-for $(target))))
+$(foreach target,$(SAMPLED),$(eval $(call audited,$(target),$(target),$(SAMPLE))))
+endif
+
+# ---- The machine-code runner. It has its own build, for the targets that tinygrad plays.
+
+.PHONY: machine-code
+RUNNER := $(BUILD)/runner
 
 $(BUILD)/machine_code/dispatch.so: $(wildcard dev/amd/machine_code/*.[ch])
 	@mkdir -p $(@D) && echo "  link    $@"
@@ -41,5 +71,6 @@ $(BUILD)/machine_code/dispatch.so: $(wildcard dev/amd/machine_code/*.[ch])
 
 machine-code: $(VENV)/installed
 	$(if $(TINYGRAD),,$(error Set TINYGRAD to a checkout of tinygrad: see docs/machine-code.md))
-	$(MAKE_ALL) $(addprefix $(ALL)/,train_gpt2amd op_server_amd stand_in/libamdhip64.so machine_code/dispatch.so)
-	$(VENV)/bin/python -m dev.amd.machine_code $(ALL) --tinygrad $(TINYGRAD) $(MACHINE_CODE_FLAGS)
+	+@$(MAKE) --no-print-directory BUILD=$(RUNNER) AMDGPU_TARGETS='gfx942 gfx1100 gfx1201' \
+	    $(addprefix $(RUNNER)/,train_gpt2amd op_server_amd stand_in/libamdhip64.so machine_code/dispatch.so)
+	$(VENV)/bin/python -m dev.amd.machine_code $(RUNNER) --tinygrad $(TINYGRAD) $(MACHINE_CODE_FLAGS)

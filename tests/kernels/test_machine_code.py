@@ -22,7 +22,7 @@ LANES = np.arange(32, dtype=np.uint32)
 
 @pytest.fixture(scope="module")
 def machine(make):
-    library = make("build/all/machine_code/dispatch.so", BUILD="build/all")
+    library = make("build/runner/machine_code/dispatch.so", BUILD="build/runner")
     return Machine(ctypes.CDLL(library), Compiler(Path(os.environ["TINYGRAD"]), library.parent), correction)
 
 
