@@ -159,7 +159,7 @@ def loop(body, label=1):
 
 
 def step(before="", arithmetic=8 * MFMA):
-    return loop(f"{LOAD}{before} s_barrier; {arithmetic}{WAIT}")
+    return loop(f"{LOAD}{before} s_waitcnt lgkmcnt(0); s_barrier; {arithmetic}{WAIT}")
 
 
 GEMM = "gemm_kernel<ForwardProduct<bf16>, 256, 128, true>"
