@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 
 import datasets
+import torch
+import transformers
 from sentence_transformers import (
     SentenceTransformer,
     SentenceTransformerTrainer,
@@ -15,6 +17,19 @@ from sentence_transformers.sentence_transformer.losses import CoSENTLoss
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 from dev.bench_torch import emit, end, milliseconds, start
+
+
+class EpochTimer(transformers.TrainerCallback):
+    """Leaves out what train() does around the epoch, such as gathering facts for a model card."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.began = device, 0.0
+
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
+        self.began = milliseconds(self.device)
+
+    def on_epoch_end(self, *_: object, **__: object) -> None:
+        emit("step", ms=milliseconds(self.device) - self.began)
 
 
 def main() -> None:
@@ -46,10 +61,8 @@ def main() -> None:
             save_strategy="no",
             report_to="none",
         )
-        trainer = SentenceTransformerTrainer(model, settings, train_dataset=pairs, loss=CoSENTLoss(model))
-        before = milliseconds(options.device)
-        trainer.train()
-        emit("step", ms=milliseconds(options.device) - before)
+        loss, timer = CoSENTLoss(model), EpochTimer(options.device)
+        SentenceTransformerTrainer(model, settings, train_dataset=pairs, loss=loss, callbacks=[timer]).train()
     end(options.device)
 
 

@@ -200,8 +200,11 @@ def test_embed_prints_a_line_for_each_record_without_torch():
     assert piped.stderr == "Empty texts got a vector of zeros: 1.\n"
     write_lines("test.jsonl", [{"body": text or None} for text in texts])
     table = CliRunner().invoke(main, ["embed", "run", "test.jsonl", "--column", "body"])
-    for output in (piped.stdout, table.stdout):
+    Path("a.csv").write_text("text\n\n" + "".join(f'"{text}"\n' for text in texts))
+    for output in (piped.stdout, table.stdout, CliRunner().invoke(main, ["embed", "run", "a.csv"]).stdout):
         assert np.array_equal(np.array(list(map(json.loads, output.splitlines())), np.float32), expected)
+    write_lines("chats.jsonl", [{"prompt": "a", "completion": "b"}])
+    assert "Choose the text to embed with --column" in llmhip("embed", "run", "chats.jsonl", status=1)
     with pytest.raises(api.UserError, match=r"texts\[1\] is None"):
         api.embed("run", ["a", None])
 

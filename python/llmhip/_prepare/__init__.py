@@ -18,8 +18,8 @@ from llmhip._prepare.inputs import File, find_sources
 from llmhip._prepare.pair_splitting import PairSplitter
 from llmhip._prepare.settings import Settings
 from llmhip._prepare.sides import Sides, sides_of
-from llmhip._prepare.splitting import Splitter, Summary
-from llmhip._prepare.tasks import TaskChoice
+from llmhip._prepare.splitting import Splitter, Summary, names_of
+from llmhip._prepare.tasks import OtherTask, TaskChoice
 from llmhip._prepare.written_chats import WrittenChatSplitter
 
 __all__ = [
@@ -64,7 +64,12 @@ def short_texts(
 ) -> Iterator[tuple[str, str]]:
     """Those to embed, each after its place. No file is set aside for being called a test set."""
     corpus = Corpus(find_sources(inputs), settings)
-    yield from corpus.short_texts()
+    try:
+        yield from corpus.short_texts()
+    except OtherTask as error:
+        raise UserError(
+            f"{names_of(inputs)}: holds chats. Choose the text to embed with --column."
+        ) from error
     if corpus.unread_tables and not any(corpus.counts):
         raise corpus.unread_tables[0]
     for text in corpus.notes(skips_empty=False):

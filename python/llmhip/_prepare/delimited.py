@@ -59,7 +59,8 @@ def read_delimited(
     try:
         for row in rows:
             place = body.end_row()
-            if not any(map(str.strip, row)):
+            is_empty_cell = len(header) == 1 and row == [""]  # of the only column, which pandas writes as ""
+            if not (any(map(str.strip, row)) or is_empty_cell):
                 continue
             if _is_header(row, header, wanted):  # tables joined with cat
                 header, joined, header_place = _names(row), joined + 1, place
