@@ -1,12 +1,13 @@
 """The table of AMD targets, against what LLVM says of each, the kernels' choice of core, and the docs."""
 
+import os
 import re
 import subprocess
 
 import pytest
 
 from llmhip._diagnose.doctor.targets import DESCRIBED
-from tests.conftest import FAMILIES, ROOT
+from tests.conftest import FAMILIES, ROOT, unavailable
 
 LATER_THAN_CLANG_19 = {"gfx950", "gfx1153", "gfx1154"}
 REGISTERS = (8, 44, 52, 68, 76, 100, 140, 200, 256)  # enough to tell each size of file, and of step
@@ -44,6 +45,11 @@ def assert_is_llvms(compiler, name):
 @pytest.mark.parametrize("name", sorted(DESCRIBED.keys() - LATER_THAN_CLANG_19))
 def test_a_row_is_what_llvm_says(require_tool, name):
     assert_is_llvms(require_tool("clang-19"), name)
+
+
+@pytest.mark.parametrize("name", sorted(LATER_THAN_CLANG_19))
+def test_a_newer_row_is_what_a_newer_llvm_says(name):
+    assert_is_llvms(os.environ.get("SECOND_HIPCC") or unavailable("SECOND_HIPCC names no recent clang"), name)
 
 
 def select(require_tool, target, *flags, source=""):
