@@ -209,7 +209,12 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
 #pragma unroll 1
     for (int k = 0, current = whole_tiles % BUFFERS;; k += DEPTH) {
         barrier();
-        UNROLLED(i, DEPTH / PANEL) sweep(buffers[current], i * PANEL, std::true_type());
+        sweep(buffers[current], 0, std::true_type());
+        if constexpr (DEEP) {
+            settle(sums); // both panels' fragments at once would spill
+            schedule_fence();
+            sweep(buffers[current], PANEL, std::true_type());
+        }
         settle(sums);
         if (k >= rank) break;
         A more_a(gemm.more_a, gemm.rows, rank, first_row, k);
