@@ -12,7 +12,7 @@ import sys
 import threading
 import venv
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from importlib.util import cache_from_source
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from tests.support.helpers import llmhip as newest
 from tests.support.helpers import shard_tokens
 
 TINY = "layers=1,channels=16,heads=2,vocab=257,context=32"
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PIP = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
 
 
@@ -44,13 +45,13 @@ def run(*command, status=0, cwd=None):
 
 def floors():
     """By name, for all but the contributors' tools and PyTorch."""
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    extras = settings["project"]["optional-dependencies"]
-    lines = settings["build-system"]["requires"] + settings["project"]["dependencies"]
+    extras = SETTINGS["project"]["optional-dependencies"]
+    lines = SETTINGS["build-system"]["requires"] + SETTINGS["project"]["dependencies"]
     lines += [line for name in extras.keys() - {"dev", "parity"} for line in extras[name]]
     needed = [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate()]
-    assert all([spec.operator for spec in each.specifier] == [">="] for each in needed)
-    return {each.name: str(each.specifier).removeprefix(">=") for each in needed}
+    least = {each.name: spec.version for each in needed for spec in each.specifier if spec.operator == ">="}
+    assert least.keys() == {each.name for each in needed}
+    return least
 
 
 def built_wheel():
@@ -121,7 +122,7 @@ def hub(monkeypatch, tmp_path):
 
 def check_installs():
     install = [*PIP, "install", "--no-compile"]
-    pins = [f"{name}=={version}" for name, version in floors().items()]
+    pins = [f"{name}=={floor}" for name, floor in floors().items()]
     run(*install, "--only-binary", ":all:", *pins)
     Path("notes.txt").write_text("It trains, or says exactly why not.\n" * 100)
 
@@ -178,9 +179,9 @@ def check_chats(cpu=("--device", "cpu")):
     ):
         assert oldest(*command, *cpu).strip() == newest(*command, *cpu).strip()
     for precision, suffix in (("q4_0", ".gguf"), ("bf16", ".safetensors")):
-        for version in (oldest, newest):
-            Path(version.__name__).mkdir(exist_ok=True)
-            version("convert", "run", f"{version.__name__}/model{suffix}", "--precision", precision)
+        for program in (oldest, newest):
+            Path(program.__name__).mkdir(exist_ok=True)
+            program("convert", "run", f"{program.__name__}/model{suffix}", "--precision", precision)
         assert Path(f"oldest/model{suffix}").read_bytes() == Path(f"llmhip/model{suffix}").read_bytes()
     oldest("plot", "run", "-o", "loss.png")
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
@@ -214,3 +215,12 @@ def test_llmhip_works_on_its_oldest_dependencies(tmp_path, require_tool, monkeyp
         assert any(Path(cache_from_source(source)).exists() for source in sources), (
             f"nothing here uses {name}"
         )
+
+
+def test_a_new_user_gets_the_major_versions_that_are_tested(tmp_path):
+    """Transformers may hold the tests' environment below a release that llmhip alone would let in."""
+    report, pip = tmp_path / "report.json", [sys.executable, "-m", "pip", "install", "--dry-run"]
+    run(*pip, "--ignore-installed", "--no-deps", "--report", report, *SETTINGS["project"]["dependencies"])
+    offered = [each["metadata"] for each in json.loads(report.read_text())["install"]]
+    majors = {each["name"]: each["version"].split(".")[0] for each in offered}
+    assert majors == {name: version(name).split(".")[0] for name in majors}, "upgrade the venv, or set a cap"
