@@ -376,6 +376,18 @@ def test_cpu_ranks_stop_and_resume_together(require_tool, monkeypatch):
     assert events("start")[1].items() >= {"first_step": step, "ranks": 2, "tokens_per_step": 16}.items()
 
 
+def test_the_export_that_is_offered_has_a_free_name():
+    output = llmhip("train", "notes", "--init", TINY, "-x", 1, "-o", "my-model")
+    assert output.endswith("llmhip convert my-model my-model-2\n")
+
+
+def test_as_one_of_sruns_tasks_it_trains_and_samples_alone(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    llmhip(*COMMAND, "-x", 1)
+    assert events("start")[0]["ranks"] == 1
+    assert llmhip("sample", "run", "--prompt", "Alone", "--tokens", 1).startswith("Alone")
+
+
 def test_each_gpu_gets_a_rank():
     launch.Launcher(print).run(["sh", "-c", 'echo "$@" >> ranks', "sh"], 3, on_cpu=False)
     lines = sorted(Path("ranks").read_text().splitlines())

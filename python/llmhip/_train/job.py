@@ -1,8 +1,10 @@
 """`llmhip train`: builds the trainer, converts the model, prepares the data, and trains or resumes."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
 from llmhip import _build
@@ -247,14 +249,20 @@ class Job:
         device = " --device cpu" if self.settings.get("device") == "cpu" else ""
         if data.holds_pairs(folder):
             self._note(f"  To embed:   llmhip embed {path} texts.txt{device}")
-            self._note(f"  To export:  llmhip convert {path} my-embedder")
+            self._note(f"  To export:  llmhip convert {path} {_unused('my-embedder')}")
         elif data.holds_chats(folder) or "chat_template" in self.settings:
             self._note(f"  To chat:    llmhip chat {path}{device}")
-            self._note(f"  To export:  llmhip convert {path} my-model.gguf")
+            self._note(f"  To export:  llmhip convert {path} {_unused('my-model', '.gguf')}")
         else:
             self._note(f'  To sample:  llmhip sample {path}{device} --prompt "Once upon a time"')
-            self._note(f"  To export:  llmhip convert {path} my-model")
+            self._note(f"  To export:  llmhip convert {path} {_unused('my-model')}")
         return Run(folder.path, model, self.step, loss)
+
+
+def _unused(stem: str, suffix: str = "") -> str:
+    """`convert` replaces nothing, and the run itself may have that name."""
+    names = (f"{stem}{suffix}" if n == 1 else f"{stem}-{n}{suffix}" for n in count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _plan_line(event: Event, settings: Settings, folder: RunFolder) -> str:
