@@ -47,7 +47,7 @@ typedef struct {
 } Search;
 
 static GemmCut with_piece(GemmCut cut, int first_row, int rows, int depth, int most_slices) {
-    int slice = most_slices > 1 ? (int)ceil_div(depth, most_slices * LINE) * LINE : depth;
+    int slice = most_slices > 1 ? (int)ceil_div(depth, (long)most_slices * LINE) * LINE : depth;
     cut.pieces[cut.count++] = (GemmPiece){first_row, rows, (int)ceil_div(depth, slice), slice};
     return cut;
 }
