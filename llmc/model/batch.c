@@ -41,8 +41,11 @@ static int round_size(const Model *model, int size, int most) {
     return min((max(size, 1) + unit - 1) / unit * unit, most);
 }
 
+static int latest_rows;
+int rows_of_latest_pass(void) { return latest_rows; }
+
 static void upload_inputs(const Model *pass, const int32_t *tokens, const int32_t *positions, int longest) {
-    int N = pass->B * pass->T;
+    int N = latest_rows = pass->B * pass->T;
     upload_words(pass, pass->a.tokens, tokens, N);
     upload_words(pass, pass->a.positions, positions, N);
     if (tensor(pass, WTE, 0)->grad) upload_order(pass, pass->a.by_token, tokens, pass->config.V);

@@ -17,3 +17,5 @@ Model batch_upload(const Model *model, Batch batch);
 // The same for the texts from `first` up to `end`, as one sequence. Its padding belongs to text
 // `texts->count`.
 Model texts_upload(const Model *model, const Texts *texts, int first, int end);
+
+int rows_of_latest_pass(void); // the activations after those may never have been written

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "../base/fail.h"
+#include "../model/batch.h"
 
 // A value past this has a square that fp32 cannot hold, so a norm or a variance overflows on it.
 static const float TOO_LARGE = 1e19f;
@@ -43,7 +44,7 @@ static char *blame_parameters(const Model *model, bool gradients) {
 
 // Only the last batch's activations are still there.
 static char *blame_activations(const Model *model) {
-    size_t count = (size_t)model->B * (size_t)model->T * (size_t)model->config.C;
+    size_t count = (size_t)rows_of_latest_pass() * (size_t)model->config.C;
     for (int l = keeps_inputs(model) ? 0 : model->config.L; l <= model->config.L; l++) {
         float fault = find_fault(model, model->a.blocks[l].input, count, model->ops->precision);
         if (fault != 0)

@@ -16,7 +16,7 @@ SANITIZED = {
     "BUILD": "build/sanitized",
     "SANITIZE": "address,undefined",
     "CFLAGS": "-O1",
-    "CXXFLAGS": "-O1",
+    "CXXFLAGS": "-Og",  # more takes minutes to compile
     "EMU_FAMILIES": "gfx942 gfx1100",
 }
 

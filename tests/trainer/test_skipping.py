@@ -7,6 +7,7 @@ import pytest
 
 from llmhip._formats.model_file import write_model
 from llmhip._formats.shards import write_shard
+from tests.support.adapters import write_records
 from tests.support.tiny_run import DataOrder, Reference
 
 POISON = 256
@@ -90,3 +91,14 @@ def test_the_tensor_at_fault_is_named(tiny, scales, culprit):
 def test_skipping_does_not_go_on_forever(tiny):
     result = tiny("-x 500 -l 1e30 -sl 3", status=1)
     assert (len(result.of("skipped", "step")), "diverged" in result.stderr) == (100, True)
+
+
+def test_rows_that_a_short_pass_left_unwritten_are_not_blamed(tiny, make):
+    """The emulator leaves NaN in them."""
+    for name, scale in {"lnfw": 1e18, "fcprojw[1]": 1e-6, "fcw[1]": 1e6}.items():
+        tiny.model.weights[name] *= scale
+    write_model(tiny.folder / "model.bin", tiny.model, "fp32")
+    write_records(tiny.folder / "short.bin", [(np.arange(8), np.arange(8) > 0)])
+    flags = "-i short.bin -b 2 -t 16 -x 2 --precision fp32"
+    result = tiny(flags, status=1, trainer=make("build/train_gpt2emu"))
+    assert "so the run has diverged: the gradient of " in result.stderr
