@@ -151,15 +151,19 @@ DEVICE void multiply_tile(const Gemm &gemm, const Product &product) {
             multiply<Core, PACED || (CRAMPED && LAST)>(sums, rows, buffer.b, wave_col, first + k);
         });
     };
+    // With few registers, the addresses in LDS and those of NF4 are worked out afresh in each step.
     auto commit = [&](auto operand, auto &tile) INLINE {
-        if constexpr (FEW_REGISTERS) operand.thread = anchored(operand.thread); // its addresses are not kept
+        if constexpr (FEW_REGISTERS) operand.thread = anchored(operand.thread);
         operand.commit(tile);
     };
     auto step = [&](const Buffer &current, Buffer &next) INLINE {
+        // The barrier says that this buffer is full, and that every wave is done with the other.
+        if constexpr (!EARLY_LOADS) barrier();
+        if constexpr (FEW_REGISTERS && IS_CODED<Product>) b.thread = anchored(thread_index());
         a.template fetch_next<Edge::Repeat>(DEPTH);
         if constexpr (!CRAMPED) b.template fetch_next<Edge::Repeat>(DEPTH);
         schedule_fence(); // to save registers, the compiler would sink the loads to where they are needed
-        barrier();        // this buffer is full, and every wave is done with the other
+        if constexpr (EARLY_LOADS) barrier();
         sweep(current, 0, std::false_type());
         if constexpr (DEEP) {
             // There is no other. The second panel moves to registers, and is multiplied as it is overwritten.

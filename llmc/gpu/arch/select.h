@@ -34,6 +34,11 @@ constexpr int CHIPLETS = 8;
 #else
 constexpr int CHIPLETS = 1;
 #endif
+#if defined(LLMHIP_NVIDIA)
+constexpr bool EARLY_LOADS = false; // ptxas spills unless it can move them, which it cannot past a barrier
+#else
+constexpr bool EARLY_LOADS = true; // a step of the GEMM issues its loads before its barrier
+#endif
 DEVICE int lane() { return thread_index() % WAVE; }
 DEVICE int wave() { return thread_index() / WAVE; }
 } // namespace gpu
