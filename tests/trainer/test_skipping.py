@@ -99,6 +99,6 @@ def test_rows_that_a_short_pass_left_unwritten_are_not_blamed(tiny, make):
         tiny.model.weights[name] *= scale
     write_model(tiny.folder / "model.bin", tiny.model, "fp32")
     write_records(tiny.folder / "short.bin", [(np.arange(8), np.arange(8) > 0)])
-    flags = "-i short.bin -b 2 -t 16 -x 2 --precision fp32"
+    flags = "-i short.bin -b 1 -t 12 -x 2 --precision fp32"
     result = tiny(flags, status=1, trainer=make("build/train_gpt2emu"))
     assert "so the run has diverged: the gradient of " in result.stderr
