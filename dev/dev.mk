@@ -56,15 +56,19 @@ LLVM_TOOL = $(or $(shell command -v $1-19),$1)
 C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* dev/amd/* tests/*,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
 
 test: $(VENV)/installed $(BUILD)/train_gpt2 $(BUILD)/train_gpt2emu
-	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(if $(SLOW)$(CI),,-m "not slow") $(PYTEST_FLAGS)
 
-lint: $(VENV)/installed
+TIDIED := $(addprefix tidy/,train_gpt2.hip $(filter-out llmc/cpu/isa_avx% llmc/cpu/isa_neon.c,$(HOST_SOURCES)))
+.PHONY: lint-python $(TIDIED)
+
+lint: lint-python $(TIDIED)
+	$(call LLVM_TOOL,clang-format) --dry-run --Werror $(C_SOURCES)
+lint-python: $(VENV)/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(call LLVM_TOOL,clang-format) --dry-run --Werror $(C_SOURCES)
-	$(call LLVM_TOOL,clang-tidy) --quiet train_gpt2.hip $(filter-out llmc/cpu/isa_avx% llmc/cpu/isa_neon.c,$(HOST_SOURCES)) \
-	    -- -x c -std=gnu11 -D_GNU_SOURCE -Illmc $(FLAGS_mpi)
+$(TIDIED): tidy/%:
+	$(Q)$(call LLVM_TOOL,clang-tidy) --quiet $* -- -x c -std=gnu11 -D_GNU_SOURCE -Illmc $(FLAGS_mpi)
 
 # ---- Measurements. These need your own PyTorch, built for your GPU: PYTHON names the interpreter that has it.
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,14 @@ from tests.support.tiny_run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that the emulator plays
+
+# For a test that the operations' own, which run on every family, make less urgent on the others.
+MAIN_FAMILIES = ("cpu", "gfx942", "gfx1100")
+
+
+def slow_unless_main(target):
+    return pytest.param(target, marks=() if target.startswith(MAIN_FAMILIES) else pytest.mark.slow)
+
 
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
 collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_code.py"]
@@ -33,6 +42,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "test_data" in item.fixturenames:
             item.add_marker("reference_data")
+        if {"plant", "cuda_trainers"} & set(item.fixturenames):
+            item.add_marker("slow")
 
 
 def unavailable(reason):
@@ -92,9 +103,12 @@ def make():
 
 @pytest.fixture
 def plant(make, tmp_path):
-    """Build an emulated program in a copy of the project, with one mistake planted in llmc/gpu."""
+    """Build an emulated program in a copy of the project, with one mistake planted in llmc/gpu.
 
-    def build(program, family, source, right, wrong):
+    With `only`, a pattern, a mistake in a header reaches just those files of kernels.
+    """
+
+    def build(program, family, source, right, wrong, only=""):
         make(f"build/{program}")
         for name in (
             "llmc",
@@ -112,6 +126,9 @@ def plant(make, tmp_path):
         path = tmp_path / "llmc/gpu" / source
         assert right in path.read_text()
         path.write_text(path.read_text().replace(right, wrong, 1))
+        for built in (tmp_path / "build/emu" / family).glob("*.o"):
+            if not re.match(only, built.stem):
+                built.touch()
         run_make(tmp_path, f"build/{program}", f"EMU_FAMILIES={family}")
         return tmp_path / "build" / program
 

@@ -56,6 +56,7 @@ void *allocate(size_t bytes) {
     if (mapping == MAP_FAILED) return nullptr;
     watch_for_faults();
     char *start = static_cast<char *>(mapping) + FENCE;
+    madvise(start, whole_pages(bytes), MADV_HUGEPAGE); // or mapping a workspace takes longer than the kernels
     allocations[start] = bytes;
     bytes_in_use += bytes;
     set_device_access(true);

@@ -14,6 +14,8 @@ from tests.support.chats import reply_loss, turns, write_lines
 from tests.support.helpers import llmhip, load_export
 from tests.support.llama_cpp import llama_cpp
 
+pytestmark = pytest.mark.slow
+
 NAME, PROMPT = "HuggingFaceTB/SmolLM2-135M", "ROMEO:\nWhat light is"
 
 

@@ -133,7 +133,8 @@ def failed_operations(binary, family, operations):
 
 
 def test_planted_wrong_lane_mapping_fails(plant):
-    binary = plant("op_server_emu", "gfx1100", "arch/gfx11_wmma.h", "row() % 2 * 8 + row() / 2", "row()")
+    mistake = "arch/gfx11_wmma.h", "row() % 2 * 8 + row() / 2", "row()"
+    binary = plant("op_server_emu", "gfx1100", *mistake, only=r"\w+_forward")
     operations = {"linear_forward", "attention_forward"}
     assert failed_operations(binary, "gfx1100", operations | {"layernorm_forward"}) == operations
 
@@ -142,11 +143,12 @@ def test_planted_wrong_lane_mapping_fails(plant):
     ("source", "operation"), [("gemm.h", "linear_forward"), ("attention_forward.hip", "attention_forward")]
 )
 def test_planted_missing_barrier_fails(plant, source, operation):
-    binary = plant("op_server_emu", "gfx942", source, "barrier();", "")
+    binary = plant("op_server_emu", "gfx942", source, "barrier();", "", only=operation)
     assert failed_operations(binary, "gfx942", {operation, "layernorm_forward"}) == {operation}
 
 
 @pytest.mark.parametrize("name", ["read_past_tensor", "past_lds"])
+@pytest.mark.slow
 def test_address_sanitizer_sees_stray_reads(make, name):
     result = probe(make("build/sanitized/emulator_probe", **SANITIZED), name)
     assert result.returncode != 0
@@ -165,6 +167,7 @@ each_sanitized_back_end = pytest.mark.parametrize(
 
 
 @each_sanitized_back_end
+@pytest.mark.slow
 def test_what_gpt2_does_not_use_is_clean_under_sanitizers(make, device, family, precision):
     binary = make("build/sanitized/op_server_emu", **SANITIZED)
     cases = select(r"rotary_\w+ N=\d\d? |attention_backward B=\d T=\d\d .*(window|document)")
@@ -183,6 +186,7 @@ def test_what_gpt2_does_not_use_is_clean_under_sanitizers(make, device, family, 
         "layers=1,channels=80,heads=1,vocab=257,context=133",
     ],
 )
+@pytest.mark.slow
 def test_training_is_clean_under_sanitizers(make, tmp_path, device, family, precision, shape):
     shard = tmp_path / "shard.bin"
     header = np.zeros(256, np.int32)

@@ -120,6 +120,7 @@ def test_cpu_is_right_and_gives_the_same_bits_on_any_number_of_threads(make, isa
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="NEON is tested natively")
+@pytest.mark.slow
 def test_neon_under_qemu(make, require_tool):
     require_tool("aarch64-linux-gnu-gcc")
     require_tool("qemu-aarch64")

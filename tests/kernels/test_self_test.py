@@ -82,7 +82,7 @@ def test_a_gpu_that_computes_nothing_fails_every_case(make, run, stand_in):
     ids=["operand rows", "accumulator to operand"],
 )
 def test_a_wrong_lane_mapping_is_caught_by_both_forms(plant, run, right, wrong, operations):
-    trainer = plant("train_gpt2emu", "gfx1100", "arch/gfx11_wmma.h", right, wrong)
+    trainer = plant("train_gpt2emu", "gfx1100", "arch/gfx11_wmma.h", right, wrong, only="|".join(operations))
     result = run(trainer, "--self-test")
     assert result.returncode == 1
     assert rows(result, "OFF") == {(name, "bf16") for name in OPERATIONS if name.startswith(operations)}

@@ -11,6 +11,8 @@ import pytest
 from dev.bench_muon import Run
 from tests.conftest import ROOT
 
+pytestmark = pytest.mark.slow
+
 TOY = ["--model=layers=1,channels=32,heads=2,vocab=100,context=16", "--shapes=2x16", "--rounds=1"]
 
 

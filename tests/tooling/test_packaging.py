@@ -30,6 +30,8 @@ from tests.support.chats import save_chat_model, turns, write_lines
 from tests.support.helpers import llmhip as newest
 from tests.support.helpers import shard_tokens
 
+pytestmark = pytest.mark.slow
+
 TINY = "layers=1,channels=16,heads=2,vocab=257,context=32"
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PIP = [sys.executable, "-m", "pip", "--python", "env/bin/python"]

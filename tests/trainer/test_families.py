@@ -8,9 +8,13 @@ from llmhip._parity import torch_model
 from llmhip._parity.check import Recipe, check_parity
 from llmhip._parity.synthetic import random_tokens
 from tests.conftest import FAMILIES as GPUS
+from tests.conftest import slow_unless_main
 from tests.support.families import SETTINGS, SIZES, as_reference, family_model
 
-TARGETS = ["cpu-fp32", *(f"{gpu}-{precision}" for gpu in GPUS for precision in ("fp32", "bf16"))]
+TARGETS = [
+    "cpu-fp32",
+    *(slow_unless_main(f"{gpu}-{precision}") for gpu in GPUS for precision in ("fp32", "bf16")),
+]
 
 
 @pytest.fixture

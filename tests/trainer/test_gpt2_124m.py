@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.helpers import GPT2, assert_transformers_gives_the_trainers_logits, llmhip, train
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "dev/data/tinyshakespeare.py"
 
 

@@ -14,6 +14,7 @@ from llmhip._formats.model_file import write_model
 from llmhip._models.sources import load
 from llmhip._parity.comparison import BF16_FACTOR, FP32_LIMIT
 from tests.conftest import FAMILIES as GPUS
+from tests.conftest import slow_unless_main
 from tests.support import adapters
 from tests.support.adapters import FAMILIES, errors, random_records, train_in_pytorch, write_records
 from tests.support.tiny_run import wait_for_step
@@ -72,7 +73,7 @@ def test_every_family(assert_parity, family, size, bits):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", list(map(slow_unless_main, GPUS)))
 @pytest.mark.parametrize(("family", "size", "bits"), [("gemma3_text", "aligned", 4), ("llama", "odd", 16)])
 def test_every_gpu(assert_parity, family, size, bits, gpu, precision):
     assert_parity(f"{gpu}-{precision}", family, size, bits)

@@ -5,9 +5,12 @@ import pytest
 from llmhip._formats.model import Config
 from llmhip._parity.check import Recipe, check_parity
 from llmhip._parity.synthetic import EVERY_FEATURE, random_model, random_tokens
-from tests.conftest import FAMILIES
+from tests.conftest import FAMILIES, slow_unless_main
 
-TARGETS = ["cpu-fp32", *(f"{family}-{precision}" for family in FAMILIES for precision in ("fp32", "bf16"))]
+TARGETS = [
+    "cpu-fp32",
+    *(slow_unless_main(f"{family}-{precision}") for family in FAMILIES for precision in ("fp32", "bf16")),
+]
 
 ODD = Config(layers=2, channels=18, heads=3, vocab=65, context=9)
 
