@@ -64,15 +64,20 @@ def unmasked_tiles(documents, window, rows, kernel):
 def wasted_work(launches, family, size, binary=None):
     """For chats and for a window: each kernel's LDS cycles beyond those of its unmasked tiles.
 
-    A block pays to stage a tile, and a wave to multiply by it. Two short rows give both prices.
+    A block pays to stage a tile, and a wave to multiply by it. Two short rows give both prices, in the
+    usual binary.
     """
     rows = [([1], 0), ([64], 0), (CHATS, 0), ([300], 40)]
-    measured = [launches(family, documents, binary, D=size, window=window) for documents, window in rows]
+    measured = [
+        launches(family, documents, program, D=size, window=window)
+        for (documents, window), program in zip(rows, [None, None, binary, binary], strict=True)
+    ]
     waste = []
     for kernel, grains in enumerate(ROWS[family, size]):
         tiles = np.array([[unmasked_tiles(*row, grain, kernel) for grain in grains] for row in rows])
         cycles = np.array([kernels[kernel]["lds_cycles"] for kernels in measured])
         prices = np.linalg.solve(tiles[:2], cycles[:2])
+        assert min(prices) >= 1, "if no wave skips a tile, its block seems to pay for all"
         waste.append([round(extra) for extra in cycles[2:] - tiles[2:] @ prices])
     return waste
 
