@@ -70,9 +70,12 @@ def test_data():
 
 
 def run_make(folder, *arguments):
-    # Under "make test" these would hand down its variables, and take away the parallel build.
+    # Under "make test" these would hand down its variables, and take away the parallel build. And a test's
+    # made-up machine has no compiler.
     environment = {
-        name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "MAKELEVEL")
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("MAKEFLAGS", "MAKELEVEL", "LLMHIP_SYSROOT")
     }
     result = subprocess.run(
         ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False

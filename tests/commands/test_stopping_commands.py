@@ -27,8 +27,10 @@ def _work_in_a_fresh_folder(make, tmp_path, monkeypatch):
 
 
 def wait_until(condition, job):
+    deadline = time.monotonic() + 120
     while not condition():
         assert job.poll() is None
+        assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
@@ -64,7 +66,7 @@ def test_a_closed_terminal_saves_the_run_or_under_nohup_lets_it_go_on(nohup):
 
 
 def test_sigterm_leaves_no_scratch_files():
-    command = [*PROGRAM, "prepare", "-", "--tokenizer", "bytes", "-o", "out"]
+    command = [*PROGRAM, "prepare", "-", "--task", "text", "--tokenizer", "bytes", "-o", "out"]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
         wait_until(lambda: list(Path("out").glob(".*/tokenizer.bin")), job)
         job.terminate()

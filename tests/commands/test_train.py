@@ -255,7 +255,7 @@ def test_every_flag_of_the_trainer_is_passed_or_ours_to_set(trainer):
     """A new flag goes in _train/flags.py, or here if `train` has no use for it."""
     ours = "train-data val-data model output tokenizer resume keep-best eval-hellaswag json rendezvous "
     ours += "ranks rank gpus-per-node rendezvous-folder server port headerless stream self-test "
-    ours += "epochs stop-at earlier-steps markers base converse stop-tokens roofline"
+    ours += "epochs stop-at earlier-steps markers base converse stop-tokens roofline task embed"
     listed = re.findall(
         r"^  (-\w+)? +--([\w-]+)", subprocess.check_output([trainer, "--help"], text=True), re.M
     )

@@ -280,7 +280,7 @@ def test_slurm_gives_the_ranks_their_numbers(gpu, meeting):
 
 @pytest.mark.parametrize("zero", [0, 1])
 def test_each_layer_is_sent_while_the_next_is_computed(gpu, tiny, meeting, zero):
-    flags = f"-x 1 -d {4 * B * T} -z {zero} {meeting['fs']} -pn 2"
+    flags = f"-x 1 -d {4 * B * T} --slice {B} -z {zero} {meeting['fs']} -pn 2"  # two passes
     early = {"LLMHIP_STAND_IN_RCCL": "early"}
     for rank in (gpu(f"{flags} -pr 0", **early, LLMHIP_EMU_COUNTS="order"), gpu(f"{flags} -pr 1", **early)):
         Result(rank)

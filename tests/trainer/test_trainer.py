@@ -65,6 +65,7 @@ def reference_loss(model, tokens, batch, B, T):
     return torch_model.token_losses(logits, torch.tensor(window[1:])).mean().item()
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_learns_words_in_few_lines(make, tmp_path):
     output = text_of(make("train_gpt2"), cwd=tmp_path)
     assert len(output.splitlines()) <= 60  # which leaves room in a hundred for what make prints

@@ -63,6 +63,7 @@ def test_a_sequence_across_several_attention_tiles(assert_parity, target):
 
 
 @pytest.mark.parametrize("target", ["cpu-fp32", "gfx942-bf16"])
+@pytest.mark.slow
 def test_the_width_of_gpt2_xl(assert_parity, target):
     config = Config(layers=1, channels=1600, heads=25, vocab=65, context=16)
     assert_parity(target, config, batch_size=1, seq_len=16, steps=1)

@@ -23,7 +23,9 @@ class Description:
 
 def _read_table() -> dict[str, Description]:
     table = {}
-    for row in re.findall(r"^ +X\((.*)\)", (NATIVE / "llmc/machine/targets.h").read_text(), re.MULTILINE):
+    for row in re.findall(
+        r"^ +X\((.*)\)", (NATIVE / "llmc/machine/targets.h").read_text("utf-8"), re.MULTILINE
+    ):
         name, core, *figures, kind, in_all = re.split(r", *", row)
         wave, lds_kib, waves, registers, step, _chiplets = map(int, figures)
         table[name] = Description(
