@@ -8,6 +8,7 @@ const Backend *gpu_open(int index, Precision precision) {
     (void)index, (void)precision;
     const Machine *m = machine();
     bool amd = m->kfd_count || m->withheld_count || m->amd_on_bus;
+    bool nvidia = m->nvidia_driver || m->nvidia_on_bus;
 #ifdef NO_HIP_COMPILER
     if (amd)
         gpu_unusable("This machine has an AMD GPU, but this binary was built without a HIP compiler. Install "
@@ -18,10 +19,10 @@ const Backend *gpu_open(int index, Precision precision) {
             "This is WSL2, which may have a GPU behind /dev/dxg, but this binary was built without a HIP "
             "compiler. For an AMD card, install AMD's Windows driver for WSL2 and the WSL build of ROCm, "
             "and run: make train_gpt2amd. For NVIDIA, run: make train_gpt2cu");
-    if (m->nvidia_driver)
+    if (nvidia)
         gpu_unusable("This machine's GPU is NVIDIA's, and this binary is for AMD. Run: make train_gpt2cu");
 #endif
-    if (amd || m->nvidia_driver || m->wsl)
+    if (amd || nvidia || m->wsl)
         active_gpu.why_none = "This binary has no GPU code (make train_gpt2amd, or train_gpt2cu for NVIDIA)";
     return NULL;
 }

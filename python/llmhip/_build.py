@@ -55,7 +55,7 @@ def trainer(device: str = "auto") -> Path:
 
 
 def make_target(machine: Machine) -> str:
-    """An AMD card that is out of order still gets the AMD trainer, which names the fault."""
+    """A card that is out of order still gets its own trainer, which names the fault."""
     cards = [gpu for gpu in machine.gpus if not gpu.integrated and gpu.target in (*DESCRIBED, None)]
     if cards or machine.withheld or os.environ.get("AMDGPU_TARGETS"):
         return AMD
@@ -64,7 +64,10 @@ def make_target(machine: Machine) -> str:
     # WSL2 does not say whose GPU it has, and a driver outlives its card. Nobody has ROCm there by chance.
     if machine.nvidia_driver and not (machine.wsl2 and _has_rocm()):
         return NVIDIA
-    return AMD if machine.gpus or machine.wsl2 or any(card.vendor == "AMD" for card in machine.bus) else CPU
+    vendors = {card.vendor for card in machine.bus}
+    if machine.gpus or machine.wsl2 or "AMD" in vendors:
+        return AMD
+    return NVIDIA if vendors else CPU
 
 
 def means_cpu(device: str) -> bool:

@@ -43,6 +43,7 @@ def source(tmp_path, monkeypatch, machine):
         ("gfx1151", False, "auto", "train_gpt2amd"),
         ("no driver", False, "auto", "train_gpt2amd"),
         (None, True, "auto", "train_gpt2cu"),
+        (None, "no driver", "auto", "train_gpt2cu"),
         ("gfx1036", True, "auto", "train_gpt2cu"),
         ("gfx1170", True, "auto", "train_gpt2cu"),
         ("gfx1170", False, "auto", "train_gpt2amd"),
@@ -54,7 +55,9 @@ def test_the_target_suits_the_machine(machine, amd, nvidia, device, target):
         machine.add_pci_device("amd")
     elif amd:
         machine.add_gpu(amd)
-    if nvidia:
+    if nvidia == "no driver":
+        machine.add_pci_device("nvidia")
+    elif nvidia:
         machine.write("dev/nvidiactl")
     assert _build.trainer(device).name == target
 
