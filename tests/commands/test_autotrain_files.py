@@ -58,7 +58,6 @@ def test_defaults_are_autotrains():
         "max_norm": 1,
         "seed": 42,
         "export": "model",
-        "lora": None,
     }
     text, pairs = read(job()).settings, read(job(task="st:pair_score")).settings
     assert text["learning_rate"] == pairs["learning_rate"] == 3e-5
@@ -66,7 +65,8 @@ def test_defaults_are_autotrains():
         text, **shared, epochs=1, batch_size=2, accumulate=4, seq_len=1024, val_fraction=0, column="text"
     )
     assert_holds(pairs, **shared, epochs=3, batch_size=8, accumulate=1, val_fraction=0.2, val_epochs=1)
-    assert_holds(pairs, patience=5, min_gain=0.01)
+    assert_holds(text, lora=0)
+    assert_holds(pairs, patience=5, min_gain=0.01, lora=None)
     assert_holds(read(job("peft: true")).settings, lora=16, lora_alpha=32, base_bits=4, export="adapter")
 
 

@@ -141,6 +141,17 @@ def test_planning_stopping_and_resuming_end_in_the_same_adapter(base, capfd):
     load_export("out")
 
 
+def test_with_peft_off_no_earlier_adapters_go_on(base):
+    write_job(base, peft=True, lora_r=2, quantization=None)
+    run(steps=1)
+    write_job(base, peft=False)
+    with pytest.raises(api.UserError, match="--lora was 2 and is now 0"):
+        run(steps=1)
+    write_job("out", peft=False)
+    run(steps=1, out="whole")
+    assert not torch.equal(*(load_export(each).get_input_embeddings().weight for each in (base, "whole")))
+
+
 def test_a_model_that_is_in_the_way_is_found_before_training(base):
     write_job(base)
     Path("out").mkdir()

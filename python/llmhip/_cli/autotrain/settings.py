@@ -193,7 +193,7 @@ def _adapters(keys: Keys, given: Settings) -> Settings:
     if not given.get("lora", asked):
         for name in _ADAPTER_KEYS:
             keys.idle(name, "all weights are trained, as peft is off")
-        return {}
+        return {"lora": 0}  # or the adapters of the run, or of its base model, would go on
     modules = {name.strip() for name in keys.word("target_modules", "all-linear").split(",")}
     if keys.is_null("target_modules") or modules not in ({"all-linear"}, *_ALL_MATRICES):
         keys.refuse("target_modules", "Adapters go on every matrix of the blocks. Set it to all-linear.")
