@@ -141,6 +141,7 @@ def test_a_bad_score_is_named_by_file_and_line(cell, cause):
             "",
             "no column for the first text; it has 'a', 'b', 'c'. Name it with --first-column",
         ),
+        ("premise,hypothesis,label\na,b,0\nc,d,2", "", "no column for the first text"),  # 2 is unlike
         ("text1,text2\na,b", "", "no column for the score; it has 'text1', 'text2'"),
         ("text1,text2,score\na,b,1", "--score-column grade", "no column 'grade'"),
         ("text1,text2,score\na,b,1\nc,d,1.0", "", "every score is 1"),

@@ -10,12 +10,13 @@ from llmhip._formats.pair_shards import MOST_TEXTS
 from llmhip._prepare.records import listed, matching, outer_column
 from llmhip._prepare.settings import Settings
 
-# Without case, spaces and underscores. The first that a table has is taken.
+# Without case, spaces and underscores. The first that a table has is taken. Premise and hypothesis are
+# not among them, as their labels rise towards contradiction.
 _USUAL = {
     "first": ("sentence1", "sentencea", "text1", "texta", "question1", "anchor", "query", "question",
-              "premise", "prompt"),
+              "prompt"),
     "second": ("sentence2", "sentenceb", "text2", "textb", "question2", "positive", "pos", "answer",
-               "passage", "document", "hypothesis", "response", "completion"),
+               "passage", "document", "response", "completion"),
     "score": ("score", "similarity", "similarityscore", "relatednessscore", "label", "target", "isduplicate"),
 }  # fmt: skip
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?\d*")
