@@ -17,13 +17,11 @@ from tests.support.tiny_run import Run
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that the emulator plays
 
-# For a test that the operations' own, which run on every family, make less urgent on the others.
-MAIN_FAMILIES = ("cpu", "gfx942", "gfx1100")
-
-
-def slow_unless_main(target):
-    return pytest.param(target, marks=() if target.startswith(MAIN_FAMILIES) else pytest.mark.slow)
-
+# For whole models; each operation is tested on every family in both precisions. In fp32 only the wave's size
+# and the registers tell families apart.
+_QUICK = ["cpu-fp32", "gfx942-fp32", "gfx942-bf16", "gfx1100-fp32", "gfx1100-bf16"]
+_SLOW = ["gfx906-fp32", "gfx906-bf16", "gfx1030-bf16", "gfx1201-bf16", "sm80-bf16"]
+TARGETS = [*_QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in _SLOW)]
 
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
 collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_code.py"]
@@ -108,7 +106,8 @@ def make():
 def plant(make, tmp_path):
     """Build an emulated program in a copy of the project, with one mistake planted in llmc/gpu.
 
-    With `only`, a pattern, a mistake in a header reaches just those files of kernels.
+    With `only`, a pattern, a mistake in a header reaches just those files of kernels. They share
+    templates, of which the linker keeps the first, so name all that use the same one.
     """
 
     def build(program, family, source, right, wrong, only=""):

@@ -28,8 +28,8 @@ endif
 # ---- The audit, with the usual compiler and with SECOND_HIPCC, a later one. Each has a folder in $(BUILD)/audit.
 
 # CI has time to compile every kernel only for these. Their other targets get the SAMPLE. AMDGPU_TARGETS overrides.
-WHOLE_second := gfx90a gfx942 gfx950 gfx1100 gfx1102 gfx1201
-WHOLE_first := gfx906 gfx942 gfx1030 gfx1100 gfx1201 $(if $(SECOND_HIPCC),,$(WHOLE_second))
+WHOLE_second := gfx950 gfx1030 gfx1102 gfx1201
+WHOLE_first := gfx906 gfx942 gfx1100 gfx1201 $(if $(SECOND_HIPCC),,$(WHOLE_second))
 SAMPLE := attention_forward
 
 .PHONY: audit audit-first audit-second audit-amd

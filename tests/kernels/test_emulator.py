@@ -134,7 +134,7 @@ def failed_operations(binary, family, operations):
 
 def test_planted_wrong_lane_mapping_fails(plant):
     mistake = "arch/gfx11_wmma.h", "row() % 2 * 8 + row() / 2", "row()"
-    binary = plant("op_server_emu", "gfx1100", *mistake, only=r"\w+_forward")
+    binary = plant("op_server_emu", "gfx1100", *mistake, only="adapter|attention|linear")
     operations = {"linear_forward", "attention_forward"}
     assert failed_operations(binary, "gfx1100", operations | {"layernorm_forward"}) == operations
 
@@ -143,7 +143,9 @@ def test_planted_wrong_lane_mapping_fails(plant):
     ("source", "operation"), [("gemm.h", "linear_forward"), ("attention_forward.hip", "attention_forward")]
 )
 def test_planted_missing_barrier_fails(plant, source, operation):
-    binary = plant("op_server_emu", "gfx942", source, "barrier();", "", only=operation)
+    binary = plant(
+        "op_server_emu", "gfx942", source, "barrier();", "", only="adapter|attention_forward|linear"
+    )
     assert failed_operations(binary, "gfx942", {operation, "layernorm_forward"}) == {operation}
 
 

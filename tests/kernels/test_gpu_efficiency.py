@@ -147,9 +147,7 @@ def test_frozen_norms_leave_no_sums(launches):
 
 
 def test_the_counter_sees_conflicts_without_the_swizzle(plant, make, tmp_path):
-    binary = plant(
-        "op_server_emu", "gfx1201", "tile.h", "^ swizzle * 16", "^ swizzle * 0", only="linear_forward"
-    )
+    binary = plant("op_server_emu", "gfx1201", "tile.h", "^ swizzle * 16", "^ swizzle * 0")
     counts = tmp_path / "counts.jsonl"
     environment = {"LLMHIP_EMU_ARCH": "gfx1201", "LLMHIP_EMU_COUNTS": str(counts)}
     with Server([binary], "gpu", "bf16", env=environment) as server:

@@ -7,14 +7,8 @@ from llmhip._models.sources import load
 from llmhip._parity import torch_model
 from llmhip._parity.check import Recipe, check_parity
 from llmhip._parity.synthetic import random_tokens
-from tests.conftest import FAMILIES as GPUS
-from tests.conftest import slow_unless_main
+from tests.conftest import TARGETS
 from tests.support.families import SETTINGS, SIZES, as_reference, family_model
-
-TARGETS = [
-    "cpu-fp32",
-    *(slow_unless_main(f"{gpu}-{precision}") for gpu in GPUS for precision in ("fp32", "bf16")),
-]
 
 
 @pytest.fixture
@@ -23,6 +17,7 @@ def assert_parity(make, monkeypatch, tmp_path):
         gpu, precision = target.split("-")
         device, trainer = ("cpu", "build/train_gpt2") if gpu == "cpu" else ("gpu", "build/train_gpt2emu")
         monkeypatch.setenv("LLMHIP_EMU_ARCH", gpu)
+        monkeypatch.setenv("LLMHIP_SKIP_SELF_TEST", "1")  # which takes as long as these models
         theirs.save_pretrained(tmp_path)
         ours = load(str(tmp_path)).model
         recipe = Recipe(

@@ -61,6 +61,7 @@ def test_libfuzzer_finds_nothing_under_the_sanitizers(make, require_tool, tiny):
     require_tool("clang-19")
     write_seeds(tiny, tiny.folder / "corpus")
     flags = ["-seed=1", "-runs=20000", "-max_len=8192", "-timeout=60", "-detect_leaks=0", "-close_fd_mask=1"]
+    flags += ["-rss_limit_mb=0", "-malloc_limit_mb=2048"]  # a process inherits its parent's peak size
     flags += ["-print_coverage=1", *os.environ.get("LLMHIP_FUZZ_FLAGS", "").split()]
     result = subprocess.run(
         [make("build/fuzz_readers"), *flags, "corpus"],

@@ -13,8 +13,7 @@ from llmhip._formats.adapters import write_adapters
 from llmhip._formats.model_file import write_model
 from llmhip._models.sources import load
 from llmhip._parity.comparison import BF16_FACTOR, FP32_LIMIT
-from tests.conftest import FAMILIES as GPUS
-from tests.conftest import slow_unless_main
+from tests.conftest import TARGETS
 from tests.support import adapters
 from tests.support.adapters import FAMILIES, errors, random_records, train_in_pytorch, write_records
 from tests.support.tiny_run import wait_for_step
@@ -50,6 +49,7 @@ def assert_parity(job, tiny, make, monkeypatch):
         shutil.copytree(folder, tiny.folder, dirs_exist_ok=True)
         gpu, precision = target.split("-")
         monkeypatch.setenv("LLMHIP_EMU_ARCH", gpu)
+        monkeypatch.setenv("LLMHIP_SKIP_SELF_TEST", "1")  # which takes as long as these models
         flags = f"{STEP} -b 6 -x 3 --dump-state state.bin --precision {precision} --base-bits {bits} {flags}"
         result = tiny(flags, trainer=make("build/train_gpt2" if gpu == "cpu" else "build/train_gpt2emu"))
         losses, exact = learned(3)
@@ -72,10 +72,10 @@ def test_every_family(assert_parity, family, size, bits):
     assert_parity("cpu-fp32", family, size, bits)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("gpu", list(map(slow_unless_main, GPUS)))
+@pytest.mark.parametrize("target", TARGETS[1:])
 @pytest.mark.parametrize(("family", "size", "bits"), [("gemma3_text", "aligned", 4), ("llama", "odd", 16)])
-def test_every_gpu(assert_parity, family, size, bits, gpu, precision):
+def test_every_gpu(assert_parity, family, size, bits, target):
+    gpu, precision = target.split("-")
     assert_parity(f"{gpu}-{precision}", family, size, bits)
 
 

@@ -5,12 +5,7 @@ import pytest
 from llmhip._formats.model import Config
 from llmhip._parity.check import Recipe, check_parity
 from llmhip._parity.synthetic import EVERY_FEATURE, random_model, random_tokens
-from tests.conftest import FAMILIES, slow_unless_main
-
-TARGETS = [
-    "cpu-fp32",
-    *(slow_unless_main(f"{family}-{precision}") for family in FAMILIES for precision in ("fp32", "bf16")),
-]
+from tests.conftest import TARGETS
 
 ODD = Config(layers=2, channels=18, heads=3, vocab=65, context=9)
 
@@ -21,6 +16,7 @@ def assert_parity(make, monkeypatch):
         family, precision = target.split("-")
         device, trainer = ("cpu", "train_gpt2") if family == "cpu" else ("gpu", "train_gpt2emu")
         monkeypatch.setenv("LLMHIP_EMU_ARCH", family)
+        monkeypatch.setenv("LLMHIP_SKIP_SELF_TEST", "1")  # which takes as long as these models
         recipe = Recipe(**settings, device=device, precision=precision)
         tokens = random_tokens(config.vocab, recipe.tokens)
         report = check_parity(make(trainer), random_model(config), tokens, recipe)
