@@ -26,7 +26,8 @@ static void encode_moments(MomentBlock *block, const float *m, const float *v, I
         Bits x = (lanes + (dice + (uint32_t)i)) * 0x9e3779b1;
         x = (x ^ x >> 15) * 0x85ebca77;
         Mask m_code = round_by_chance(127 * square_root(magnitude(load(m + i)) * per_m), x >> 24);
-        Vec v_level = maximum(255 * square_root(square_root(load(v + i) * per_v)), broadcast(per_v != 0));
+        Vec v_level =
+            maximum(255 * square_root(square_root(load(v + i) * per_v)), broadcast((float)(per_v != 0)));
         Mask v_code = round_by_chance(v_level, x >> 16 & 255), is_negative = load(m + i) < 0;
         m_code = (m_code ^ is_negative) - is_negative;
         UNROLL for (Index j = 0; j < LANES; j++) block->m[i + j] = (int8_t)m_code[j],

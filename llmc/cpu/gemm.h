@@ -121,7 +121,7 @@ INLINE void multiply_tiles(const Gemm *g, Piece p, const float *block, const flo
 
 // A packed block is twice as tall and half as deep, since it is read faster in long runs.
 static Index most_rows(Matrix a) { return is_packed(a) ? 2 * CACHED_ROWS : TALL_ROWS; }
-static Index most_depth(Matrix a) { return TERMS * (is_packed(a) ? BLOCK_DEPTH / 2 : BLOCK_DEPTH); }
+static Index most_depth(Matrix a) { return (Index)TERMS * (is_packed(a) ? BLOCK_DEPTH / 2 : BLOCK_DEPTH); }
 
 // Cuts `size` into the fewest parts of at most `most`, and returns an even part's size in whole `units`.
 static Index even_part(Index size, Index most, Index unit) {
@@ -145,7 +145,7 @@ static Matrix part_of_b(const Gemm *g, Index k, Index j, Index rows, Index colum
 // Columns [begin, end) of a block of rows.
 static void multiply_block(const Gemm *g, Index i, Index rows, Index begin, Index end) {
     GemmScratch *s = thread_scratch();
-    Index depth = even_part(g->K, most_depth(g->a), TERMS * LINE_FLOATS);
+    Index depth = even_part(g->K, most_depth(g->a), (Index)TERMS * LINE_FLOATS);
     Index width = rows <= CACHED_ROWS ? TILE_COLUMNS : TALL_COLUMNS;
     for (Index k = 0; k < g->K; k += depth) {
         for (Index j = begin; j < end; j += width) {

@@ -25,7 +25,7 @@ FOR_EACH_OPERATION(DO_NOTHING)
 // NOLINTEND(misc-unused-parameters)
 
 const Backend *imaginary_gpu(Precision precision) {
-#define USE(name, Arguments) .name = name,
+#define USE(name, Arguments) .name = (name),
     static Backend gpu = {.name = "a GPU of that size",
                           .allocate = allocate,
                           .release = release,

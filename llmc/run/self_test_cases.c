@@ -268,7 +268,7 @@ static void compare_moments(Trial *trial, const Backend *ops, const MomentBlock 
             digest[0] += (float)((MOMENT_BLOCK + i) * (block.m[i] + 128)) * 0x1p-24f;
             digest[1] += (float)((MOMENT_BLOCK + i) * block.v[i]) * 0x1p-24f;
         }
-        ops->upload(digests + first / MOMENT_BLOCK * 4, digest, sizeof digest);
+        ops->upload(digests + (ptrdiff_t)first / MOMENT_BLOCK * 4, digest, sizeof digest);
     }
 }
 
