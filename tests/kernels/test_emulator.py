@@ -140,12 +140,14 @@ def test_planted_wrong_lane_mapping_fails(plant):
 
 
 @pytest.mark.parametrize(
-    ("source", "operation"), [("gemm.h", "linear_forward"), ("attention_forward.hip", "attention_forward")]
+    ("source", "barrier", "operation"),
+    [
+        ("gemm.h", "if constexpr (EARLY_LOADS) barrier();", "linear_forward"),
+        ("attention_forward.hip", "barrier();", "attention_forward"),
+    ],
 )
-def test_planted_missing_barrier_fails(plant, source, operation):
-    binary = plant(
-        "op_server_emu", "gfx942", source, "barrier();", "", only="adapter|attention_forward|linear"
-    )
+def test_planted_missing_barrier_fails(plant, source, barrier, operation):
+    binary = plant("op_server_emu", "gfx942", source, barrier, "", only="adapter|attention_forward|linear")
     assert failed_operations(binary, "gfx942", {operation, "layernorm_forward"}) == {operation}
 
 
