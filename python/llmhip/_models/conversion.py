@@ -94,7 +94,7 @@ def _to_peft_folder(source: str, folder: Path, precision: Precision) -> str:
             f"{origin}: adapts the experts' routing, which llmhip can only merge into the base. "
             "Use that PEFT folder as it is, or leave out --adapter."
         )
-    name, (rank, _, base_bits) = _name_of_base(model), model.adapters.settings
+    name, (rank, _, base_bits, *_) = _name_of_base(model), model.adapters.settings
     base = name or str(Path(model.base_origin).resolve())
     with staging(folder) as scratch:
         write_peft_folder(scratch, model, base, precision, has_head=not embedder_of(tokenizer))
