@@ -15,11 +15,12 @@ typedef struct {
     int B, T, N;
     bool accumulate; // adds to the gradients and the losses, which a step's first pass overwrites
     int targets;
-    int scored_rows; // the head takes the rows that have a target, and a few more to fill its tiles
-    float balance;   // the weight of the experts' balancing loss, or 0
-    Groups groups;   // if its rows are sorted by expert
-    bool uses_cache; // then it has one sequence, which follows
-    int cached;      // this many tokens
+    int scored_rows;      // the head takes the rows that have a target, and a few more to fill its tiles
+    const float *weights; // (scored_rows) on the device, each a factor of that row's gradient; or NULL
+    float balance;        // the weight of the experts' balancing loss, or 0
+    Groups groups;        // if its rows are sorted by expert
+    bool uses_cache;      // then it has one sequence, which follows
+    int cached;           // this many tokens
 } Pass;
 
 static inline const int32_t *positions_of(const Pass *pass) { return pass->model->positions + pass->cached; }

@@ -17,6 +17,7 @@ typedef struct {
     Loader train, val;    // either is empty if the run has no use for it
     int64_t val_batches;
     float balance;              // the weight of the experts' balancing loss
+    float beta;                 // of a preference loss
     bool keeps_false_negatives; // as in a run that release f72fa16 began, whose pair loss masks nothing
 
     Pass last_pass; // of a step
@@ -32,7 +33,8 @@ typedef struct {
 // A batch as the memory plan sees it: room for B sequences of T tokens.
 typedef struct {
     int B, T;
-    bool is_packed; // so a micro-batch may have room for any number of them, but never spans two batches
+    bool is_packed;  // so a micro-batch may have room for any number of them, but never spans two batches
+    int least_slice; // the fewest sequences that a micro-batch must have room for, if that is over 1
 } BatchRoom;
 
 struct Objective {

@@ -29,6 +29,9 @@ class Settings:
     second_column: str | None = None
     score_column: str | None = None
     negative_column: str | None = None  # "" is none
+    prompt_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
     val_data: Sequence[str] = ()
     frozen_model: Path | None = None  # under LoRA, the base model
 

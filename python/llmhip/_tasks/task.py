@@ -46,6 +46,7 @@ class Task(ABC, Generic[Size]):
     columns: tuple[str, ...] = ()  # the settings that name its columns, which other tasks refuse
     flags: tuple[str, ...] = ()  # that tell the trainer the task, if its shards do not
     usual_batch = BATCH_SIZE
+    rate_factor = 1.0  # of the usual learning rate
     cuts_texts = False  # to --seq-len, even in `prepare`
     limits_validation = False  # to what --val-batches would score
     holds_out_chats = False  # whose loss is lowest long before the model has learned what the others say
