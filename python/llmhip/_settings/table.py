@@ -67,6 +67,8 @@ _ROWS = [
          "Adapters are scaled by this over their rank.  [default: the rank]"),
     _row("--base-bits", WholeChoice(["16", "4"]), FLAG | FIXED,
          "4 keeps the frozen matrices in NF4.  [default: 16]"),
+    _row("--beta", POSITIVE, LEARNS, "For dpo, how close to stay to the first model; for orpo, the weight of "
+         "the odds ratio.  [default: 0.1]"),
     _row("--device", str, FLAG, "auto, cpu, gpu or gpu:N.", default="auto", callback=values.device_name),
     _row("--gpus", IntRange(1, 64), STAGED, "Ranks to launch, one for each GPU.", default=1),
 
@@ -74,11 +76,12 @@ _ROWS = [
          "Share to validate on; 0 is none.  [default: 0.1, or less of large data]"),
     _row("--val-data", str, READS | FILE, "Validate on this. May be repeated.", "val_fraction",
          metavar="INPUT", multiple=True),
-    _row("--task", Choice(get_args(TaskName)), FORMS, "Learn all of a text or the replies in chats; or make "
-         "an embedder, of pairs with a score or of pairs that match.  "
-         "[default: text or chat, as the data is]"),
-    _row("--chat-template", Choice(["tokenizer", "chatml", "zephyr"]), FORMS,
-         "Write chats in this template, and learn them whole, or with --task chat only the replies."),
+    _row("--task", Choice(get_args(TaskName)), FORMS, "Learn all of a text, the replies in chats, or which of "
+         "two replies is better; or make an embedder, of pairs with a score or of pairs that match.  "
+         "[default: text, chat or dpo, as the data is]"),
+    _row("--chat-template", Choice(["tokenizer", "chatml", "zephyr", "none"]), FORMS,
+         "Write chats in this template, and learn them whole, or with --task chat only the replies. With "
+         "none, dpo and orpo take their texts as they are."),
     _row("--date", str, FORMS, "For a chat template that writes one.  [default: today]", metavar="YYYY-MM-DD",
          callback=values.iso_date),
     _row("--markers", Choice(["token", "text"]), FORMS,
@@ -90,6 +93,9 @@ _ROWS = [
     _column("second", "Of its second text", "sentence2, positive, answer"),
     _column("score", "For pair-score", "score, similarity, label"),
     _column("negative", "For pair: a text that does not match, or '' for none", "negative, negative_1"),
+    _column("prompt", "For dpo and orpo", "prompt, question, messages"),
+    _column("chosen", "Of the better reply", "chosen, chosen_response"),
+    _column("rejected", "Of the worse reply", "rejected, rejected_response"),
     _row("--encoding", str, FORMS, "Encoding of the files.", default="utf-8", callback=values.text_encoding),
     _row("--format", Choice(_FORMATS), FORMS, "text, jsonl, json, csv, tsv, parquet, arrow, xlsx, or "
          "unquoted for a table whose quotes are text. Without it, the suffix decides.", metavar="NAME"),

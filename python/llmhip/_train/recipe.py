@@ -29,7 +29,7 @@ def defaults(task: Task[Size], given: Settings, start: Start, train: Size, val: 
         val_every = max(val_every, task.steps_worth(chosen | given, val))
     is_lora = bool(given.get("lora"))
     return chosen | {
-        "learning_rate": _learning_rate(start, LORA_RATE_FACTOR if is_lora else 1),
+        "learning_rate": _learning_rate(start, task.rate_factor * (LORA_RATE_FACTOR if is_lora else 1)),
         "warmup": min(steps // 20, 700),
         "final_lr_fraction": 0.1,
         "weight_decay": 0.0 if is_lora else 0.1,
@@ -79,7 +79,7 @@ def _steps_between_validations(steps: int) -> int:
     return min(max(steps // 10, 5), 250)
 
 
-def _learning_rate(start: Start, factor: int) -> float:
+def _learning_rate(start: Start, factor: float) -> float:
     """Smaller for a larger model, and a sixth of that for one that has something to lose."""
     rate = min(GPT2_LEARNING_RATE * (GPT2_PARAMETERS / start.parameters) ** 0.4, 3e-3)
     return float(f"{factor * (rate / 6 if start.pretrained else rate):.0e}")
