@@ -192,6 +192,11 @@ void config_check(const Config *c, const char *source) {
             "embedding_scale, branch_scale and logit_divisor must be above 0");
     require(source, c->branch_scale == 1 || !c->post_norms, "branch_scale cannot go with post_norms");
     require(source, c->gated || !c->fused_mlp, "fused_mlp needs gated=1");
+    require(source, !c->bidirectional || !strpbrk(c->mixers.letters, "md"),
+            "bidirectional needs attention in every layer");
+    require(source, !c->normed_residual || !(c->post_norms || has_experts(c)),
+            "normed_residual cannot go with post_norms or experts");
+    require(source, learns_positions(c) || !c->first_position, "first_position cannot go with rope");
     check_rope(c, source);
     if (strpbrk(c->mixers.letters, "md")) check_scan(&c->scan, source);
     if (has_experts(c)) check_experts(c, source);
@@ -215,7 +220,7 @@ static const struct {
     {"head_size", COUNT, FIELD(D), NULL},              {"mlp", COUNT, FIELD(F), NULL},
     {"norm", CHOICE, FIELD(norm), "layer|rms"},        {"norm_eps", NUMBER, FIELD(epsilon), NULL},
     {"norm_offset", CHOICE, FIELD(norm_offset), "0|1"}, {"post_norms", CHOICE, FIELD(post_norms), "0|1"},
-    {"qk_norm", CHOICE, FIELD(qk_norm), "0|1"},        {"activation", CHOICE, FIELD(activation), "gelu|silu"},
+    {"qk_norm", CHOICE, FIELD(qk_norm), "0|1"},        {"activation", CHOICE, FIELD(activation), "gelu|silu|exact_gelu"},
     {"gated", CHOICE, FIELD(gated), "0|1"},            {"qkv_bias", CHOICE, FIELD(qkv_bias), "0|1"},
     {"out_bias", CHOICE, FIELD(out_bias), "0|1"},      {"mlp_bias", CHOICE, FIELD(mlp_bias), "0|1"},
     {"rope", NUMBER, FIELD(rope.theta), NULL},         {"rope_factor", NUMBER, FIELD(rope.factor), NULL},
@@ -249,6 +254,9 @@ static const struct {
     {"shared_kv_layers", COUNT, FIELD(borrowing_layers), NULL},
     {"shared_kv_mlp", COUNT, FIELD(borrowing_F), NULL}, {"layer_input", COUNT, FIELD(layer_input), NULL},
     {"layer_scales", CHOICE, FIELD(layer_scales), "0|1"},
+    {"bidirectional", CHOICE, FIELD(bidirectional), "0|1"},
+    {"normed_residual", CHOICE, FIELD(normed_residual), "0|1"},
+    {"token_types", COUNT, FIELD(token_types), NULL},  {"first_position", COUNT, FIELD(first_position), NULL},
 };
 
 static const struct {

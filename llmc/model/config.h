@@ -59,10 +59,12 @@ typedef struct {
 
     int norm, norm_offset;   // a NormKind, and what is added to its weights
     int post_norms;          // on the way out of attention and of the MLP too
+    int normed_residual;     // a branch adds to its norm's output, and not to its input: BERT's post-norm
     int qk_norm, value_norm; // the second has no weights
     float epsilon;
     int activation, gated; // an Activation
     int qkv_bias, out_bias, mlp_bias;
+    int bidirectional;        // attention also sees the later tokens of a document
     int output_gate;          // on attention's heads
     int fused_qkv, fused_mlp; // an adapter's `down` serves all their matrices
 
@@ -83,6 +85,8 @@ typedef struct {
     int tied;             // the head is the token embedding
     int scales_embedding; // by the root of C
     int pad_token;        // whose lookup gets no gradient; or -1
+    int token_types;      // rows of a further table, whose first is added to every embedding; or 0
+    int first_position;   // the row of the learned positions at which a document starts
     float embedding_scale, branch_scale, logit_divisor;
 } Config;
 

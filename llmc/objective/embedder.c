@@ -7,13 +7,12 @@
 #include "../network.h"
 #include "../ranks/ranks.h"
 
-Pooling pooling_lay_out(const Model *model, int most_texts, Arena *arena) {
-    Pooling pooling = {.model = model};
+void pooling_lay_out(Pooling *pooling, const Model *model, int most_texts, Arena *arena) {
+    pooling->model = model;
     arena->kind = ACTIVATIONS;
-    pooling.text_of = arena_take(arena, most_rows(model) * sizeof(int32_t));
-    pooling.by_text = arena_take(arena, most_rows(model) * sizeof(int32_t));
-    pooling.sums = arena_take(arena, ((size_t)most_texts + 1) * (size_t)model->config.C * sizeof(float));
-    return pooling;
+    pooling->text_of = arena_take(arena, most_rows(model) * sizeof(int32_t));
+    pooling->by_text = arena_take(arena, most_rows(model) * sizeof(int32_t));
+    pooling->sums = arena_take(arena, ((size_t)most_texts + 1) * (size_t)model->config.C * sizeof(float));
 }
 
 // A text belongs to the rank whose share of the tokens holds its middle.
@@ -57,19 +56,28 @@ static Cut cut_into_passes(const Model *model, const Texts *texts) {
     return cut;
 }
 
-// The texts from `first` up to `end`, as one sequence. Its padding belongs to text `texts->count`.
+static bool is_pooled(PoolingMode mode, int position, int length) {
+    return mode == POOL_MEAN || position == (mode == POOL_FIRST ? 0 : length - 1);
+}
+
+// The texts from `first` up to `end`, as one sequence. The rows that are not pooled, such as its padding,
+// belong to text `texts->count`.
 static Pass upload_texts(const Pooling *pooling, const Texts *texts, int first, int end) {
     const Model *model = pooling->model;
-    int used = (int)(texts->starts[end] - texts->starts[first]), row = 0;
+    int used = (int)(texts->starts[end] - texts->starts[first]), row = 0, sorted = 0;
     int N = round_size(model, used, model->B * model->T);
     int32_t *tokens = host_allocate(4 * (size_t)N, sizeof *tokens), *positions = tokens + N,
             *text_of = positions + N, *by_text = text_of + N;
     memcpy(tokens, text_tokens(texts, first), (size_t)used * sizeof *tokens);
+    for (int i = 0; i < N; i++) text_of[i] = texts->count;
     for (int text = first; text < end; text++)
-        for (int position = 0; position < text_length(texts, text); position++, row++)
-            positions[row] = position, text_of[row] = text;
-    for (; row < N; row++) text_of[row] = texts->count;
-    for (row = 0; row < N; row++) by_text[row] = row;
+        for (int position = 0; position < text_length(texts, text); position++, row++) {
+            positions[row] = position;
+            if (is_pooled(pooling->mode, position, text_length(texts, text)))
+                text_of[row] = text, by_text[sorted++] = row;
+        }
+    for (row = 0; row < N; row++)
+        if (text_of[row] == texts->count) by_text[sorted++] = row;
     Pass pass = inputs_upload(model, (Batch){.inputs = tokens, .positions = positions, .B = 1, .T = N});
     upload_words(model, pooling->text_of, text_of, N);
     upload_words(model, pooling->by_text, by_text, N);
@@ -102,11 +110,11 @@ static void pool_backward(const Pass *pass, const Pooling *pooling) {
     });
 }
 
-// to = from * factor / the text's length
-static void divide_by_lengths(float *to, const float *from, float factor, const Texts *texts, int C) {
+// to = from * factor / the number of the text's pooled tokens
+static void average(const Pooling *pooling, const Texts *texts, float *to, const float *from, float factor) {
     for (int text = 0; text < texts->count; text++) {
-        float scale = factor / (float)text_length(texts, text);
-        for (int c = 0; c < C; c++) *to++ = *from++ * scale;
+        float scale = pooling->mode == POOL_MEAN ? factor / (float)text_length(texts, text) : factor;
+        for (int c = 0; c < pooling->model->config.C; c++) *to++ = *from++ * scale;
     }
 }
 
@@ -126,17 +134,17 @@ float *embedder_forward(const Pooling *pooling, const Texts *texts) {
     float *embeddings = host_allocate(count, sizeof *embeddings);
     // Each text is zero on all ranks but one.
     ranks_sum_to_host(model->ops, embeddings, pooling->sums, count);
-    divide_by_lengths(embeddings, embeddings, 1, texts, model->config.C);
+    average(pooling, texts, embeddings, embeddings, 1);
     return embeddings;
 }
 
-// With a last row of zeros, for padding.
+// With a last row of zeros, for the rows that are not pooled.
 static void upload_gradients(const Pooling *pooling, const Texts *texts, const float *gradients,
                              float factor) {
     const Model *model = pooling->model;
     size_t count = ((size_t)texts->count + 1) * (size_t)model->config.C;
     float *rows = host_allocate(count, sizeof *rows);
-    divide_by_lengths(rows, gradients, factor, texts, model->config.C);
+    average(pooling, texts, rows, gradients, factor);
     narrow_from_fp32(model->ops->precision, rows, count);
     model->ops->upload(pooling->sums, rows, bytes_of(model, count));
     free(rows);

@@ -1,4 +1,5 @@
-// The model as an embedder: a text's embedding is the mean of the final norm's outputs over its tokens.
+// The model as an embedder: a text's embedding is the mean of the final norm's outputs over its pooled
+// tokens, which are all of them, the first or the last.
 //
 // Ranks share a batch's texts by their tokens, and each packs its own into as many passes as they need. A
 // loss on embeddings needs all of them before any gradient exists, so every pass but one goes forward twice,
@@ -8,13 +9,17 @@
 #include "../data/texts.h"
 #include "../optim/optimizer.h"
 
+typedef enum { POOL_MEAN, POOL_FIRST, POOL_LAST } PoolingMode;
+#define POOLING_NAMES "mean|first|last"
+
 typedef struct {
+    PoolingMode mode;
     const Model *model;
-    int32_t *text_of, *by_text; // (N) each row's text, and the rows in order
+    int32_t *text_of, *by_text; // (N) the text that each row is pooled into, and the rows sorted by that
     float *sums; // (texts + 1, C) of each text's rows; then its gradient, in the back end's precision
 } Pooling;
 
-Pooling pooling_lay_out(const Model *model, int most_texts, Arena *arena);
+void pooling_lay_out(Pooling *pooling, const Model *model, int most_texts, Arena *arena);
 
 // Returns (texts, C) for free(), the same on every rank.
 float *embedder_forward(const Pooling *pooling, const Texts *texts);

@@ -48,7 +48,7 @@ static BatchRoom batch_room(const Task *task, bool trains, int enough_tokens) {
 }
 
 static void lay_out(Task *task, const Model *model, Arena *arena) {
-    task->pooling = pooling_lay_out(model, bounds_of(task).texts, arena);
+    pooling_lay_out(&task->pooling, model, bounds_of(task).texts, arena);
 }
 
 // ---- Training

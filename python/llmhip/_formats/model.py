@@ -106,6 +106,10 @@ class Config:
     shared_kv_mlp: int  # or 0
     layer_input: int
     layer_scales: int
+    bidirectional: int
+    normed_residual: int
+    token_types: int  # or 0
+    first_position: int
 
     def __init__(self, layers: int, channels: int, heads: int, vocab: int, context: int, **features: Any):
         self.layers, self.channels, self.heads = layers, channels, heads
