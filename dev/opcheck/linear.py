@@ -25,7 +25,8 @@ from .problems import (
 
 def activate(activation: str, pre: Tensor, gate: Tensor | None) -> Tensor:
     x = pre if gate is None else gate
-    out = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
+    form = "none" if activation == "exact_gelu" else "tanh"
+    out = functional.silu(x) if activation == "silu" else functional.gelu(x, approximate=form)
     return out if gate is None else out * pre
 
 

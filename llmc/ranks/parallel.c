@@ -38,7 +38,8 @@ void sum_gradients(const Optimizer *optimizer, int layer) {
     for (int i = 0; i < model->tensors.stored_count; i++) {
         const Tensor *each = model->tensors.stored[i];
         if (each->layer != layer || each->is_frozen) continue;
-        int rows = each == model->wpe ? min(model->T, each->rows) : each->rows; // later ones have no gradient
+        int positions = model->config.first_position + model->T; // later ones have no gradient
+        int rows = each == model->wpe ? min(positions, each->rows) : each->rows;
         sum_range(optimizer, (Range){each->offset, each->offset + (size_t)rows * (size_t)each->columns});
     }
     collectives->end();
