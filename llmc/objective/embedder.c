@@ -6,6 +6,7 @@
 #include "../base/fail.h"
 #include "../network.h"
 #include "../ranks/ranks.h"
+#include "passes.h"
 
 void pooling_lay_out(Pooling *pooling, const Model *model, int most_texts, Arena *arena) {
     pooling->model = model;
@@ -13,47 +14,6 @@ void pooling_lay_out(Pooling *pooling, const Model *model, int most_texts, Arena
     pooling->text_of = arena_take(arena, most_rows(model) * sizeof(int32_t));
     pooling->by_text = arena_take(arena, most_rows(model) * sizeof(int32_t));
     pooling->sums = arena_take(arena, ((size_t)most_texts + 1) * (size_t)model->config.C * sizeof(float));
-}
-
-// A text belongs to the rank whose share of the tokens holds its middle.
-static int first_text_of(const Texts *texts, int rank) {
-    const int64_t *starts = texts->starts;
-    int text = 0;
-    while (text < texts->count &&
-           (starts[text] + starts[text + 1]) * ranks.count < 2 * starts[texts->count] * rank)
-        text++;
-    return text;
-}
-
-// Pass i takes the texts from edges[i] up to edges[i + 1].
-typedef struct {
-    int *edges, passes;
-} Cut;
-
-// Where the pass that begins with `text` ends.
-static int end_of_pass(const Model *model, const Texts *texts, int text, int end) {
-    int64_t limit = texts->starts[text] + (int64_t)model->B * model->T;
-    while (text < end && texts->starts[text + 1] <= limit) text++;
-    return text;
-}
-
-static int passes_of(const Model *model, const Texts *texts, int rank) {
-    int passes = 0, end = first_text_of(texts, rank + 1);
-    for (int text = first_text_of(texts, rank); text < end; text = end_of_pass(model, texts, text, end))
-        passes++;
-    return passes;
-}
-
-// A rank with no texts still has a pass, of padding alone, since the others wait for its gradients. If they
-// also need its shards of the weights, it has as many passes as any of them.
-static Cut cut_into_passes(const Model *model, const Texts *texts) {
-    int passes = max(passes_of(model, texts, ranks.rank), 1), end = first_text_of(texts, ranks.rank + 1);
-    for (int rank = 0; is_sharded(model) && rank < ranks.count; rank++)
-        passes = max(passes, passes_of(model, texts, rank));
-    Cut cut = {host_allocate((size_t)passes + 1, sizeof(int)), passes};
-    cut.edges[0] = first_text_of(texts, ranks.rank);
-    for (int i = 0; i < passes; i++) cut.edges[i + 1] = end_of_pass(model, texts, cut.edges[i], end);
-    return cut;
 }
 
 static bool is_pooled(PoolingMode mode, int position, int length) {
@@ -123,7 +83,7 @@ float *embedder_forward(const Pooling *pooling, const Texts *texts) {
     const Model *model = pooling->model;
     size_t count = (size_t)texts->count * (size_t)model->config.C;
     model->ops->zero(pooling->sums, count * sizeof(float));
-    Cut cut = cut_into_passes(model, texts);
+    Cut cut = cut_into_passes(model, texts->starts, texts->count);
     for (int i = cut.passes - 1; i >= 0; i--) {
         Pass pass = upload_texts(pooling, texts, cut.edges[i], cut.edges[i + 1]);
         network_forward(&pass);
@@ -153,7 +113,7 @@ static void upload_gradients(const Pooling *pooling, const Texts *texts, const f
 void embedder_backward(const Pooling *pooling, const Optimizer *optimizer, const Texts *texts,
                        const float *gradients, float factor, bool accumulate, bool is_last_batch) {
     upload_gradients(pooling, texts, gradients, factor);
-    Cut cut = cut_into_passes(pooling->model, texts);
+    Cut cut = cut_into_passes(pooling->model, texts->starts, texts->count);
     for (int i = 0; i < cut.passes; i++) {
         Pass pass = upload_texts(pooling, texts, cut.edges[i], cut.edges[i + 1]);
         if (i > 0) network_forward(&pass);
