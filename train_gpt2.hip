@@ -379,6 +379,7 @@ void head_losses(const Pass *pass, float dloss) {
             .dloss = dloss,
             .soft_cap = model->config.logit_cap,
             .accumulate = pass->accumulate,
+            .weights = pass->weights ? pass->weights + first : NULL,
         });
         if (dloss != 0)
             logits_backward(model, inp, at_row(model, dscored, first, C), rows,

@@ -422,15 +422,16 @@ typedef struct {
 } Combine;
 
 // losses = -log softmax(cap(logits))[targets], over the first V columns, with cap as for attention. Unless
-// dloss is 0, the logits become their gradient, times dloss, with zeros in the padding. A row with NO_TARGET
-// has a loss and a gradient of 0.
+// dloss is 0, the logits become their gradient, times dloss and the row's weight, with zeros in the padding.
+// A row with NO_TARGET has a loss and a gradient of 0.
 typedef struct {
     void *logits;           // (N, Vp)
     float *losses;          // (N)
     const int32_t *targets; // (N)
     int N, V, Vp;
     float dloss, soft_cap;
-    bool accumulate; // of losses
+    bool accumulate;      // of losses
+    const float *weights; // (N), or NULL for 1
 } CrossEntropy;
 
 // *norm = sqrt(sum of values^2)

@@ -36,7 +36,9 @@ static int merged_slice(const Request *request, int passes) {
 static int fastest_slice(const Request *request) {
     if (request->options->balance) return request->B; // that loss is over a whole batch
     if (request->is_packed)
-        return request->options->slice != UNSET ? min(request->options->slice, request->B) : request->B;
+        return request->options->slice != UNSET
+                   ? min(max(request->options->slice, request->least_slice), request->B)
+                   : request->B;
     if (request->options->slice != UNSET) return request->options->slice;
     if (!request->model.ops->is_gpu) return request->B; // a CPU gains nothing
     int batch_tokens = request->B * request->model.purpose.T,
@@ -93,7 +95,7 @@ static Fit with_host_tables(const Request *request, Fit fit) {
 }
 
 static bool can_slice(const Request *request, Fit fit) {
-    return request->options->slice == UNSET && fit.slice > 1 && !request->options->balance;
+    return request->options->slice == UNSET && fit.slice > request->least_slice && !request->options->balance;
 }
 
 static int next_smaller_slice(const Request *request, int slice) {

@@ -12,6 +12,7 @@ typedef struct {
     const Options *options; // those that are set pin a choice
     size_t room, host_room;
     bool is_packed, is_integrated;
+    int least_slice;
 } Request;
 
 static inline bool has_frozen_weights(const Request *request) {

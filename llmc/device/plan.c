@@ -78,6 +78,7 @@ static Request request_of(const Device *device, Job *job) {
         .B = batch.B,
         .batches = job->trains ? job->task.batches_per_step : 1,
         .is_packed = batch.is_packed,
+        .least_slice = max(batch.least_slice, 1),
         .options = options,
         .room = device->free_bytes - headroom_of(device->free_bytes),
         .host_room = host_bytes - 2 * headroom_of(host_bytes), // the runtime's, and loading the model

@@ -20,8 +20,8 @@ enum { DEFAULT_T = 1024, DEFAULT_VAL_BATCHES = 20 };
 static void choose_batch(Job *job, const Options *options) {
     Task *task = &job->task;
     int max_T = job->config.max_T;
-    task->B = options->B, task->balance = options->balance;
-    if (task->balance && (!has_experts(&job->config) || !task->objective->uses_head))
+    task->B = options->B, task->balance = options->balance, task->beta = options->beta;
+    if (task->balance && (!has_experts(&job->config) || task->objective->shares_batches))
         fail(EXIT_USAGE, "--balance %g: is for training a mixture of experts on text or chats. Leave it out.",
              task->balance);
     task->T = options->T != UNSET ? options->T : min(max_T, DEFAULT_T);
@@ -233,7 +233,7 @@ void job_report_start(const Job *job, const Model *model, Footprint memory) {
     report_start(
         &(RunSummary){.backend = model->ops,
                       .config = job->config,
-                      .task = named->uses_head ? NULL : named->name,
+                      .task = named->shares_batches ? named->name : NULL,
                       .B = job->task.B,
                       .T = job->task.T,
                       .ranks = ranks.count,

@@ -58,13 +58,14 @@ static void check_together(const Options *options) {
 static void settle_task(Options *options) {
     options->objective = objective_of(options->task);
     if (options->embed && options->objective->uses_head) options->objective = &matched_pairs;
-    if (options->objective->uses_head) return;
+    if (!options->objective->shares_batches) return;
     const char *for_text = options->eval_hellaswag ? "-h 1"
                            : options->converse     ? "--converse"
                            : options->roofline     ? "--roofline"
                                                    : NULL;
     if (for_text)
-        fail(EXIT_USAGE, "%s: is for predicting tokens, not for embeddings. Leave it out.", for_text);
+        fail(EXIT_USAGE, "%s: is for predicting tokens, not for %s. Leave it out.", for_text,
+             options->objective->uses_head ? "preferences" : "embeddings");
     options->sample_every = 0, options->prompt = options->prompt_tokens = NULL;
     if (options->embed) {
         if (!options->json || options->steps > 0 || options->epochs || options->dump_state)
@@ -103,7 +104,7 @@ static void find_default_files(Options *options) {
              "alone.",
              files->val_data);
     if (!files->train_data && !has_own_val) files->train_data = DEFAULT_TRAIN_DATA;
-    if (files->val_data || !options->objective->uses_head) return;
+    if (files->val_data || options->objective->shares_batches) return;
     if (!same(files->train_data, DEFAULT_TRAIN_DATA)) {
         if (options->overfit) files->val_data = files->train_data;
     } else if (options->overfit || exists(DEFAULT_VAL_DATA)) {
@@ -119,7 +120,8 @@ Options options_parse(int argc, char **argv) {
     settle_task(&options);
     settle_roofline(&options);
     const Files *files = &options.files;
-    bool names_files = !options.objective->uses_head || files->model || files->train_data || files->val_data;
+    bool names_files =
+        options.objective->shares_batches || files->model || files->train_data || files->val_data;
     find_default_files(&options);
     if (names_files || (exists(files->model) && exists(files->train_data))) return options;
 

@@ -51,7 +51,7 @@ typedef struct {
     Lora lora;                 // UNSET in what was not given
     const char *base;          // or NULL
     float weight_decay, max_norm, skip_loss, skip_norm;
-    float balance;
+    float balance, beta;
     double beta2; // as its powers are taken
     int patience; // or 0
     float min_gain;
