@@ -43,12 +43,14 @@ static Lora choose_lora(const Options *options, const char *name, Lora stored, b
     if (stored.rank) {
         require_same("--lora-alpha", given.alpha, stored.alpha, name);
         if (resumes) require_same("--base-bits", bits(given.in_nf4), bits(stored.in_nf4), name);
-        return (Lora){stored.rank, stored.alpha, given.in_nf4 == UNSET ? stored.in_nf4 : given.in_nf4};
+        if (given.in_nf4 != UNSET) stored.in_nf4 = given.in_nf4;
+        return stored;
     }
     if (options->base)
         fail(EXIT_USAGE, "--base: is for a file of adapters, which %s is not. Leave it out.", name);
     if (given.rank > 0)
-        return (Lora){given.rank, given.alpha == UNSET ? (float)given.rank : given.alpha, given.in_nf4 == 1};
+        return (Lora){given.rank, given.alpha == UNSET ? (float)given.rank : given.alpha,
+                      .in_nf4 = given.in_nf4 == 1};
     if (given.alpha == UNSET && only_runs_model(options)) return (Lora){.in_nf4 = given.in_nf4 == 1};
     if (given.in_nf4 == 1 || given.alpha != UNSET)
         fail(EXIT_USAGE, "%s: is for a frozen model with adapters. Add --lora 16, or leave it out.",

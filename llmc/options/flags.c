@@ -198,7 +198,7 @@ void flags_apply(Options *options, int count, char **arguments) {
 
 Options flags_defaults(void) {
     Options defaults = {.T = UNSET,
-                        .lora = {UNSET, UNSET, UNSET},
+                        .lora = {UNSET, UNSET, .in_nf4 = UNSET},
                         .val_batches = NOT_GIVEN,
                         .precision = UNSET,
                         .slice = UNSET,
