@@ -1,11 +1,12 @@
 #include "initial.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "../base/fail.h"
 #include "../base/random.h"
 
-static void start(const Tensor *tensor, Mersenne *generator, WeightSink *sink, void *context) {
+static void start(const Tensor *tensor, int rank, Mersenne *generator, WeightSink *sink, void *context) {
     size_t used = (size_t)tensor->used_rows * (size_t)tensor->columns;
     float *values = host_allocate(tensor_size(tensor), sizeof *values), value = tensor->start.value;
     switch (tensor->start.kind) {
@@ -18,6 +19,9 @@ static void start(const Tensor *tensor, Mersenne *generator, WeightSink *sink, v
     case START_CONSTANT:
         for (size_t i = 0; i < used; i++) values[i] = value;
     }
+    size_t adapter = (size_t)rank * (size_t)tensor->columns;
+    for (size_t i = 0, idle = tensor->idle_adapters; idle; i++, idle >>= 1)
+        if (idle & 1) memset(values + i * adapter, 0, adapter * sizeof *values);
     sink(context, tensor, 0, values, tensor_size(tensor));
     free(values);
 }
@@ -28,10 +32,11 @@ void initial_weights(const Tensors *tensors, int layers, uint32_t seed, WeightSi
     for (int layer = 0; layer < layers; layer++)
         for (const Tensor *each = tensors->items; each < tensors->items + tensors->count; each++)
             if (!each->is_adapter && (each->layer < 0 ? 0 : each->layer) == layer)
-                start(each, &generator, sink, context);
+                start(each, 0, &generator, sink, context);
 }
 
 void initial_adapters(const Tensors *tensors, uint32_t seed, WeightSink *sink, void *context) {
     Mersenne generator = mersenne_seed(seed);
-    for (int i = 0; i < tensors->stored_count; i++) start(tensors->stored[i], &generator, sink, context);
+    for (int i = 0; i < tensors->stored_count; i++)
+        start(tensors->stored[i], tensors->lora.rank, &generator, sink, context);
 }

@@ -22,9 +22,29 @@ Norm declare_norm(Declaring d, const char *weight, const char *bias, int C) {
     return norm;
 }
 
+static bool is_target(const Tensors *tensors, LoraTargets any) {
+    return !tensors->lora.targets || tensors->lora.targets & any;
+}
+
+// Counts the values of a linear layer's adapters. Returns a bit for each of them that is no target.
+static uint32_t choose_adapters(Tensors *tensors, LinearShape shape) {
+    int edges[] = {0, shape.second ?: shape.OC, shape.third ?: shape.OC, shape.OC};
+    uint32_t idle = 0;
+    LoraTargets rest = shape.targets;
+    for (int i = 0; edges[i] < shape.OC; i++, rest &= rest - 1) {
+        size_t sides = (size_t)(edges[i + 1] - edges[i] + (shape.down ? 0 : shape.C));
+        if (is_target(tensors, rest & -rest))
+            tensors->adapter_values += (size_t)max(shape.experts, 1) * (size_t)tensors->lora.rank * sides;
+        else
+            idle |= 1u << i;
+    }
+    return idle;
+}
+
 // As in PEFT, `down` starts uniform and `up` at zero, so that the model starts as it was. Several adapters
 // are stacked in `down`, and lie along the diagonal of `up`. The rank is padded so that any takes the
-// kernels' fast forms. Padding is zero on both sides, and so stays zero.
+// kernels' fast forms. Padding is zero on both sides, and so stays zero, as does an adapter that is no
+// target.
 static void declare_adapter(Declaring d, Linear *linear, LinearNames names, LinearShape shape) {
     int rank = d.tensors->lora.rank,
         ranks = rank * (shape.third    ? 3
@@ -40,14 +60,13 @@ static void declare_adapter(Declaring d, Linear *linear, LinearNames names, Line
                    .used_rows = E > 1 ? 0 : ranks,
                    .is_projection = true,
                    .is_adapter = true,
-                   .start = {START_UNIFORM, .value = 1 / sqrtf((float)shape.C)}};
+                   .start = {START_UNIFORM, .value = 1 / sqrtf((float)shape.C)},
+                   .idle_adapters = choose_adapters(d.tensors, shape)};
     linear->down = shape.down ?: declare(d, down);
     Adapted adapted = {linear->weight, linear->down, shape.second ?: E * shape.OC,
-                       shape.third ?: E * shape.OC};
+                       shape.third ?: E * shape.OC, shape.targets};
     linear->up = declare(d, (Tensor){names.up, .rows = E * shape.OC, .columns = R, .experts = E,
                                      .is_projection = true, .is_adapter = true, .adapted = adapted});
-    d.tensors->adapter_values +=
-        (size_t)E * ((shape.down ? 0 : (size_t)ranks * (size_t)shape.C) + (size_t)rank * (size_t)shape.OC);
 }
 
 Linear declare_linear(Declaring d, LinearNames names, LinearShape shape) {
@@ -57,15 +76,20 @@ Linear declare_linear(Declaring d, LinearNames names, LinearShape shape) {
                                         .columns = shape.C, .experts = shape.experts, .is_projection = true,
                                         .start = {START_NORMAL, .value = deviation}});
     linear.bias = declare(d, (Tensor){shape.has_bias ? names.bias : NULL, .rows = shape.OC});
-    if (d.tensors->lora.rank && !shape.has_no_adapter) declare_adapter(d, &linear, names, shape);
+    d.tensors->offered |= shape.targets;
+    if (d.tensors->lora.rank && !shape.has_no_adapter && is_target(d.tensors, shape.targets))
+        declare_adapter(d, &linear, names, shape);
     linear.rows_for_token = shape.experts ? d.config->experts.k : 1;
     return linear;
 }
 
 Mlp declare_mlp(Declaring d, LinearNames gate, LinearNames up, LinearShape shape, bool is_fused) {
     Mlp mlp = {0};
+    LoraTargets both = shape.experts ? EXPERTS_GATE_UP_PROJ : GATE_UP_PROJ;
+    shape.targets = is_fused ? both : GATE_PROJ;
     if (d.config->gated) mlp.gate = declare_linear(d, gate, shape);
     if (is_fused) shape.down = mlp.gate.down, mlp.gate.adds_to_down = true;
+    shape.targets = is_fused ? both : UP_PROJ;
     mlp.up = declare_linear(d, up, shape);
     return mlp;
 }

@@ -25,8 +25,9 @@ typedef struct {
     int experts;       // that each have such a matrix, or 0
     bool joins_stream; // the outputs of all such add up, so they start smaller
     bool has_no_adapter;
-    const Tensor *down; // another layer's, if their adapters share it
-    int second, third;  // the rows at which it has further adapters, if any
+    LoraTargets targets; // its name, or one for each of its adapters
+    const Tensor *down;  // another layer's, if their adapters share it
+    int second, third;   // the rows at which it has further adapters, if any
 } LinearShape;
 
 const Tensor *declare(Declaring d, Tensor tensor); // no_tensor if it has no series

@@ -15,11 +15,16 @@ static void declare_layer_input(Declaring d, Branch *branch) {
                                        .is_looked_up = true, .start = {START_NORMAL, .value = DEVIATION}});
     // In a checkpoint all layers' `embed` are one matrix, so their adapters share a `down`.
     const Tensor *down = tensor_named(d.tensors, "inputembeddown[0]");
-    input->embed = declare_linear(d, LINEAR_NAMES("inputembed"), (LinearShape){P, c->C, .down = down});
+    input->embed =
+        declare_linear(d, LINEAR_NAMES("inputembed"),
+                       (LinearShape){P, c->C, .down = down, .targets = PER_LAYER_MODEL_PROJECTION});
     input->embed.adds_to_down = d.layer < c->L - 1;
     input->norm = (Norm){tensor_named(d.tensors, NORM), &no_tensor, .epsilon = c->epsilon * (float)c->C};
-    input->gate = declare_linear(d, LINEAR_NAMES("inputgate"), (LinearShape){P, .C = c->C});
-    branch->out = declare_linear(d, LINEAR_NAMES("inputproj"), (LinearShape){c->C, P, .joins_stream = true});
+    input->gate =
+        declare_linear(d, LINEAR_NAMES("inputgate"), (LinearShape){P, c->C, .targets = PER_LAYER_INPUT_GATE});
+    branch->out =
+        declare_linear(d, LINEAR_NAMES("inputproj"),
+                       (LinearShape){c->C, P, .joins_stream = true, .targets = PER_LAYER_PROJECTION});
 }
 
 static void lay_out_layer_input(Layout *layout, Branch *branch) {

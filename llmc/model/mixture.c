@@ -24,12 +24,13 @@ static void declare_experts(Declaring d, Branch *branch) {
     e->routed = declare_mlp(d, LINEAR_NAMES("expertgate"), LINEAR_NAMES("expertfc"),
                             (LinearShape){sizes->F, c->C, .experts = sizes->E}, true);
     branch->out = declare_linear(d, LINEAR_NAMES("expertproj"),
-                                 (LinearShape){c->C, sizes->F, .experts = sizes->E, .joins_stream = true});
+                                 (LinearShape){c->C, sizes->F, .experts = sizes->E, .joins_stream = true,
+                                               .targets = EXPERTS_DOWN_PROJ});
     if (sizes->shared) {
         e->shared = declare_mlp(d, LINEAR_NAMES("gate"), LINEAR_NAMES("fc"), (LinearShape){c->F, .C = c->C},
                                 c->fused_mlp);
-        e->shared_out =
-            declare_linear(d, LINEAR_NAMES("fcproj"), (LinearShape){c->C, c->F, .joins_stream = true});
+        e->shared_out = declare_linear(d, LINEAR_NAMES("fcproj"),
+                                       (LinearShape){c->C, c->F, .joins_stream = true, .targets = DOWN_PROJ});
     }
 }
 

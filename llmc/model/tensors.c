@@ -44,6 +44,7 @@ static void store_series(Tensors *tensors, Tensor *first) {
 }
 
 void tensors_end(Tensors *tensors) {
+    require_lora_targets(tensors->lora.targets, tensors->offered);
     for (Tensor *each = tensors->items; each < tensors->items + tensors->count; each++)
         if (!each->is_frozen && !each->series_range.end) store_series(tensors, each);
 }

@@ -5,11 +5,14 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// With a rank, the model is frozen, and each matrix of its blocks has an adapter that is trained instead.
+#include "lora_targets.h"
+
+// With a rank, the model is frozen, and matrices of its blocks have adapters that are trained instead.
 typedef struct {
-    int rank;    // or 0
-    float alpha; // an adapter is scaled by alpha / rank
-    int in_nf4;  // those matrices are
+    int rank;            // or 0
+    float alpha;         // an adapter is scaled by alpha / rank
+    int in_nf4;          // all its blocks' matrices are
+    LoraTargets targets; // or 0 for all
 } Lora;
 
 enum { MAX_RANK = 1024 };
@@ -37,6 +40,7 @@ typedef struct Tensor Tensor;
 typedef struct {
     const Tensor *weight, *down;
     int second, third; // the rows at which further adapters begin along its diagonal; or the end of its rows
+    LoraTargets targets; // one for each of those adapters, whether it was asked for or not
 } Adapted;
 
 struct Tensor {
@@ -51,6 +55,7 @@ struct Tensor {
     bool is_adapter, is_frozen, is_nf4;
     bool in_bf16; // though the precision is fp32
     Adapted adapted;
+    uint32_t idle_adapters; // of those that a `down` stacks, a bit for each that is no target
     Start start;
     size_t offset;      // among the parameters, unless it is frozen
     Range series_range; // of the whole series, which lies end to end so that one call can update it
@@ -73,6 +78,7 @@ typedef struct {
     size_t parameters, frozen_values;
     size_t adapter_values; // less the zeros that they keep
     Lora lora;
+    LoraTargets offered; // all that could have adapters
 } Tensors;
 
 Tensors tensors_begin(int most, Lora lora);

@@ -17,7 +17,9 @@ static void print_tensor(const Tensor *tensor) {
                adapted->down->name);
         if (adapted->second < tensor->rows) printf(",%d", adapted->second);
         if (adapted->third < tensor->rows) printf(",%d", adapted->third);
-        putchar(']');
+        char *targets = spell_lora_targets(adapted->targets);
+        printf("],\"targets\":\"%s\"", targets);
+        free(targets);
     }
     putchar('}');
 }
@@ -25,8 +27,9 @@ static void print_tensor(const Tensor *tensor) {
 void report_tensors(const Config *config, Lora lora) {
     Tensors tensors = tensors_of(config, lora);
     char *descriptor = config_descriptor(config), *features = config_features(config);
-    printf("{\"descriptor\":\"%s\",\"features\":\"%s\",\"padded_vocab\":%d,\"tensors\":[", descriptor,
-           features, config->Vp);
+    printf("{\"descriptor\":\"%s\",\"features\":\"%s\",\"padded_vocab\":%d,", descriptor, features,
+           config->Vp);
+    printf("\"adapter_values\":%zu,\"tensors\":[", tensors.adapter_values);
     for (int i = 0; i < tensors.stored_count; i++) {
         if (i) putchar(',');
         print_tensor(tensors.stored[i]);
