@@ -177,7 +177,7 @@ def convert(
     source: _Path,
     destination: _Path,
     *,
-    precision: Literal["fp32", "bf16", "fp16", "q8_0", "q4_0"] | None = None,
+    precision: Literal["fp32", "bf16", "fp16", "q8_0", "q4_k_m", "q4_0"] | None = None,
     adapter: bool = False,
 ) -> Path:
     """Writes a file if `destination` ends in .safetensors, .bin or .gguf, or else a Hugging Face folder.
