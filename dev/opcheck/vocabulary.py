@@ -70,15 +70,17 @@ def cross_entropy(
     targets[0], targets[-1] = 0, V - 1
     if unscored:
         targets[1::2] = -1
+    weights = normal(torch.float32, N) if unscored else None  # as preferences have both
 
     def reference(t: torch.dtype) -> Tensors:
         x = leaf(logits, t)
         loss = functional.cross_entropy(
             cap(x[:, :V], soft_cap), targets.long(), reduction="none", ignore_index=-1
         )
-        dlogits = {"logits": torch.autograd.grad(dloss * loss.sum(), x)[0]} if dloss else {}
+        total = (loss if weights is None else loss * weights).sum()
+        dlogits = {"logits": torch.autograd.grad(dloss * total, x)[0]} if dloss else {}
         return {"losses": accumulated(losses, loss), **dlogits}
 
     call: Arguments = dict(logits=logits, losses=losses, targets=targets, N=N, V=V, Vp=Vp)
-    call.update(dloss=dloss, soft_cap=soft_cap, accumulate=accumulate)
+    call.update(dloss=dloss, soft_cap=soft_cap, accumulate=accumulate, weights=weights)
     return Problem({"cross_entropy": call}, reference)

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "../base/fail.h"
 #include "../base/paths.h"
@@ -69,6 +70,7 @@ void checkpoint_save(RunFolder *run, Trainer *trainer, Job *job, int step, doubl
         .order_checksum = settings_order_checksum(job),
     };
     if (job->task.train.settings.shuffled) record.cursor = loader_cursor(&job->task.train);
+    if (ranks.rank == 0) memcpy(record.references, job->task.references, sizeof record.references);
     if (ranks.rank == 0) run_folder_begin_checkpoint(run, step, ranks.count);
     ranks_wait();
     record.model_checksum = save_model(trainer, job, model_path.text, step, (Score){0});
@@ -185,6 +187,26 @@ Resumed checkpoint_find(const Options *options) {
 static StateRecord read_record(const Trainer *trainer, const Job *job, int rank) {
     return state_file_read(run_folder_state(job->options->output, job->first_step, rank).text,
                            &trainer->model.tensors);
+}
+
+void checkpoint_restore_reference(const Trainer *trainer, Job *job) {
+    Task *task = &job->task;
+    if (!task->objective->score_reference) return;
+    StateRecord first = read_record(trainer, job, 0);
+    for (int split = 0; split < SPLITS; split++) {
+        const Loader *loader = split == TRAINING ? &task->train : &task->val;
+        Reference kept = task->references[split] = first.references[split];
+        first.references[split].margins = NULL;
+        bool is_same = !loader->pairs.records || (kept.count == loader->pairs.records &&
+                                                  kept.checksum == loader_pairs_checksum(loader));
+        if (!is_same)
+            fail(EXIT_BAD_INPUT,
+                 "%s: is not the %s data that the run scored with its first model, which --task %s compares "
+                 "with. Resume with %s, or start a new run from this model with -e.",
+                 loader->shards.items->path, split == TRAINING ? "training" : "validation",
+                 task->objective->name, kept.count ? "the same data" : "--val-batches 0");
+    }
+    state_record_free(&first);
 }
 
 // Any rank may need any file, since the ranks that saved them may have been more or fewer.

@@ -7,6 +7,9 @@
 // the options.
 Resumed checkpoint_find(const Options *options);
 
+// Gives the task what it has kept of the run's first model. Exits if that is for other data.
+void checkpoint_restore_reference(const Trainer *trainer, Job *job);
+
 // Gives the model its weights and optimizer state, and the job its place in the data and its history.
 // Unless the run only evaluates, it then prunes as a save does.
 void checkpoint_restore(RunFolder *run, Trainer *trainer, Job *job);

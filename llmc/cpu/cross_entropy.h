@@ -47,11 +47,11 @@ static void cross_entropy_rows(const void *context, int begin, int end) {
         op->losses[n] = op->accumulate ? op->losses[n] + loss : loss;
         if (!backward) continue;
 
-        float scale = op->dloss / sum;
+        float dloss = op->weights ? op->dloss * op->weights[n] : op->dloss, scale = dloss / sum;
         for (Index i = 0; i < V; i += LANES) {
             Vec x = load_logits(logits + i, V - i, soft_cap);
             Vec d = (keep ? x : power_of_two((x - peak) * LOG2_E)) * scale;
-            if (__builtin_expect((size_t)(target - i) < LANES, false)) d -= only_lane(target - i, op->dloss);
+            if (__builtin_expect((size_t)(target - i) < LANES, false)) d -= only_lane(target - i, dloss);
             store_up_to(logits + i, soft_cap == 0 ? d : d * cap_slope(x, soft_cap), V - i);
         }
         memset(logits + V, 0, sizeof *logits * (size_t)(Vp - V));

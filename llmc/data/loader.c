@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../base/checksum.h"
 #include "../base/fail.h"
 #include "../ops.h"
 
@@ -203,6 +204,22 @@ const PairBatch *loader_pairs(Loader *loader, int batch) {
                settings->shuffled ? &key : NULL);
     loader->step_tokens += pairs->batch.texts.starts[pairs->batch.texts.count];
     return &pairs->batch;
+}
+
+int *loader_pair_numbers(const Loader *loader, int *count) {
+    int first = first_pair(loader), all = loader->pairs.records;
+    *count = step_rows(loader) < all - first ? (int)step_rows(loader) : all - first;
+    int *numbers = host_allocate((size_t)*count, sizeof *numbers);
+    uint64_t key = key_of_pass(loader, current_step(loader));
+    for (int i = 0, place = first; i < *count; i++, place++)
+        numbers[i] = loader->settings.shuffled ? (int)permute((uint64_t)place, (uint64_t)all, key) : place;
+    return numbers;
+}
+
+uint32_t loader_pairs_checksum(const Loader *loader) {
+    const Pairs *pairs = &loader->pairs;
+    return checksum_add(shards_checksum(&loader->shards), pairs->starts,
+                        (size_t)pairs->records * (size_t)pairs->width * sizeof *pairs->starts);
 }
 
 // ---- Any

@@ -51,6 +51,9 @@ Batch loader_next(Loader *loader, int64_t left);
 // the last step of a pass may have fewer, and its last batch fewer records. A batch is valid until the next.
 int loader_begin_pairs(Loader *loader);
 const PairBatch *loader_pairs(Loader *loader, int batch);
+// Or which records the whole step has, for free().
+int *loader_pair_numbers(const Loader *loader, int *count);
+uint32_t loader_pairs_checksum(const Loader *loader); // of their lengths, and of what shards_checksum reads
 
 // Reads the next batch from disk now, if that call would have to.
 void loader_prefetch(Loader *loader);

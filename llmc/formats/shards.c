@@ -29,15 +29,17 @@ static bool lacks_header(const char *path) {
 }
 
 const char *shard_kind_name(ShardKind kind) {
-    static const char *const names[] = {"plain text", "chats", "pairs with scores", "pairs without scores"};
+    static const char *const names[] = {"plain text", "chats", "pairs with scores", "pairs without scores",
+                                        "preferences"};
     return names[kind];
 }
 
 static void describe_records(Shard *shard, const int32_t *header) {
-    bool is_chats = header[0] == MAGIC_RECORDS;
-    shard->kind = is_chats                  ? SHARD_OF_CHATS
-                  : header[HAS_SCORES_SLOT] ? SHARD_OF_SCORED_PAIRS
-                                            : SHARD_OF_PAIRS;
+    bool is_chats = header[0] == MAGIC_RECORDS && !header[TEXTS_SLOT];
+    shard->kind = is_chats                     ? SHARD_OF_CHATS
+                  : header[0] == MAGIC_RECORDS ? SHARD_OF_PREFERENCES
+                  : header[HAS_SCORES_SLOT]    ? SHARD_OF_SCORED_PAIRS
+                                               : SHARD_OF_PAIRS;
     shard->records = header[RECORDS_SLOT], shard->texts = is_chats ? 1 : header[TEXTS_SLOT];
     int most_texts = shard->kind == SHARD_OF_PAIRS ? MOST_TEXTS_IN_RECORD : 2;
     if (!is_chats && (shard->texts < 2 || shard->texts > most_texts))
@@ -161,7 +163,7 @@ void shards_read(Shards *shards, int64_t first, int count, int V, int32_t *token
         if (piece > left) piece = (int)left;
         read_stored(shards, shard, offset, piece, ids);
         for (int i = 0; i < piece; i++) {
-            uint32_t id = shard->kind == SHARD_OF_CHATS ? ids[i] & ~(uint32_t)SCORED : ids[i];
+            uint32_t id = marks_targets(shard->kind) ? ids[i] & ~(uint32_t)SCORED : ids[i];
             if (id >= (uint32_t)V)
                 fail(EXIT_BAD_INPUT,
                      "%s: the token at offset %lld has id %u, but the model's vocabulary has only %d. "
@@ -173,7 +175,7 @@ void shards_read(Shards *shards, int64_t first, int count, int V, int32_t *token
 }
 
 int32_t *shard_read_lengths(const Shard *shard) {
-    int count = shard->records * shard->texts, least = shard->kind == SHARD_OF_CHATS ? 2 : 1;
+    int count = shard->records * shard->texts, least = marks_targets(shard->kind) ? 2 : 1;
     int32_t *lengths = host_allocate((size_t)count, sizeof *lengths);
     InputFile file = open_file(shard);
     input_seek(&file, shard->width * shard->tokens);

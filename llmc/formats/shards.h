@@ -1,7 +1,8 @@
 // A set of token shards: llm.c's files of 16 or 32 bits, nanoGPT's, ours of records, or text in memory.
 //
 // A shard of records has 32-bit ids, then each text's length, and then any scores. A chat is a record of one
-// text, with SCORED set in the ids that are targets. A pair has two, and then any hard negatives.
+// text, with SCORED set in the ids that are targets. A preference has two such texts: the chosen, then the
+// rejected. A pair has two, and then any hard negatives.
 #pragma once
 
 #include "file.h"
@@ -9,9 +10,18 @@
 
 enum { SCORED = INT32_MIN, MOST_TEXTS_IN_RECORD = 64 };
 
-typedef enum { SHARD_OF_TEXT, SHARD_OF_CHATS, SHARD_OF_SCORED_PAIRS, SHARD_OF_PAIRS } ShardKind;
+typedef enum {
+    SHARD_OF_TEXT,
+    SHARD_OF_CHATS,
+    SHARD_OF_SCORED_PAIRS,
+    SHARD_OF_PAIRS,
+    SHARD_OF_PREFERENCES
+} ShardKind;
 
 static inline bool holds_pairs(ShardKind kind) { return kind >= SHARD_OF_SCORED_PAIRS; }
+static inline bool marks_targets(ShardKind kind) {
+    return kind == SHARD_OF_CHATS || kind == SHARD_OF_PREFERENCES;
+}
 const char *shard_kind_name(ShardKind kind);
 
 typedef struct {

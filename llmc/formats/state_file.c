@@ -20,7 +20,10 @@ typedef struct {
     uint32_t order_checksum, model_checksum;
     Health health;
     Plateau plateau;
-    uint32_t unused_53[203];
+    struct {
+        uint32_t checksum, count;
+    } references[SPLITS];
+    uint32_t unused_57[199];
 } Header;
 
 typedef struct {
@@ -73,6 +76,11 @@ void state_file_write(const char *path, const StateRecord *record, StateTransfer
         .health = record->health,
         .plateau = record->plateau,
     };
+    const Reference *references = record->references;
+    for (int split = 0; split < SPLITS; split++) {
+        header.references[split].checksum = references[split].checksum;
+        header.references[split].count = (uint32_t)references[split].count;
+    }
     OutputFile file = output_create(path, MAGIC_OPTIMIZER_STATE, &header, sizeof header);
     float *values = host_allocate(PIECE, sizeof *values);
     for (int array = 0; array < arrays_in(record); array++)
@@ -85,6 +93,9 @@ void state_file_write(const char *path, const StateRecord *record, StateTransfer
     if (header.shuffled) write_cursor(&file, &record->cursor);
     output_write(&file, &record->history, sizeof record->history);
     output_write(&file, record->settings, header.settings_bytes);
+    for (int split = 0; split < SPLITS; split++)
+        if (references[split].count)
+            output_write(&file, references[split].margins, (size_t)references[split].count * sizeof(float));
     output_write(&file, &(uint32_t){file.checksum}, sizeof(uint32_t));
     output_finish(&file);
 }
@@ -108,6 +119,8 @@ static bool has_arrays_of(InputFile *file, const Header *header, const StateReco
     }
     if (header->shuffled) offset += sizeof(StoredMersenne);
     if (header->additions) offset += (int64_t)(sizeof(History) + header->settings_bytes + sizeof(uint32_t));
+    for (int split = 0; split < SPLITS && header->additions; split++)
+        offset += (int64_t)(header->references[split].count * sizeof(float));
     input_seek(file, (int64_t)(count * sizeof(float)) * arrays_in(record));
     return offset == file->payload_bytes;
 }
@@ -139,6 +152,13 @@ static Cursor read_cursor(InputFile *file, const Header *header) {
     cursor.generator.next = MERSENNE_WORDS + 1 - stored.left;
     memcpy(cursor.generator.words, stored.words, sizeof stored.words);
     return cursor;
+}
+
+static Reference read_reference(InputFile *file, uint32_t checksum, size_t count) {
+    if (!count) return (Reference){0};
+    Reference reference = {checksum, (int)count, host_allocate(count, sizeof(float))};
+    input_read(file, reference.margins, count * sizeof(float));
+    return reference;
 }
 
 static bool divides_every_tensor(const Tensors *tensors, int ranks) {
@@ -183,6 +203,9 @@ StateRecord state_file_read(const char *path, const Tensors *tensors) {
                 "it counts below 0");
         record.settings = host_allocate(h.settings_bytes + 1, 1);
         input_read(&file, record.settings, h.settings_bytes);
+        for (int split = 0; split < SPLITS; split++)
+            record.references[split] =
+                read_reference(&file, h.references[split].checksum, h.references[split].count);
     }
     input_close(&file);
     return record;
@@ -192,6 +215,7 @@ void state_record_free(StateRecord *record) {
     free(record->cursor.shards.items);
     free(record->cursor.batches.items);
     free(record->settings);
+    for (int split = 0; split < SPLITS; split++) free(record->references[split].margins);
 }
 
 static void read_range(InputFile *file, const Tensors *tensors, StateArray array, Range range,

@@ -33,6 +33,15 @@ typedef struct {
     int32_t sound_step; // of the last checkpoint before that, or 0
 } Health;
 
+// What DPO needs of the model that a run began with, for one split of its data.
+typedef struct {
+    uint32_t checksum; // of that data
+    int count;         // of its pairs, or 0
+    float *margins;    // for each, log p(chosen) - log p(rejected)
+} Reference;
+
+enum { TRAINING, VALIDATION, SPLITS };
+
 // All of the file but its arrays.
 typedef struct {
     int rank, ranks, step;
@@ -45,8 +54,9 @@ typedef struct {
     History history;
     Health health;
     Plateau plateau;
-    uint32_t order_checksum; // of all that the cursor's meaning depends on
-    uint32_t model_checksum; // of the model file; only rank 0 has it
+    uint32_t order_checksum;      // of all that the cursor's meaning depends on
+    uint32_t model_checksum;      // of the model file; only rank 0 has it
+    Reference references[SPLITS]; // likewise
 } StateRecord;
 
 void state_file_write(const char *path, const StateRecord *record, StateTransfer *source, void *context);

@@ -65,11 +65,11 @@ cross_entropy_kernel(CrossEntropy op) {
         op.losses[block_index()] = op.accumulate ? op.losses[block_index()] + loss : loss;
     }
     if (op.dloss == 0) return;
-    float factor = op.dloss / sum;
+    float dloss = op.weights ? op.dloss * op.weights[block_index()] : op.dloss, factor = dloss / sum;
     for_each_run(true, [&](int col, Run run) INLINE {
         UNROLLED(i, RUN) {
             float gradient =
-                fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? op.dloss : 0);
+                fast_exp2((run[i] - largest) * LOG2_E) * factor - (col + i == target ? dloss : 0);
             run[i] = CAPPED && col + i < op.V ? gradient * cap.slope(run[i]) : gradient;
         }
         store_pack<ALIGNED>(logits + col, op.Vp - col, pack<Real>(run));

@@ -33,7 +33,8 @@ static OutputFile dump_batch(const Model *model, Task *task, const char *path) {
 
 void dump_state(const Optimizer *optimizer, Task *task, const char *path) {
     const Model *model = optimizer->model;
-    OutputFile file = model->uses_head ? dump_batch(model, task, path) : debug_state_create(path, 0, 0);
+    OutputFile file =
+        task->objective->shares_batches ? debug_state_create(path, 0, 0) : dump_batch(model, task, path);
     float loss = (float)download_outcome(model, task_gradients(task, optimizer)).loss;
     loader_rewind(&task->train);
     debug_state_finish(&file, model, loss);

@@ -33,6 +33,24 @@ static void upload_picks(const Pass *pass, const int32_t *targets) {
     upload_words(model, model->head.unpicks, words, pass->N);
 }
 
+void download_row_losses(const Pass *pass, const int32_t *targets, float *losses) {
+    const Model *model = pass->model;
+    bool picks = pass->scored_rows < pass->N;
+    model->ops->download(model->host_losses, model->losses, (size_t)pass->scored_rows * sizeof(float));
+    for (int row = 0, place = 0; row < pass->N; row++)
+        if (targets[row] != NO_TARGET) losses[row] = model->host_losses[picks ? place++ : row];
+}
+
+void upload_row_weights(Pass *pass, const int32_t *targets, const float *weights, float *device) {
+    bool picks = pass->scored_rows < pass->N;
+    float *picked = host_allocate((size_t)pass->scored_rows, sizeof *picked);
+    for (int row = 0, place = 0; row < pass->N; row++)
+        if (targets[row] != NO_TARGET) picked[picks ? place++ : row] = weights[row];
+    pass->model->ops->upload(device, picked, (size_t)pass->scored_rows * sizeof *picked);
+    pass->weights = device;
+    free(picked);
+}
+
 // On a GPU in bf16, each size of a GEMM is tuned, so there should be few.
 int round_size(const Model *model, int size, int most) {
     int unit = model->ops->is_gpu && model->ops->precision == PRECISION_BF16 ? 256 : 8;

@@ -21,6 +21,10 @@ typedef struct {
     Groups groups;        // if its rows are sorted by expert
     bool uses_cache;      // then it has one sequence, which follows
     int cached;           // this many tokens
+
+    // In generating, a pass has one sequence's prompt, or the newest token of each of several sequences.
+    const int *slots; // (B) on the host: where the cache holds each sequence; or NULL
+    int longest;      // the most tokens that any of those has
 } Pass;
 
 static inline const int32_t *positions_of(const Pass *pass) { return pass->model->positions + pass->cached; }
@@ -32,6 +36,11 @@ static inline void *at_column(const Pass *pass, void *rows, int column) {
 Pass batch_upload(const Model *model, Batch batch);
 // All of it, but for its targets.
 Pass inputs_upload(const Model *model, Batch batch);
+
+// Each goes between the pass's own rows and those that the head takes, given the targets that it was uploaded
+// with. A row with no target keeps the loss that it had.
+void download_row_losses(const Pass *pass, const int32_t *targets, float *losses);
+void upload_row_weights(Pass *pass, const int32_t *targets, const float *weights, float *device);
 
 // Up to the next size that is worth a GEMM of its own, or to `most`.
 int round_size(const Model *model, int size, int most);

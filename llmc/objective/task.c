@@ -10,7 +10,8 @@
 #include "../ranks/parallel.h"
 #include "../ranks/ranks.h"
 
-static const Objective *const objectives[] = {&next_token, &next_token, &scored_pairs, &matched_pairs};
+static const Objective *const objectives[] = {&next_token,    &next_token, &scored_pairs,
+                                              &matched_pairs, &dpo,        &orpo};
 
 const Objective *objective_of(int index) { return objectives[index]; }
 
@@ -37,6 +38,7 @@ Loader task_open_loader(const Task *task, Shards shards, LoaderSettings settings
 void task_close(Task *task) {
     loader_close(&task->train);
     loader_close(&task->val);
+    for (int split = 0; split < SPLITS; split++) free(task->references[split].margins);
 }
 
 Tally task_gradients(Task *task, const Optimizer *optimizer) {

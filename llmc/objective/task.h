@@ -22,6 +22,8 @@ typedef struct {
 
     Pass last_pass; // of a step
     Pooling pooling;
+    float *row_weights; // (N) on the device
+    Reference references[SPLITS];
 } Task;
 
 // What this rank has scored.
@@ -41,13 +43,16 @@ struct Objective {
     const char *name;     // as --task has it
     unsigned shard_kinds; // a bit for each ShardKind that it can learn from
     bool uses_head;
-    bool shares_batches; // among the ranks, as its loss is over a whole one. Otherwise each has its own.
+    bool shares_batches; // of pairs, among the ranks. Otherwise each rank has its own batch of sequences.
 
     void (*check_batch)(int B, int T);
     // Unless it `trains`, room for more than `enough_tokens` would gain nothing.
     BatchRoom (*batch_room)(const Task *task, bool trains, int enough_tokens);
     void (*lay_out)(Task *task, const Model *model, Arena *arena); // any memory of its own; may be NULL
 
+    // Is called once, before a run's first step. Checkpoints keep the `references` that it leaves. May be
+    // NULL.
+    void (*score_reference)(Task *task, const Model *model);
     Tally (*gradients)(Task *task, const Optimizer *optimizer); // of the next step
     // A step's loss is from before its update. This scores the end of that step again, as the weights are
     // now.
@@ -55,10 +60,10 @@ struct Objective {
     Validation (*validate)(Task *task, const Model *model);
 };
 
-extern const Objective next_token, scored_pairs, matched_pairs;
+extern const Objective next_token, scored_pairs, matched_pairs, dpo, orpo;
 
 // To the trainer, chats are text in which some tokens are not scored.
-#define TASK_NAMES "text|chat|pair-score|pair"
+#define TASK_NAMES "text|chat|pair-score|pair|dpo|orpo"
 const Objective *objective_of(int index); // among those
 
 // Fills in the batch's size and the ranks. Exits unless the task can learn from those shards.

@@ -180,6 +180,18 @@ void report_start(const RunSummary *summary) {
                     run.trained, run.lora.rank, run.lora.alpha, run.lora.in_nf4 ? " in 4 bits" : "");
 }
 
+void report_reference(int scored, int pairs, double seconds) {
+    enum { SECONDS_BETWEEN_NOTES = 30 };
+    static double noted;
+    if (!scored) report_note("Scoring %d pairs with the first model, which is DPO's reference.", pairs);
+    if (scored == pairs && as_json)
+        fprintf(out, "{\"event\":\"reference\",\"pairs\":%d,\"ms\":%.3f}\n", pairs, 1e3 * seconds);
+    if (scored == pairs || seconds < noted + SECONDS_BETWEEN_NOTES) return;
+    noted = seconds;
+    report_note("Scored %d of %d pairs; about %.0f min left.", scored, pairs,
+                ceil(seconds * (pairs - scored) / scored / 60));
+}
+
 // Of a layer's weights, those that a token is not multiplied by: experts that it does not choose, and a
 // table.
 static double idle_weights(const Config *c, int layer) {
@@ -189,7 +201,8 @@ static double idle_weights(const Config *c, int layer) {
 }
 
 // llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two products, not
-// three. On pairs there is no head, and attention is left out, as texts may be far shorter than -t.
+// three. On pairs, the head and attention are left out, as not all tokens reach the one, and texts may be far
+// shorter than -t.
 static double percent_of_peak(double tokens_per_second) {
     if (run.backend->peak_flops == 0) return -100;
     const Config *c = &run.config;

@@ -43,6 +43,7 @@ FILE *report_stream(void);
 
 __attribute__((format(printf, 1, 2))) void report_note(const char *format, ...);
 void report_start(const RunSummary *summary);
+void report_reference(int scored, int pairs, double seconds); // before the first, and as it goes
 void report_step(const StepSummary *summary);
 void report_skipped(int step, const char *cause, double z); // z is NaN if the cause is not finite
 void report_gpu_status(const GpuStatus *status);

@@ -57,7 +57,10 @@ static bool load(Run *run) {
     Job *job = &run->job;
     uint32_t seed = (uint32_t)run->options.seed;
     trainer_load_base(trainer, &job->base, seed);
-    if (!job_resumes(job)) trainer_start(trainer, job->files.model, &job->base, seed);
+    if (job_resumes(job))
+        checkpoint_restore_reference(trainer, job);
+    else
+        trainer_start(trainer, job->files.model, &job->base, seed);
     if (run->folder.path) run_folder_start(&run->folder, job);
     if (run->folder.path && ranks.rank == 0) keep_base(run, seed);
     if (!job_resumes(job)) return false;
@@ -80,7 +83,10 @@ void run_open(Run *run, int argc, char **argv) {
     allocate(run);
     bool may_be_best = load(run);
     job_report_start(&run->job, &run->trainer.model, trainer_footprint(&run->trainer));
-    if (options->dump_state) dump_state(&run->trainer.optimizer, &run->job.task, options->dump_state);
+    Task *task = &run->job.task;
+    if (task->objective->score_reference && !job_resumes(&run->job))
+        task->objective->score_reference(task, &run->trainer.model);
+    if (options->dump_state) dump_state(&run->trainer.optimizer, task, options->dump_state);
     if (may_be_best) run_validate_unless_due(run);
     stop_signals_defer(options->output);
 }
