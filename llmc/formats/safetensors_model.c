@@ -152,13 +152,17 @@ static const char *take_value(char **list, const char *key) {
     return pair + strlen(key);
 }
 
+static const char TARGETS[] = "targets="; // comes last, as its value has commas
+
 static void read_adapters(ModelFile *m, const char *text) {
     char *copy = format_text("%s", text), *rest = copy;
     m->lora.rank = parse_integer("rank", take_value(&rest, "rank="), 1, MAX_RANK);
     m->lora.alpha = parse_number("alpha", take_value(&rest, "alpha="));
     m->lora.in_nf4 = parse_choice("base_bits", take_value(&rest, "base_bits="), "16|4");
     m->base_checksum = (uint32_t)strtoul(take_value(&rest, "base="), NULL, 16);
-    if (rest) fail(EXIT_BAD_INPUT, "its adapters have an unknown setting, %.40s.", rest);
+    if (rest && strncmp(rest, TARGETS, strlen(TARGETS)) != 0)
+        fail(EXIT_BAD_INPUT, "its adapters have an unknown setting, %.40s.", rest);
+    if (rest) m->lora.targets = parse_lora_targets("targets", rest + strlen(TARGETS));
     free(copy);
 }
 
@@ -218,9 +222,15 @@ static void open_model(ModelFile *m, const char *path) {
 // For free(); NULL if it has none.
 static char *describe_adapters(const ModelHeader *model) {
     Lora lora = model->tensors->lora;
-    return lora.rank ? format_text("rank=%d,alpha=%.9g,base_bits=%d,base=%08x", lora.rank, lora.alpha,
-                                   lora.in_nf4 ? 4 : 16, model->notes.base_checksum)
-                     : NULL;
+    if (!lora.rank) return NULL;
+    Text text;
+    text_begin(&text);
+    fprintf(text.stream, "rank=%d,alpha=%.9g,base_bits=%d,base=%08x", lora.rank, lora.alpha,
+            lora.in_nf4 ? 4 : 16, model->notes.base_checksum);
+    char *targets = spell_lora_targets(lora.targets);
+    if (lora.targets) fprintf(text.stream, ",%s%s", TARGETS, targets);
+    free(targets);
+    return text_end(&text);
 }
 
 static uint32_t shape_checksum(const ModelHeader *model) {

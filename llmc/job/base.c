@@ -43,6 +43,9 @@ static Lora choose_lora(const Options *options, const char *name, Lora stored, b
     if (stored.rank) {
         require_same("--lora-alpha", given.alpha, stored.alpha, name);
         if (resumes) require_same("--base-bits", bits(given.in_nf4), bits(stored.in_nf4), name);
+        if (given.targets && given.targets != stored.targets)
+            fail(EXIT_USAGE, "--lora-targets: %s was trained with %s. Leave the flag out.", name,
+                 spell_lora_targets(stored.targets));
         if (given.in_nf4 != UNSET) stored.in_nf4 = given.in_nf4;
         return stored;
     }
@@ -50,7 +53,8 @@ static Lora choose_lora(const Options *options, const char *name, Lora stored, b
         fail(EXIT_USAGE, "--base: is for a file of adapters, which %s is not. Leave it out.", name);
     if (given.rank > 0)
         return (Lora){given.rank, given.alpha == UNSET ? (float)given.rank : given.alpha,
-                      .in_nf4 = given.in_nf4 == 1};
+                      .in_nf4 = given.in_nf4 == 1, .targets = given.targets};
+    if (given.targets) fail(EXIT_USAGE, "--lora-targets: is for adapters. Add --lora 16, or leave it out.");
     if (given.alpha == UNSET && only_runs_model(options)) return (Lora){.in_nf4 = given.in_nf4 == 1};
     if (given.in_nf4 == 1 || given.alpha != UNSET)
         fail(EXIT_USAGE, "%s: is for a frozen model with adapters. Add --lora 16, or leave it out.",

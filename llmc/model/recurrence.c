@@ -16,11 +16,13 @@ static void declare_recurrence(Declaring d, Branch *branch) {
     int I = value_width(s), X = conv_width(s), H = s->H;
     Start one = {START_CONSTANT, .value = 1};
 
-    r->in = declare_linear(d, LINEAR_NAMES("scanin"),
-                           is_delta ? (LinearShape){I + X, c->C, s->has_bias, .second = I}
-                                    : (LinearShape){I + X + H, c->C, .has_bias = s->has_bias});
+    r->in = declare_linear(
+        d, LINEAR_NAMES("scanin"),
+        is_delta ? (LinearShape){I + X, c->C, s->has_bias, .second = I, .targets = IN_PROJ_Z | IN_PROJ_QKV}
+                 : (LinearShape){I + X + H, c->C, s->has_bias, .targets = IN_PROJ});
     if (is_delta)
-        r->gates = declare_linear(d, LINEAR_NAMES("scangates"), (LinearShape){2 * H, c->C, .second = H});
+        r->gates = declare_linear(d, LINEAR_NAMES("scangates"),
+                                  (LinearShape){2 * H, c->C, .second = H, .targets = IN_PROJ_A | IN_PROJ_B});
     r->conv_weight = declare(
         d, (Tensor){"convw", .rows = X, .columns = CONV_TAPS, .start = {START_UNIFORM, .value = 0.5f}});
     r->conv_bias = declare(d, (Tensor){s->conv_bias ? "convb" : NULL, .rows = X});
@@ -29,9 +31,10 @@ static void declare_recurrence(Declaring d, Branch *branch) {
     r->skip = declare(d, (Tensor){is_delta ? NULL : "skip", .rows = H, .start = one});
     r->norm = declare(d, (Tensor){"scannormw", .rows = is_delta ? s->V : I, .start = one});
     // Mamba-2's fused kernels elsewhere read this weight directly, and would skip an adapter.
-    branch->out = declare_linear(
-        d, LINEAR_NAMES("scanout"),
-        (LinearShape){c->C, I, s->has_bias, .joins_stream = true, .has_no_adapter = !is_delta});
+    branch->out =
+        declare_linear(d, LINEAR_NAMES("scanout"),
+                       (LinearShape){c->C, I, s->has_bias, .joins_stream = true, .has_no_adapter = !is_delta,
+                                     .targets = is_delta ? OUT_PROJ : 0});
 }
 
 // A micro-batch's rows may also come as one long sequence, or as many short ones.

@@ -7,7 +7,7 @@
 
 #include "../base/fail.h"
 
-typedef enum { TEXT, INTEGER, NUMBER, DOUBLE, CHOICE, DEVICE, SIZE, SWITCH, IGNORED } ValueKind;
+typedef enum { TEXT, INTEGER, NUMBER, DOUBLE, CHOICE, DEVICE, SIZE, MATRICES, SWITCH, IGNORED } ValueKind;
 
 typedef struct {
     const char *short_name, *long_name;
@@ -28,6 +28,7 @@ static const Flag flags[] = {
     {NULL, "--task", CHOICE, FIELD(task), DECIDES, TASK_NAMES, "text", "the pair tasks learn embeddings, and dpo and orpo learn preferences", 0},
     {NULL, "--lora", INTEGER, FIELD(lora.rank), LOCAL, "RANK", NULL, "train adapters on the blocks' matrices, and freeze the rest (none, or those of -e)", 0},
     {NULL, "--lora-alpha", NUMBER, FIELD(lora.alpha), LOCAL, "X", NULL, "adapters are scaled by this over their rank (the rank)", 0},
+    {NULL, "--lora-targets", MATRICES, FIELD(lora.targets), LOCAL, "NAMES", NULL, "the matrices to adapt, such as q_proj,v_proj (all-linear)", 0},
     {NULL, "--base-bits", CHOICE, FIELD(lora.in_nf4), LOCAL, "16|4", NULL, "4 keeps frozen matrices in NF4: with --lora, or -x 0 and no -o (16, which is --precision)", 0},
     {NULL, "--base", TEXT, FIELD(base), LOCAL, "FILE", NULL, "the model that the adapters of -e go with (the one in their run)", 0},
     {"-o", "--output", TEXT, FIELD(output), LOCAL, "DIR", NULL, "folder for the final model, checkpoints and main.log", 0},
@@ -154,6 +155,7 @@ static void set(Options *options, const Flag *flag, const char *name, const char
     case CHOICE: *(int *)field = parse_choice(name, text, flag->value); break;
     case DEVICE: *(DeviceChoice *)field = parse_device(name, text, flag->value); break;
     case SIZE: *(size_t *)field = parse_size(name, text); break;
+    case MATRICES: *(LoraTargets *)field = parse_lora_targets(name, text); break;
     case SWITCH: *(int *)field = 1; break;
     case IGNORED: break;
     }
