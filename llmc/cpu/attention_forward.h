@@ -3,7 +3,7 @@
 
 #include <float.h>
 
-#include "attention_last.h"
+#include "attention.h"
 
 typedef struct {
     float q[SPAN * MAX_HEAD_WORDS]; // (strips, words, STRIP)
@@ -106,10 +106,6 @@ static void attend_blocks(const void *context, int begin, int end) {
 static void attention_forward(const AttentionForward *op) {
     enum { ITEMS_A_THREAD = 4 };
     Index heads = (Index)op->B * op->NH, count = op->T - op->first, queries = SPAN;
-    if (count == 1) {
-        parallel_for((int)heads, attend_last_of_heads, op);
-        return;
-    }
     while (queries > STRIP && heads * ceil_div(count, queries) / ITEMS_A_THREAD < pool_threads())
         queries -= STRIP;
     QueryBlocks cut = {op, queries, ceil_div(count, queries)};

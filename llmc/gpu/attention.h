@@ -272,9 +272,6 @@ struct Head : Layout<PASS, Real, D, ALIGNED> {
     }
 };
 
-// attention_forward for the last query alone. It writes no lse.
-void decode_attention(const AttentionForward *op, bool aligned);
-
 // Calls body(Real(), D, ALIGNED) with the smallest kernel that can take the head.
 template <class Body>
 void specialize_head(int head_size, bool aligned, Body body) {

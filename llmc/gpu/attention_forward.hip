@@ -90,7 +90,6 @@ attention_forward_kernel(AttentionForward op) {
 
 void attention_forward(const AttentionForward *op) {
     bool aligned = is_aligned(op->D, op->out) && is_aligned(op->W, op->qkv);
-    if (op->first > 0 && op->first == op->T - 1) return decode_attention(op, aligned);
     unsigned tiles = op->B * (ceil_div(op->T, USUAL_ROWS) - op->first / USUAL_ROWS);
     specialize_head(op->D, aligned, [&](auto real, auto D, auto ALIGNED) {
         launch("attention_forward", attention_forward_kernel<decltype(real), D, ALIGNED>,
