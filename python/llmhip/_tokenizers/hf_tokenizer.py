@@ -74,7 +74,7 @@ def read_hf_tokenizer(source: str) -> Tokenizer | None:
         files[MODEL_IDS] = json.dumps({key: config[key] for key in keys if key in config}).encode()
     try:
         context = config.get("max_position_embeddings", config.get("n_positions"))
-        return _describe(files | read_embedder_files(source, files, context))
+        return tokenizer_from_files(files | read_embedder_files(source, files, context))
     except UserError:
         raise
     except Exception as error:  # the tokenizers library raises no narrower kind
@@ -91,7 +91,7 @@ def _with_text_models_keys(config: dict[str, Any]) -> dict[str, Any]:
     return config | {key: text[key] for key in keys if key in text and config.get(key) is None}
 
 
-def _describe(files: dict[str, bytes]) -> Tokenizer:
+def tokenizer_from_files(files: dict[str, bytes]) -> Tokenizer:
     read = TokenizerFiles(files)
     added = {id_: token.special for id_, token in sorted(read.backend.get_added_tokens_decoder().items())}
     for name in (GENERATION, MODEL_IDS):

@@ -96,8 +96,11 @@ def _tied_as_stored(
     return origin
 
 
-def write_hf_model(folder: Path, model: Model, precision: Precision, token_ids: dict[str, Any]) -> None:
-    type_, config = storage_type(precision).name, model.config
+def write_hf_model(
+    folder: Path, model: Model, precision: Precision | None, token_ids: dict[str, Any]
+) -> None:
+    """With no precision, nothing is rounded."""
+    type_, config = storage_type(precision or model.precision_of_matrices).name, model.config
     ids = dict.fromkeys(["bos_token_id", "eos_token_id"]) | token_ids
     if config.is_gpt2:
         settings = spell_gpt2(config) | ids
@@ -113,7 +116,11 @@ def write_hf_model(folder: Path, model: Model, precision: Precision, token_ids: 
     write_json(folder / "config.json", _typed(settings, type_) | {"dtype": type_})
     # A new model's pad token may have joined its settings, which then describe another model.
     names = Names(config, settings if model.origin else None)
-    state = laid_out(take_apart(model, names, type_), names.text.family.expert_layout if names.text else "")
+    state = take_apart(model, names, type_)
+    for key, tensor in state.items():
+        if not precision and len(tensor.shape) == 1:  # a checkpoint in bf16 may keep a few vectors in fp32
+            state[key] = tensor._replace(type="float32" if tensor.read().itemsize > 2 else type_)
+    state = laid_out(state, names.text.family.expert_layout if names.text else "")
     write_safetensors(folder / "model.safetensors", state | as_stored(model.passthrough), {"format": "pt"})
 
 
