@@ -8,16 +8,18 @@ static void declare_attention(Declaring d, Branch *branch) {
     Attention *a = &branch->attention;
     Heads h = a->shape = heads_of(c, d.layer);
     a->borrows = h.lender != d.layer;
-    LinearShape in = {h.projected, c->C, .has_bias = c->qkv_bias};
-    if (!c->fused_qkv && !config_is_gpt2(c) && !a->borrows) {
-        in.second = h.gates + h.queries;
-        if (h.projected == h.W) in.third = in.second + h.keys;
+    bool is_fused = c->fused_qkv || config_is_gpt2(c);
+    LinearShape in = {h.projected, c->C, c->qkv_bias, .targets = is_fused ? QKV_PROJ : Q_PROJ};
+    if (!is_fused && !a->borrows) {
+        in.second = h.gates + h.queries, in.targets |= K_PROJ;
+        if (h.projected == h.W) in.third = in.second + h.keys, in.targets |= V_PROJ;
     }
     a->in = declare_linear(d, LINEAR_NAMES("qkv"), in);
     a->q_norm = declare_norm(d, c->qk_norm ? "qnormw" : NULL, NULL, h.D).weight;
     a->k_norm = declare_norm(d, c->qk_norm && !a->borrows ? "knormw" : NULL, NULL, h.D).weight;
-    branch->out = declare_linear(d, LINEAR_NAMES("attproj"),
-                                 (LinearShape){c->C, h.queries, c->out_bias, .joins_stream = true});
+    branch->out =
+        declare_linear(d, LINEAR_NAMES("attproj"),
+                       (LinearShape){c->C, h.queries, c->out_bias, .joins_stream = true, .targets = O_PROJ});
 }
 
 // Or that layer itself, if it lends to none.
@@ -77,8 +79,9 @@ static void declare_dense(Declaring d, Branch *branch) {
     const Config *c = d.config;
     LinearShape wide = {mlp_width(c, d.layer), c->C, .has_bias = c->mlp_bias};
     branch->mlp = declare_mlp(d, LINEAR_NAMES("gate"), LINEAR_NAMES("fc"), wide, c->fused_mlp);
-    branch->out = declare_linear(d, LINEAR_NAMES("fcproj"),
-                                 (LinearShape){c->C, wide.OC, c->mlp_bias, .joins_stream = true});
+    branch->out =
+        declare_linear(d, LINEAR_NAMES("fcproj"),
+                       (LinearShape){c->C, wide.OC, c->mlp_bias, .joins_stream = true, .targets = DOWN_PROJ});
 }
 
 static void lay_out_dense(Layout *layout, Branch *branch) {
