@@ -21,7 +21,12 @@ extern "C" {
 #endif
 
 typedef enum { PRECISION_FP32, PRECISION_BF16 } Precision;
-typedef enum { ACTIVATION_GELU, ACTIVATION_SILU } Activation; // GELU is in the tanh form
+// The first is GELU's tanh form. The last is x times the normal distribution function. That is within 1e-7 of
+// x * sigmoid(x * p(x^2)), where p has these coefficients: a minimax fit, from the constant term up.
+typedef enum { ACTIVATION_GELU, ACTIVATION_SILU, ACTIVATION_EXACT_GELU } Activation;
+#define EXACT_GELU_TERMS                                                                                     \
+    {1.59576899f,    0.0726678227f,   -6.59095081e-5f, -1.10555887e-4f,                                      \
+     7.94622686e-6f, -2.67293764e-7f, 3.61872719e-9f}
 
 enum {
     MAX_CHANNELS = 16384,
@@ -214,12 +219,13 @@ typedef struct {
 // How many heads of a row either of those changes.
 #define ROTARY_HEADS(op) ((op)->NH + ((op)->norms_values ? 2 : 1) * (op)->NKV)
 
-// Causal softmax(cap(scale * Q K^T)) V for the queries from `first` on. Earlier rows of out stay as they are,
+// softmax(cap(scale * Q K^T)) V for the queries from `first` on. Earlier rows of out stay as they are,
 // which makes qkv the cache when sampling. Query head h uses the keys and values of head h / (NH / NKV).
 //
 // cap(x) = soft_cap * tanh(x / soft_cap), or x if that is 0. A query sees the last `window` keys, its own
 // among them, or all if that is 0. It sees none before its document, whose first row has position 0. From one
-// row to the next, a position goes up by 1 or back to 0, and a sequence's first is 0.
+// row to the next, a position goes up by 1 or back to 0, and a sequence's first is 0. It sees no later key
+// unless attention is `bidirectional`, and then it sees as far forwards as back, within its document.
 typedef struct {
     void *out;                // (B, T, NH * D)
     float *lse;               // (B, NH, Tp) log-sum-exp of the scores, in a form private to the back end
@@ -227,6 +233,7 @@ typedef struct {
     const int32_t *positions; // (B, T)
     int B, T, NH, NKV, D, W, window, first;
     float scale, soft_cap;
+    bool bidirectional;
 } AttentionForward;
 
 typedef struct {
@@ -239,6 +246,7 @@ typedef struct {
     const int32_t *positions; // (B, T)
     int B, T, NH, NKV, D, W, window;
     float scale, soft_cap;
+    bool bidirectional;
 } AttentionBackward;
 
 // out = inp * sigmoid(gate)

@@ -118,6 +118,7 @@ class Attention:
     sharpness: float = 1.0  # the scale, in units of the usual one
     soft_cap: float = 0.0
     std: float = 1.0
+    bidirectional: bool = False
     gap: int = 0  # other columns in a row of qkv
 
     @property
@@ -144,7 +145,7 @@ class Attention:
         )
 
     def arguments(self, tensors: Tensors) -> Arguments:
-        names = ["B", "T", "NH", "NKV", "D", "W", "window", "scale", "soft_cap"]
+        names = ["B", "T", "NH", "NKV", "D", "W", "window", "scale", "soft_cap", "bidirectional"]
         return {**tensors, **{name: getattr(self, name) for name in names}}
 
     def attend(self, qkv: Tensor, positions: Tensor, first: int = 0) -> Tensor:
@@ -152,11 +153,10 @@ class Attention:
         heads = torch.unflatten(qkv, 2, (-1, self.D)).transpose(1, 2)
         q, k, v = heads.split_with_sizes([self.NH, self.NKV, self.NKV], 1)
         k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
-        q, positions = q[:, :, first:], positions[:, first:]
+        q, document = q[:, :, first:], (positions == 0).cumsum(1)[:, None]
         distance = torch.arange(first, self.T)[:, None] - torch.arange(self.T)
-        seen = (
-            (distance >= 0) & (distance < (self.window or self.T)) & (distance <= positions[:, None, :, None])
-        )
+        is_near = (distance.abs() < (self.window or self.T)) & ((distance >= 0) | self.bidirectional)
+        seen = is_near & (document[..., first:, None] == document[..., None, :])
         if self.soft_cap:  # which PyTorch's fused attention lacks
             out = cap(q @ k.mT * self.scale, self.soft_cap).masked_fill(~seen, -math.inf).softmax(-1) @ v
         else:

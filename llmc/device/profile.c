@@ -76,8 +76,10 @@ static Work twice(Work work) {
 
 // Each product has a term for every key that a query sees, were each sequence one document. Each of `passes`
 // moves a qkv and an out, or their gradients.
-static Work attention(int B, int T, int NH, int NKV, int D, int window, int products, int passes) {
+static Work attention(int B, int T, int NH, int NKV, int D, int window, bool bidirectional, int products,
+                      int passes) {
     double seen = window && window < T ? window : T, pairs = seen * (seen + 1) / 2 + (T - seen) * seen;
+    if (bidirectional) pairs = 2 * pairs - T;
     return (Work){.flops = 2 * pairs * products * B * NH * D, .reals = 2.0 * passes * B * T * (NH + NKV) * D};
 }
 
@@ -126,9 +128,10 @@ TIMED(rotary_forward, RotaryForward,
       streaming((double)op->N * op->D * ROTARY_HEADS(op), 2 + !!op->q_weight, 0))
 TIMED(rotary_backward, RotaryBackward,
       streaming((double)op->N * op->D * ROTARY_HEADS(op), 2 + !!op->q_weight, 0))
-TIMED(attention_forward, AttentionForward, attention(op->B, op->T, op->NH, op->NKV, op->D, op->window, 2, 1))
+TIMED(attention_forward, AttentionForward,
+      attention(op->B, op->T, op->NH, op->NKV, op->D, op->window, op->bidirectional, 2, 1))
 TIMED(attention_backward, AttentionBackward,
-      attention(op->B, op->T, op->NH, op->NKV, op->D, op->window, 5, 2))
+      attention(op->B, op->T, op->NH, op->NKV, op->D, op->window, op->bidirectional, 5, 2))
 TIMED(output_gate_forward, OutputGateForward, streaming((double)op->N * op->C, 3, 0))
 TIMED(output_gate_backward, OutputGateBackward, streaming((double)op->N * op->C, 5, 0))
 TIMED(activate, Activate, streaming((double)op->N * op->C, 3, 0))

@@ -178,7 +178,8 @@ Job job_open(const Options *options, Resumed resumed) {
     Job job = {.options = options,
                .resumed = resumed,
                .files = options->files,
-               .task = {options->objective, .keeps_false_negatives = resumed.keeps_false_negatives},
+               .task = {options->objective, .keeps_false_negatives = resumed.keeps_false_negatives,
+                        .pooling.mode = (PoolingMode)options->pooling},
                .first_step = max(resumed.step, 0),
                .schedule = options->schedule,
                .best_loss = INFINITY,
@@ -202,6 +203,11 @@ Job job_open(const Options *options, Resumed resumed) {
     choose_batch(&job, options);
     note_what_has_no_effect(&job, options);
     if (options->plan) return job; // which needs only shapes
+    if (job.config.bidirectional && job.task.objective->uses_head)
+        fail(EXIT_BAD_INPUT,
+             "%s: has bidirectional attention, so it cannot predict the next token. Use it for embeddings: "
+             "llmhip embed, or --task pair or pair-score.",
+             job.files.model);
     default_files_fit_data(&job.files, options, job.config.V, job_resumes(&job));
     open_data(&job, options);
     open_validation(&job, options);

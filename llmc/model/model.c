@@ -68,7 +68,9 @@ static Model declare_model(const Config *c, Lora lora) {
     Declaring d = {c, &model.tensors, BEFORE_BLOCKS};
     model.wte = declare_table(d, "wte", c->Vp, c->V);
     model.tensors.items->is_looked_up = !c->tied; // as a head reads all of it
-    model.wpe = declare_table(d, learns_positions(c) ? "wpe" : NULL, c->max_T, c->max_T);
+    int positions = c->first_position + c->max_T;
+    model.wpe = declare_table(d, learns_positions(c) ? "wpe" : NULL, positions, positions);
+    model.wtt = declare_table(d, c->token_types ? "wtt" : NULL, c->token_types, c->token_types);
     declare_layer_inputs(d);
 
     Branch *next = model.branches, *spare = model.branches + most_branches;
@@ -207,6 +209,7 @@ void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned) {
     model->positions = take_word_a_row(model, arena);
     model->by_token = take_word_a_row(model, arena);
     if (learns_positions(c)) model->by_position = take_word_a_row(model, arena);
+    if (c->token_types) model->token_types = take_word_a_row(model, arena);
     if (c->rope.theta) model->rope = arena_take(arena, rope_bytes(model, c->D));
     model->window_rope =
         c->window_rope.theta ? arena_take(arena, rope_bytes(model, c->window_D ?: c->D)) : model->rope;
@@ -250,6 +253,7 @@ void model_ready(Model *model) {
     model->ops->use_workspace(model->workspace, workspace_bytes(model));
     if (model->trains) model_zero_gradients(model);
     const Config *c = &model->config;
+    if (c->token_types) model->ops->zero(model->token_types, most_rows(model) * sizeof(int32_t));
     upload_rope(model, &c->rope, model->rope, c->D);
     upload_rope(model, &c->window_rope, model->window_rope, c->window_D ?: c->D);
     model->gradient_norm = model->losses + loss_rows(model);

@@ -59,7 +59,7 @@ typedef struct {
     bool cache_rewinds; // to an earlier token, which a recurrent state cannot
 
     Tensors tensors;
-    const Tensor *wte, *wpe;
+    const Tensor *wte, *wpe, *wtt; // by token, by position and by token type
     Block *blocks;    // (L + 1) the last is empty, and its first branch has only an input: the stack's output
     Branch *branches; // of all blocks
     Slot slots[2];
@@ -70,6 +70,7 @@ typedef struct {
     float *grads;  // likewise, or NULL
 
     int32_t *tokens, *positions;     // (N)
+    int32_t *token_types;            // (N) zeros, if the model has types
     int32_t *by_token, *by_position; // (N) the rows, sorted so
     float *rope, *window_rope;       // (T, 2, D / 2)
     void *embedded, *dembedded; // (N, C) the stack's input, if the layers' inputs read it; and their gradient

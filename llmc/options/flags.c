@@ -26,6 +26,7 @@ static const Flag flags[] = {
     {"-j", "--val-data", TEXT, FIELD(files.val_data), LOCAL, "GLOB", NULL, "validation shards (none, or without -i, " DEFAULT_VAL_DATA ")", 0},
     {"-e", "--model", TEXT, FIELD(files.model), LOCAL, "MODEL", NULL, "a .bin or .safetensors file, or a descriptor such as d12 (" DEFAULT_MODEL ")", 0},
     {NULL, "--task", CHOICE, FIELD(task), DECIDES, TASK_NAMES, "text", "the pair tasks learn embeddings, and dpo and orpo learn preferences", 0},
+    {NULL, "--pooling", CHOICE, FIELD(pooling), DECIDES, POOLING_NAMES, "mean", "a text's embedding is the mean over its tokens, or that of one", 0},
     {NULL, "--lora", INTEGER, FIELD(lora.rank), LOCAL, "RANK", NULL, "train adapters on the blocks' matrices, and freeze the rest (none, or those of -e)", 0},
     {NULL, "--lora-alpha", NUMBER, FIELD(lora.alpha), LOCAL, "X", NULL, "adapters are scaled by this over their rank (the rank)", 0},
     {NULL, "--lora-targets", MATRICES, FIELD(lora.targets), LOCAL, "NAMES", NULL, "the matrices to adapt, such as q_proj,v_proj (all-linear)", 0},

@@ -43,6 +43,7 @@ typedef struct {
     const char *output, *dump_state; // or NULL
     int task;                        // its place in TASK_NAMES
     const Objective *objective;      // the task's, unless --embed needs another
+    int pooling;                     // a PoolingMode
     int B, T, pack, tokens_per_step, steps, stop_at;
     float epochs; // or 0
     Schedule schedule;
