@@ -1,9 +1,12 @@
 """Models on a hub whose branches move, through the hub's own client."""
 
 import hashlib
+import io
 import json
 import shutil
 import threading
+import time
+from contextlib import redirect_stderr
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,6 +17,7 @@ import torch
 import yaml
 from huggingface_hub import constants
 
+from llmhip._models.sources import load
 from tests.conftest import ROOT
 from tests.support.families import save_family
 from tests.support.helpers import llmhip, load_export
@@ -133,3 +137,22 @@ def test_a_downloaded_revision_needs_no_connection(monkeypatch):
     online = weights_from("owner/model@v1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weights_from("owner/model@v1") == weights_from(f"owner/model@{OLD}") == online
+
+
+def test_only_a_download_shows_bars(monkeypatch):
+    def shown_on_a_terminal():
+        terminal = io.StringIO()
+        terminal.isatty = lambda: True
+        with redirect_stderr(terminal):
+            load("owner/model")
+        return terminal.getvalue()
+
+    reply = Hub.reply
+
+    def slowly(self, *arguments):
+        time.sleep(1.2 * (self.command == "GET" and self.path.endswith("model.safetensors")))
+        reply(self, *arguments)
+
+    monkeypatch.setattr(Hub, "reply", slowly)
+    assert "100%" in shown_on_a_terminal()
+    assert shown_on_a_terminal() == ""

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -14,6 +15,7 @@ from llmhip._base.files import writing
 
 GPT2 = "openai-community/gpt2"
 _DEFAULT_BRANCH = "main"
+_QUIET_SECONDS = 1.0
 
 
 class NotSupplied(UserError):
@@ -76,9 +78,8 @@ def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Pa
             nullcontext() if show_progress and sys.stderr.isatty() else _without_progress_bars(),
             _writing_to_cache(),
         ):
-            return Path(
-                snapshot_download(repository, revision=commit or revision, allow_patterns=list(patterns))
-            )
+            wanted: dict[str, Any] = {"revision": commit or revision, "allow_patterns": list(patterns)}
+            return Path(snapshot_download(repository, **wanted, tqdm_class=_late_progress_bar()))
     except utils.RevisionNotFoundError as error:
         raise NotSupplied(
             f"{source}: the hub has no such branch, tag or commit of that model. "
@@ -109,6 +110,23 @@ def _writing_to_cache() -> AbstractContextManager[None]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return writing(Path(HF_HUB_CACHE), "set HF_HUB_CACHE to another folder")
+
+
+def _late_progress_bar() -> Any:
+    """The hub draws its bars even if every file is in the cache. These wait to see whether there is work."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    usual: Any = tqdm
+
+    class LateBar(usual):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._due = time.monotonic() + _QUIET_SECONDS
+            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS})
+
+        def display(self, *arguments: Any, **options: Any) -> Any:  # which `delay` alone does not hold back
+            return time.monotonic() >= self._due and super().display(*arguments, **options)
+
+    return LateBar
 
 
 @contextmanager
