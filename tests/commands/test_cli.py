@@ -1,4 +1,5 @@
 import errno
+import re
 import subprocess
 import sys
 
@@ -44,3 +45,13 @@ def test_a_forbidden_file_is_not_called_a_wrong_path(monkeypatch):
 
     monkeypatch.setattr("llmhip._use.inspection.describe", refuse)
     assert "run: Permission denied. Change its permissions" in llmhip("inspect", "run", status=1)
+
+
+def test_the_help_of_train_has_its_options_in_groups():
+    sections = dict(re.findall(r"^(\w[\w ]*):\n((?:  .*\n?)+)", llmhip("train", "--help"), re.MULTILINE))
+    listed = {
+        heading: re.findall(r"^  (?:-\w+, )?(--[\w-]+)", text, re.M) for heading, text in sections.items()
+    }
+    assert {"--seed", "--schedule", "--weight-decay"} < set(listed["Learning"])
+    assert "--threads" in listed["Device"]
+    assert listed["Help"] == ["--help"]

@@ -16,7 +16,7 @@ from click.core import ParameterSource
 from llmhip._base.errors import UserError
 from llmhip._cli.group import main
 from llmhip._cli.prepare import ReadingCommand
-from llmhip._settings import RIVALS, SYNONYMS, TABLE, Settings, flag, options, overlay, stages
+from llmhip._settings import GROUPS, RIVALS, SYNONYMS, TABLE, Settings, flag, options, overlay, stages
 
 if TYPE_CHECKING:
     from llmhip._train.result import Run
@@ -31,6 +31,16 @@ class TrainCommand(ReadingCommand):
                 option.show_default = "the model's own"
             elif option.name == "earlier":
                 option.callback = _stages
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        listed = (x for x in self.get_params(ctx) if isinstance(x, click.Option))
+        records = {option.name: record for option in listed if (record := option.get_help_record(ctx))}
+        groups = {
+            heading: [records.pop(x) for x in names if x in records] for heading, names in GROUPS.items()
+        }
+        for heading, rows in (groups | {"Help": list(records.values())}).items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Allows the `--` that other commands want before flags that they hand on."""
@@ -62,7 +72,7 @@ def train(context: click.Context, /, config: Path | None, **values: Any) -> None
     """Train a model on your own files, or resume a run.
 
     Takes the inputs that `prepare` takes, and chooses what you leave out to suit their size. Ctrl-C saves.
-    The trainer's own flags, such as --warmup, --optimizer and --memory, pass through.
+    The trainer's other flags, such as --plan and --recompute, pass through.
 
     \b
       llmhip train notes/ --init HuggingFaceTB/SmolLM2-135M -o run

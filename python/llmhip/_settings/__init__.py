@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import click
 
-from llmhip._settings.table import SYNONYMS, TABLE, Setting, Use
+from llmhip._settings.table import GROUPS, SYNONYMS, TABLE, Setting, Use
 
 __all__ = [
-    "DEFAULTS", "RIVALS", "SYNONYMS", "TABLE", "Settings", "Use", "adding", "flag", "names_for", "options",
-    "overlay", "trainer_flags",
+    "DEFAULTS", "GROUPS", "RIVALS", "SYNONYMS", "TABLE", "Settings", "Use", "adding", "flag", "names_for",
+    "options", "overlay", "trainer_flags",
 ]  # fmt: skip
 
 Settings = dict[str, Any]

@@ -25,6 +25,7 @@ class Use(Flag):
 
 FLAG, STAGED, FIXED, READS, ONCE, FILE = Use
 NONE, LEARNS, FORMS = Use(0), FLAG | STAGED, READS | FIXED
+_PLACEHOLDERS = {type(INT): "N", IntRange: "N", type(FLOAT): "X", Number: "X"}
 
 
 class Setting(NamedTuple):
@@ -33,9 +34,15 @@ class Setting(NamedTuple):
     instead_of: str  # the setting that says the same in other terms
     option: dict[str, Any]  # as click takes it
 
+    @property
+    def name(self) -> str:
+        return self.spellings[-1].partition("/")[0].lstrip("-").replace("-", "_")
+
 
 def _row(spellings: str, kind: Any, use: Use, help: str = "", instead_of: str = "", **option: Any) -> Setting:
     option |= {"is_flag": True} if kind is bool else {"type": kind}
+    if type(kind) in _PLACEHOLDERS:
+        option.setdefault("metavar", _PLACEHOLDERS[type(kind)])
     return Setting(spellings.split(), use, instead_of, option | {"help": help, "hidden": not help})
 
 
@@ -44,49 +51,82 @@ def _column(role: str, help: str, usual: str) -> Setting:
 
 
 _FORMATS = ["text", "jsonl", "json", "csv", "tsv", "unquoted", "parquet", "arrow", "xlsx"]
+_GROUPS: dict[str, list[Setting]] = {}  # by their headings in --help
 # fmt: off
-_ROWS = [
+_GROUPS["The run"] = [
     Setting(["inputs"], FILE, "", {"metavar": "INPUT...", "nargs": -1}),
     _row("-o --out", PATH, FILE | ONCE, "The run folder.  [required]", metavar="DIR"),
     _row("--init", str, FILE | FIXED, "A hub name, a model's folder or file, a run folder, or a new model's "
          "descriptor.  [default: gpt2]", metavar="MODEL"),
+    _row("--task", Choice(get_args(TaskName)), FORMS, "Learn all of a text, the replies in chats, or which "
+         "of two replies is better; or make an embedder, of pairs with a score or of pairs that match.  "
+         "[default: text, chat or dpo, as the data is]"),
     _row("--config", PATH, ONCE, "Settings in YAML or TOML, or a job of autotrain's. The command line wins.",
          metavar="FILE"),
-    _row("-x --steps", IntRange(min=0), LEARNS, "Training steps."),
-    _row("--epochs", POSITIVE, NONE, "Passes over the data, in place of --steps.", "steps"),
     _row("--earlier", str, NONE, multiple=True),
+]
+_GROUPS["Length and batch"] = [
+    _row("-x --steps", IntRange(min=0), LEARNS, "Training steps."),
+    _row("--epochs", POSITIVE, NONE, "Times through the data, in place of --steps.", "steps"),
     _row("-b --batch-size", COUNT, LEARNS, "Sequences in a batch, on each GPU; or pairs, on all."),
     _row("-t --seq-len", COUNT, LEARNS, "Tokens in a sequence, or the most in a pair's text."),
-    _row("-l --learning-rate", Number(min=0), LEARNS, "Peak learning rate."),
+    _row("-d --tokens-per-step", INT, LEARNS, "Tokens to accumulate gradients over."),
     _row("--accumulate", COUNT, NONE, "Batches in a step, in place of --tokens-per-step.", "tokens_per_step"),
-    _row("--warmup-ratio", Number(0, 1), NONE, "Share of the steps, in place of --warmup.", "warmup"),
-    _row("--val-epochs", POSITIVE, NONE, "Passes between validations, in place of --val-every.", "val_every"),
+]
+_GROUPS["Learning"] = [
+    _row("-l --learning-rate", Number(min=0), LEARNS, "Peak learning rate."),
+    _row("-k --schedule", str, LEARNS, "Of the learning rate: cosine, linear, constant or wsd.  "
+         "[default: cosine]", metavar="NAME"),
+    _row("-u --warmup", INT, LEARNS, "Steps over which the rate rises.  [default: 5% of them, up to 700]"),
+    _row("--warmup-ratio", Number(0, 1), NONE, "The same, as a share of the steps.", "warmup"),
+    _row("-c --weight-decay", FLOAT, LEARNS, "Of the matrices.  [default: 0.1, or 0 with --lora]"),
+    _row("--optimizer", str, LEARNS, "adamw, adamw8 or muon.  [default: adamw]", metavar="NAME"),
+    _row("--beta", POSITIVE, LEARNS, "For dpo, how close to stay to the first model; for orpo, the weight of "
+         "the odds ratio.  [default: 0.1]"),
+    _row("--seed", INT, LEARNS, "For new weights and the order of the data.  [default: 42]"),
+]
+_GROUPS["LoRA"] = [
     _row("--lora", IntRange(0, 1024), FLAG | FIXED, "Train adapters, and freeze the model. 16 suits most "
          "jobs.  [default: the model's own, or 0]", metavar="RANK"),
     _row("--lora-alpha", POSITIVE, FLAG | FIXED,
          "Adapters are scaled by this over their rank.  [default: the rank]"),
     _row("--base-bits", WholeChoice(["16", "4"]), FLAG | FIXED,
          "4 keeps the frozen matrices in NF4.  [default: 16]"),
-    _row("--beta", POSITIVE, LEARNS, "For dpo, how close to stay to the first model; for orpo, the weight of "
-         "the odds ratio.  [default: 0.1]"),
-    _row("--device", str, FLAG, "auto, cpu, gpu or gpu:N.", default="auto", callback=values.device_name),
-    _row("--gpus", IntRange(1, 64), STAGED, "Ranks to launch, one for each GPU.", default=1),
-
+]
+_GROUPS["Validation"] = [
     _row("--val-fraction", Number(0, 1, max_open=True), FORMS,
          "Share to validate on; 0 is none.  [default: 0.1, or less of large data]"),
     _row("--val-data", str, READS | FILE, "Validate on this. May be repeated.", "val_fraction",
          metavar="INPUT", multiple=True),
-    _row("--task", Choice(get_args(TaskName)), FORMS, "Learn all of a text, the replies in chats, or which of "
-         "two replies is better; or make an embedder, of pairs with a score or of pairs that match.  "
-         "[default: text, chat or dpo, as the data is]"),
+    _row("--val-split", str, FORMS, "Split of a data set in --val-data.", metavar="NAME",
+         default="validation"),
+    _row("-v --val-every", INT, LEARNS, "Steps between validations."),
+    _row("--val-epochs", POSITIVE, NONE, "Epochs between validations, in place of --val-every.", "val_every"),
+    _row("--patience", INT, LEARNS, "Stop after this many validations with no gain.  [default: never]"),
+]
+_GROUPS["Device"] = [
+    _row("--device", str, FLAG, "auto, cpu, gpu or gpu:N.", default="auto", callback=values.device_name),
+    _row("--gpus", IntRange(1, 64), STAGED, "Ranks to launch, one for each GPU.", default=1),
+    _row("--threads", INT, FLAG, "On the CPU.  [default: one for each core]"),
+    _row("--precision", str, FLAG, "fp32, bf16 or auto.  [default: auto, the faster]", metavar="NAME"),
+    _row("--memory", str, FLAG, "Use at most this much of the device, as in 8GiB.", metavar="SIZE"),
+]
+_GROUPS["Reading the data"] = [
+    _row("--format", Choice(_FORMATS), FORMS, "text, jsonl, json, csv, tsv, parquet, arrow, xlsx, or "
+         "unquoted for a table whose quotes are text. Without it, the suffix decides.", metavar="NAME"),
+    _row("--encoding", str, FORMS, "Encoding of the files.", default="utf-8", callback=values.text_encoding),
+    _row("--subset", str, FORMS, "Configuration of a Hugging Face data set.", metavar="NAME"),
+    _row("--split", str, FORMS, "Split of a Hugging Face data set.", metavar="NAME", default="train"),
+    _row("--tokenizer", str, FORMS | FILE, "gpt2, bytes, or a model's folder or hub name.", default="gpt2"),
+    _row("--markers", Choice(["token", "text"]), FORMS,
+         "What a special token such as <|endoftext|> in the text becomes.", default="token"),
     _row("--chat-template", Choice(["tokenizer", "chatml", "zephyr", "none"]), FORMS,
          "Write chats in this template, and learn them whole, or with --task chat only the replies. With "
          "none, dpo and orpo take their texts as they are."),
     _row("--date", str, FORMS, "For a chat template that writes one.  [default: today]", metavar="YYYY-MM-DD",
          callback=values.iso_date),
-    _row("--markers", Choice(["token", "text"]), FORMS,
-         "What a special token such as <|endoftext|> in the text becomes.", default="token"),
-    _row("--tokenizer", str, FORMS | FILE, "gpt2, bytes, or a model's folder or hub name.", default="gpt2"),
+]
+_GROUPS["Columns"] = [
     _row("--column", TEXT, FORMS, "Column of the text or messages.  [default: text]", metavar="NAME"),
     _row("--template", TEXT, FORMS, r"Joins columns, as in '{prompt}\n{solution}'."),
     _column("first", "Of a pair's first text", "sentence1, anchor, query"),
@@ -96,40 +136,35 @@ _ROWS = [
     _column("prompt", "For dpo and orpo", "prompt, question, messages"),
     _column("chosen", "Of the better reply", "chosen, chosen_response"),
     _column("rejected", "Of the worse reply", "rejected, rejected_response"),
-    _row("--encoding", str, FORMS, "Encoding of the files.", default="utf-8", callback=values.text_encoding),
-    _row("--format", Choice(_FORMATS), FORMS, "text, jsonl, json, csv, tsv, parquet, arrow, xlsx, or "
-         "unquoted for a table whose quotes are text. Without it, the suffix decides.", metavar="NAME"),
-    _row("--subset", str, FORMS, "Configuration of a Hugging Face data set.", metavar="NAME"),
-    _row("--split", str, FORMS, "Split of a Hugging Face data set.", metavar="NAME", default="train"),
-    _row("--val-split", str, FORMS, "Split of a data set in --val-data.", metavar="NAME",
-         default="validation"),
-
-    _row("--tensorboard/--no-tensorboard", bool, NONE, "Log to DIR/tensorboard too."),
+]
+_GROUPS["Output"] = [
+    _row("-n --checkpoint-every", INT, FLAG, "Steps between checkpoints."),
     _row("--export", Choice(["model", "adapter"]), NONE,
          "At the end, make DIR a Hugging Face or PEFT folder too."),
+    _row("--tensorboard/--no-tensorboard", bool, NONE, "Log to DIR/tensorboard too."),
     _row("--json", bool, ONCE, "Print the trainer's events, one JSON object a line."),
 ]
 # The trainer's other flags, by their use and their type. A test holds them to its --help.
 _PASSED = {
-    (LEARNS, INT): "--pack, -d --tokens-per-step, -u --warmup, --seed, --patience, -v --val-every, "
-                   "-m --val-batches, -a --overfit",
-    (LEARNS, FLOAT): "-q --final-lr-fraction, -c --weight-decay, -sl --skip-loss, -sg --skip-norm, --beta2, "
-                     "--balance, --max-norm, --min-gain",
-    (LEARNS, str): "-k --schedule, --optimizer",
-    (FLAG, INT): "-n --checkpoint-every, -nk --keep-checkpoints, -nm --keep-every, -s --sample-every, "
-                 "-g --sample-length, --top-k, -r --recompute, --slice, --head-chunk, --offload, --threads, "
+    (LEARNS, INT): "--pack, -m --val-batches, -a --overfit",
+    (LEARNS, FLOAT): "-q --final-lr-fraction, -sl --skip-loss, -sg --skip-norm, --beta2, --balance, "
+                     "--max-norm, --min-gain",
+    (FLAG, INT): "-nk --keep-checkpoints, -nm --keep-every, -s --sample-every, -g --sample-length, "
+                 "--top-k, -r --recompute, --slice, --head-chunk, --offload, "
                  "--keep-blocks, --host-tables, --shard-blocks, --stream-blocks, "
                  "-lg --gpu-status-every, -z --zero-stage, --timeout, -w --master-weights",
     (FLAG, FLOAT): "--temperature, --top-p",
     (FLAG, TEXT): "--prompt",
-    (FLAG, str): "--prompt-tokens, --memory, --precision, --collectives, -f --tf32, -ge --gelu-fusion",
+    (FLAG, str): "--prompt-tokens, --collectives, -f --tf32, -ge --gelu-fusion",
     (FLAG | ONCE, str): "--hellaswag, --dump-state",
     (FLAG | ONCE, bool): "--plan, --profile",
 }
 # fmt: on
+_ROWS = [row for rows in _GROUPS.values() for row in rows]
 _ROWS += [_row(each, kind, use) for (use, kind), flags in _PASSED.items() for each in flags.split(",")]
 
-TABLE = {row.spellings[-1].partition("/")[0].lstrip("-").replace("-", "_"): row for row in _ROWS}
+TABLE = {row.name: row for row in _ROWS}
+GROUPS = {heading: [row.name for row in rows] for heading, rows in _GROUPS.items()}
 # What the trainer and other trainers call these, where the spelling gives no hint.
 SYNONYMS = {
     "lora_r": "lora", "lora_rank": "lora", "load_in_4bit": "base_bits",
