@@ -24,7 +24,7 @@ static void load(void *context) {
     const Config *config = &best->trainer->model.config;
     Lora lora = best->base->lora;
     bool suits = file.lora.rank == lora.rank && file.lora.alpha == lora.alpha &&
-                 file.base_checksum == best->base->checksum &&
+                 file.lora.targets == lora.targets && file.base_checksum == best->base->checksum &&
                  (lora.rank ? config_equal_but_for_padding : config_equal)(&file.config, config);
     if (!suits || !(file.score.step || file.score.loss))
         fail(EXIT_BAD_INPUT, "%s: is not from this run's --keep-best.", best->path.text);

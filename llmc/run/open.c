@@ -18,7 +18,7 @@
 
 static void print_tensors(const Options *options) {
     Config config = config_from_descriptor(options->files.model, options->files.model);
-    report_tensors(&config, (Lora){.rank = max(options->lora.rank, 0)});
+    report_tensors(&config, (Lora){.rank = max(options->lora.rank, 0), .targets = options->lora.targets});
 }
 
 static void open_job(Run *run) {
