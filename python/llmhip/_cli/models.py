@@ -16,8 +16,8 @@ from llmhip._settings.values import COUNT, JSON_FLAG, PATH, PRECISION_OR_AUTO
 @click.argument("destination", metavar="DST", type=PATH)
 @click.option(
     "--precision",
-    type=click.Choice(["fp32", "bf16", "fp16", "q8_0", "q4_0"]),
-    help="How DST stores the weights. The last three are for GGUF.  [default: fp32, or fp16 for GGUF]",
+    type=click.Choice(["fp32", "bf16", "fp16", "q8_0", "q4_k_m", "q4_0"]),
+    help="How DST stores the weights. The last four are for GGUF.  [default: fp32, or fp16 for GGUF]",
 )
 @click.option(
     "--adapter", is_flag=True, help="Write LoRA's adapters as a PEFT folder. Without it they are merged."
@@ -32,7 +32,7 @@ def convert(source: str, destination: Path, precision: str | None, adapter: bool
     \b
       llmhip convert gpt2 gpt2_124M.bin
       llmhip convert run my-model
-      llmhip convert run my-model.gguf --precision q8_0
+      llmhip convert run my-model.gguf --precision q4_k_m
     """
     from llmhip._models import conversion
 

@@ -89,7 +89,9 @@ def export_gguf(
 
     with staging(path.parent, path.name) as scratch:
         weights = list(weights_for(model, architecture))
-        lines += write_gguf(scratch / path.name, architecture.name, settings, weights, precision, origin)
+        lines += write_gguf(
+            scratch / path.name, architecture.name, config, settings, weights, precision, origin
+        )
         modelfile = _place_for(recipe, path)
         (scratch / modelfile.name).write_bytes(recipe)
         publish(scratch)

@@ -1,40 +1,38 @@
 """Writes a GGUF file, a few rows at a time."""
 
 import math
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFValueType, LlamaFileType
+from gguf import GGUFValueType
 
 from llmhip._base.errors import UserError
-from llmhip._gguf.weights import LAYER_INPUTS, Weight
+from llmhip._formats.model import Array, Config
+from llmhip._gguf.k_quants import ENCODERS
+from llmhip._gguf.precisions import PRECISIONS, types_for
+from llmhip._gguf.threads import CHUNK, map_in_threads
+from llmhip._gguf.weights import Weight
 
-_TYPES = {
-    "fp32": (Type.F32, LlamaFileType.ALL_F32),
-    "fp16": (Type.F16, LlamaFileType.MOSTLY_F16),
-    "bf16": (Type.BF16, LlamaFileType.MOSTLY_BF16),
-    "q8_0": (Type.Q8_0, LlamaFileType.MOSTLY_Q8_0),
-    "q4_0": (Type.Q4_0, LlamaFileType.MOSTLY_Q4_0),
-}
 _LARGEST_FP16 = float(np.finfo(np.float16).max)  # in which quantized blocks hold their scales too
 
 
 def write_gguf(
     path: Path,
     architecture: str,
+    config: Config,
     settings: dict[str, Any],
     weights: list[Weight],
     precision: str,
     origin: str,
 ) -> list[str]:
     """Returns caveats for the user."""
-    asked, file_type = _TYPES[precision]
-    is_tied = all(each.name != "output.weight" for each in weights)
-    head = ("token_embd.weight", LAYER_INPUTS) if is_tied else ("output.weight",)
-    types = [_type_for(weight, asked, weight.name in head) for weight in weights]
+    types, (usual, _, file_type) = types_for(weights, precision, architecture, config), PRECISIONS[precision]
 
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_file_type(file_type)
@@ -50,25 +48,32 @@ def write_gguf(
     writer.write_ti_data_to_file()
     writer.close()  # it takes only whole tensors
 
+    def chunks() -> Iterator[tuple[str, Type, Array]]:
+        for weight, type_ in zip(weights, types, strict=True):
+            for piece in map(np.ravel, weight.pieces()):
+                yield from ((weight.name, type_, piece[i : i + CHUNK]) for i in range(0, len(piece), CHUNK))
+
+    def encoded(chunk: tuple[str, Type, Array]) -> tuple[str, Array]:
+        name, type_, values = chunk
+        if type_ not in (Type.F32, Type.BF16) and (largest := np.abs(values).max()) > _LARGEST_FP16:
+            raise UserError(
+                f"{origin}: {name} reaches {largest:.3g}, which is too large for {precision}. "
+                "Give --precision bf16."
+            )
+        return name, ENCODERS[type_](values) if type_ in ENCODERS else gguf.quantize(values, type_)
+
     with path.open("ab") as file:
         writer.write_padding(file, file.tell())
-        for weight, type_ in zip(weights, types, strict=True):
-            for piece in weight.pieces():
-                if type_ not in (Type.F32, Type.BF16) and (largest := np.abs(piece).max()) > _LARGEST_FP16:
-                    raise UserError(
-                        f"{origin}: {weight.name} reaches {largest:.3g}, which is too large for {precision}. "
-                        "Give --precision bf16."
-                    )
-                file.write(gguf.quantize(piece, type_).tobytes())
+        for _, of_tensor in groupby(map_in_threads(encoded, chunks()), itemgetter(0)):
+            file.writelines(blocks.tobytes() for _, blocks in of_tensor)
             writer.write_padding(file, file.tell())
-    unblocked = types.count(Type.F16) if asked != Type.F16 else 0
-    return [f"{unblocked} matrices are in fp16, as their rows are no multiple of 32."] if unblocked else []
+    return _remarks_on_rows(types, usual)
 
 
-def _type_for(weight: Weight, asked: Type, is_head: bool) -> Type:
-    """As llama-quantize chooses, but with Q8_0 for its Q6_K, which the gguf package cannot write."""
-    if weight.needs_fp32:
-        return Type.F32
-    if weight.shape[-1] % gguf.GGML_QUANT_SIZES[asked][0]:
-        return Type.F16
-    return Type.Q8_0 if is_head and asked == Type.Q4_0 else asked
+def _remarks_on_rows(types: list[Type], usual: Type) -> list[str]:
+    remarks = []
+    if wider := types.count(Type.Q5_0):
+        remarks.append(f"{wider} matrices are in Q5_0 and not Q4_K, as their rows are no multiple of 256.")
+    if usual != Type.F16 and Type.F16 in types:
+        remarks.append(f"{types.count(Type.F16)} matrices are in fp16, as their rows are no multiple of 32.")
+    return remarks
