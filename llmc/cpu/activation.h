@@ -6,9 +6,11 @@
 #include "ops.h"
 #include "pool.h"
 
-// Both activations are x sigmoid(linear x + cubic x^3), since (1 + tanh(u)) / 2 = sigmoid(2 u).
+// An activation is x sigmoid(linear x + cubic x^3), since (1 + tanh(u)) / 2 = sigmoid(2 u). Exact GELU has a
+// longer polynomial.
 typedef struct {
     float exponent[2], slope[2]; // in x^2: that argument over x, in base 2, and its derivative
+    bool is_exact_gelu;
 } Curve;
 
 #define CURVE(linear, cubic)                                                                                 \
@@ -18,16 +20,28 @@ typedef struct {
 
 static Curve curve_of(int activation) {
     const float gelu = 1.59576912f; // 2 sqrt(2 / pi)
+    if (activation == ACTIVATION_EXACT_GELU) return (Curve){.is_exact_gelu = true};
     return activation == ACTIVATION_SILU ? (Curve)CURVE(1, 0) : (Curve)CURVE(gelu, gelu * 0.044715f);
 }
 
+INLINE Vec exact_gelu_exponent(Vec square) {
+    const float terms[] = EXACT_GELU_TERMS;
+    enum { LAST = sizeof terms / sizeof *terms - 1 };
+    Vec sum = broadcast(LOG2_E * terms[LAST]);
+    UNROLL for (int i = LAST - 1; i >= 0; i--) sum = sum * square + LOG2_E * terms[i];
+    return sum;
+}
+
 INLINE Vec sigmoid_at(Curve f, Vec x) {
-    Vec exponent = x * (f.exponent[0] + f.exponent[1] * (x * x));
+    Vec exponent =
+        x * (f.is_exact_gelu ? exact_gelu_exponent(x * x) : f.exponent[0] + f.exponent[1] * (x * x));
     return 1 / (1 + power_of_two(-maximum(broadcast(-127), exponent)));
 }
 
 // The derivative of x * sigmoid_at(x).
 INLINE Vec slope_at(Curve f, Vec x, Vec sigmoid) {
+    const float peak = 0.398942280f; // of the normal density
+    if (f.is_exact_gelu) return sigmoid + peak * x * power_of_two(-LOG2_E / 2 * x * x);
     return sigmoid + sigmoid * (1 - sigmoid) * x * (f.slope[0] + f.slope[1] * (x * x));
 }
 

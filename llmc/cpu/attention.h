@@ -1,4 +1,4 @@
-// Causal attention in blocks of queries and keys, with nothing T x T (Dao et al., FlashAttention).
+// Attention in blocks of queries and keys, with nothing T x T (Dao et al., FlashAttention).
 //
 // A block's queries are taken a strip at a time. The strip's scores are held transposed, a key to a row and a
 // query to a lane, so that softmax needs no sums across lanes. Exponents are in base 2, and so is lse.
@@ -21,7 +21,8 @@ typedef struct {
     Index qkv_width, out_width;     // of a row
     Index q, k, v, out, statistics; // offsets of its first element in each tensor
     const int32_t *positions;
-    Index window;
+    Index T, window;
+    bool bidirectional;
     float scale, limit; // the soft cap in units of a raw score, or 0
 } Head;
 
@@ -41,7 +42,9 @@ static Head find_head(const AttentionForward *op, Index index) {
         .out = (row * NH + h) * D,
         .statistics = index * round_up(T, ATTENTION_PADDING),
         .positions = op->positions + row,
+        .T = T,
         .window = op->window ? op->window : T,
+        .bidirectional = op->bidirectional,
         .scale = op->scale,
         .limit = op->soft_cap / op->scale,
     };
@@ -50,6 +53,25 @@ static Head find_head(const AttentionForward *op, Index index) {
 // The earliest key that a query sees. It never falls from one query to the next.
 INLINE Index first_key(const Head *head, Index query) {
     return query - min(head->positions[query], head->window - 1);
+}
+
+// The earliest query that sees a key. In both directions, a token sees just those that see it.
+INLINE Index first_query(const Head *head, Index key) {
+    return head->bidirectional ? first_key(head, key) : key;
+}
+
+// The end of the keys that the queries before `end` see. It is at the end of a tile, if `end` is.
+static Index end_of_keys(const Head *head, Index end) {
+    if (!head->bidirectional) return end;
+    Index low = end, high = head->T;
+    while (low < high) {
+        Index middle = (low + high) / 2;
+        if (first_key(head, middle) < end)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return min(round_up(low, TILE_ROWS), head->T);
 }
 
 // How many keys of the block at `key`, in whole tiles, are too early for `query` and all later ones.
@@ -63,21 +85,17 @@ static void cap_scores(float *scores, Index keys, Index queries, float limit) {
             store(at, cap(load(at), limit));
 }
 
-// Hides each key from the queries before it. `lead` is the first query's row less the first key's.
-static void hide_later_keys(float *scores, Index keys, Index queries, Index lead) {
-    for (Index key = lead < 0 ? 0 : lead + 1; key < keys; key++) {
-        for (Index q = 0; q < min(key - lead, queries); q += LANES) {
-            float *at = scores + key * STRIP + q;
-            store(at, blend(first_lanes(key - lead - q), broadcast(-INFINITY), load(at)));
-        }
-    }
-}
-
 // Caps and masks the scores of `keys` from row `key` on, against `queries` from row `query` on.
 static void finish_scores(float *scores, const Head *head, Index key, Index keys, Index query,
                           Index queries) {
     if (head->limit != 0) cap_scores(scores, keys, queries, head->limit);
-    hide_later_keys(scores, keys, queries, query - key);
+    // The first `early` queries come too soon to see key k.
+    for (Index k = keys - 1, early; k >= 0 && (early = first_query(head, key + k) - query) > 0; k--) {
+        for (Index q = 0; q < min(early, queries); q += LANES) {
+            float *at = scores + k * STRIP + q;
+            store(at, blend(first_lanes(early - q), broadcast(-INFINITY), load(at)));
+        }
+    }
     // Only the first `seeing` queries still have key k in their window and their document.
     for (Index k = 0, seeing = 0; k < min(first_key(head, query + queries - 1) - key, keys); k++) {
         while (first_key(head, query + seeing) <= key + k) seeing++;

@@ -1,7 +1,7 @@
 // Attention, backward. A thread owns a run of rows, of a head of keys and of the query heads that share it:
-// their queries meet every earlier key, for dq, and their keys every later query, for dk and dv. Where two
-// runs meet, both owners work out the scores. No sum is shared, and its order depends only on the fixed
-// blocks and strips, so any cut gives the same bits.
+// their queries meet the keys that they see, for dq, and their keys the queries that see them, for dk and dv.
+// Where two runs meet, both owners work out the scores. No sum is shared, and its order depends only on the
+// fixed blocks and strips, so any cut gives the same bits.
 #pragma once
 
 #include "attention.h"
@@ -28,6 +28,7 @@ static Head find_backward_head(const AttentionBackward *op, Index index) {
         .window = op->window,
         .scale = op->scale,
         .soft_cap = op->soft_cap,
+        .bidirectional = op->bidirectional,
     };
     return find_head(&forward, index);
 }
@@ -67,18 +68,19 @@ static void find_deltas(const void *context, int begin, int end) {
 }
 
 // Rows [first, end) are "ours", and `first` is at the start of a strip. The block of keys in scratch is rows
-// [key, key + span), whose first `others` are not ours.
+// [key, key + span), and counted from its start, [own_first, own_end) of those are ours.
 typedef struct {
-    Index first, end, key, span, others;
+    Index first, end, key, span, own_first, own_end;
 } Meeting;
 
-// Adds what a strip has got from the block of keys at row `key`. Its own block is its last.
+// Adds what a strip has got from the block of keys at row `key`.
 static void keep_dq(const AttentionBackward *op, const Head *head, float *dq, Index first, Index queries,
                     Index key) {
+    bool is_last_block = end_of_keys(head, first + queries) <= key + SPAN;
     for (Index t = first; t < first + queries; t++, dq += head->padded_size) {
         float *sums = op->dq_sums + head->out + t * head->out_width;
         if (first_key(head, first) < key) write_row(dq, sums, head->size, true);
-        if (first < key + SPAN)
+        if (is_last_block)
             write_row((Real *)op->dqkv + head->q + t * head->qkv_width, dq, head->size, false);
         else
             write_row(sums, dq, head->size, false);
@@ -89,16 +91,22 @@ static void keep_dq(const AttentionBackward *op, const Head *head, float *dq, In
 static void meet_queries(const AttentionBackward *op, Head head, Meeting m) {
     BackwardScratch *s = thread_scratch();
     Index W = head.qkv_width, size = head.size, padded = head.padded_size;
-    Index stop = m.others < m.span ? op->T : m.end;
+    Index start = first_query(&head, m.key) / STRIP * STRIP, stop = op->T;
+    if (m.own_first == m.own_end) start = max(start, m.first), stop = m.end;
     Matrix q = by_rows((const Real *)op->qkv + head.q, W), gradients = rows_of(op->dqkv, W);
     Matrix dout = by_rows((const Real *)op->dout + head.out, head.out_width);
 
-    for (Index t = max(m.first, m.key); t < stop && first_key(&head, t) < m.key + m.span; t += STRIP) {
+    for (Index t = start; t < stop && first_key(&head, t) < m.key + m.span; t += STRIP) {
         Index queries = min(stop - t, STRIP), next = min(stop - t - STRIP, STRIP);
         // The strip meets the block's keys [skip, seen). Queries that are not ours meet only the keys that
         // are.
-        Index seen = min(t + queries - m.key, m.span), unseen = unseen_keys(&head, t, m.key);
-        Index ours = max(unseen, m.others), skip = t < m.end ? unseen : ours, keys = seen - skip;
+        Index skip = unseen_keys(&head, t, m.key),
+              seen = min(end_of_keys(&head, t + queries) - m.key, m.span);
+        Index ours = max(skip, m.own_first), ours_end = min(seen, m.own_end);
+        bool is_ours = m.first <= t && t < m.end;
+        if (!is_ours) skip = ours, seen = ours_end;
+        Index keys = seen - skip;
+        if (keys <= 0) continue;
         Matrix k = by_rows(s->k[0] + skip * head.words, head.words),
                v = by_rows(s->v + skip * head.words, head.words);
         pack_right(s->q, padded, from(q, t, 0), queries, size);
@@ -113,16 +121,16 @@ static void meet_queries(const AttentionBackward *op, Head head, Meeting m) {
         finish_scores(s->scores, &head, m.key + skip, keys, t, queries);
         softmax_backward(s, head, op->lse + head.statistics + t, op->delta + head.statistics + t, queries,
                          keys);
-        if (ours < seen) {
+        if (ours < ours_end) {
             Index at = (ours - skip) * STRIP, rows = min(m.key + m.span - t, STRIP);
             multiply((Product){s->dv + ours * padded, by_rows(s->scores + at, STRIP), s->dout, padded,
-                               seen - ours, size, queries, true},
+                               ours_end - ours, size, queries, true},
                      prefetcher(gradients, t, head.v, rows, size));
             multiply((Product){s->dk + ours * padded, by_rows(s->dscores[0] + at, STRIP), s->q, padded,
-                               seen - ours, size, queries, true},
+                               ours_end - ours, size, queries, true},
                      prefetcher(gradients, t, head.k, rows, size));
         }
-        if (t >= m.end) continue;
+        if (!is_ours) continue;
         multiply((Product){s->dq, by_columns(s->dscores[TERMS - 1], STRIP),
                            s->k[TERMS - 1] + skip / TERMS * padded, padded, queries, size, keys, false},
                  prefetcher(by_rows(op->dq_sums + head.out, head.out_width), t, 0, queries, size));
@@ -139,18 +147,18 @@ static void attend_backward(const AttentionBackward *op, Index group, Index firs
     const Real *qkv = op->qkv;
     Real *dqkv = op->dqkv;
 
-    for (Index key = first_key(&head, first) / SPAN * SPAN; key < end; key += SPAN) {
-        Index span = min(end - key, SPAN), others = min(max(first - key, 0), span);
-        size_t our_bytes = sizeof(float) * (size_t)(round_up(span - others, TILE_ROWS) * padded);
+    Index stop = end_of_keys(&head, end);
+    for (Index key = first_key(&head, first) / SPAN * SPAN; key < stop; key += SPAN) {
+        Index span = min(stop - key, SPAN);
+        Meeting m = {first, end, key, span, min(max(first - key, 0), span), min(max(end - key, 0), span)};
+        size_t our_bytes = sizeof(float) * (size_t)(round_up(m.own_end - m.own_first, TILE_ROWS) * padded);
         pack_left(s->k[0], head.words, by_rows(qkv + head.k + key * W, W), span, size);
         if (TERMS > 1) pack_right(s->k[TERMS - 1], padded, by_rows(qkv + head.k + key * W, W), span, size);
         pack_left(s->v, head.words, by_rows(qkv + head.v + key * W, W), span, size);
-        memset(s->dk + others * padded, 0, our_bytes);
-        memset(s->dv + others * padded, 0, our_bytes);
-        for (Index h = 0; h < heads; h++)
-            meet_queries(op, find_backward_head(op, group * heads + h),
-                         (Meeting){.first = first, .end = end, .key = key, .span = span, .others = others});
-        for (Index k = others; k < span; k++) {
+        memset(s->dk + m.own_first * padded, 0, our_bytes);
+        memset(s->dv + m.own_first * padded, 0, our_bytes);
+        for (Index h = 0; h < heads; h++) meet_queries(op, find_backward_head(op, group * heads + h), m);
+        for (Index k = m.own_first; k < m.own_end; k++) {
             write_row(dqkv + head.k + (key + k) * W, s->dk + k * padded, size, false);
             write_row(dqkv + head.v + (key + k) * W, s->dv + k * padded, size, false);
         }

@@ -56,16 +56,17 @@ static void attend(const AttentionForward *op, Head head, Index first, Index end
     for (Index q = 0; q < round_up(count, LANES); q++) s->peak[q] = -FLT_MAX, s->total[q] = 0;
     memset(s->out, 0, sizeof(float) * (size_t)(round_up(count, TILE_ROWS) * padded));
 
-    for (Index key = first_key(&head, first) / SPAN * SPAN; key < end; key += SPAN) {
-        Index span = min(end - key, SPAN);
-        pack_left(s->k, head.words, from(k, key, 0), span, size);
-        pack_right(s->v, padded, from(v, key, 0), span, size);
+    Index stop = end_of_keys(&head, end);
+    for (Index key = first_key(&head, first) / SPAN * SPAN; key < stop; key += SPAN) {
+        Index span = min(stop - key, SPAN), unseen = unseen_keys(&head, first, key);
+        pack_left(s->k + unseen * head.words, head.words, from(k, key + unseen, 0), span - unseen, size);
+        pack_right(s->v + unseen / TERMS * padded, padded, from(v, key + unseen, 0), span - unseen, size);
         for (Index strip = 0; strip < count; strip += STRIP) {
             Index t = first + strip, queries = min(count - strip, STRIP), skip = unseen_keys(&head, t, key);
-            Index keys = min(t + queries - key, span) - skip;
+            Index keys = min(end_of_keys(&head, t + queries) - key, span) - skip;
             if (keys <= 0) continue;
             Index next = key + SPAN + strip,
-                  rows = min(end - next, STRIP); // this strip's share of the next keys
+                  rows = min(stop - next, STRIP); // this strip's share of the next keys
             multiply((Product){s->scores, by_rows(s->k + skip * head.words, head.words),
                                s->q + strip * head.words, STRIP, keys, queries, size, false},
                      prefetcher(k, next, 0, rows, size));

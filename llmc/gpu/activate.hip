@@ -4,16 +4,16 @@
 
 namespace gpu {
 
-struct ActivateByCurve : Activate {
-    Curve f;
+struct ActivateWith : Activate {
+    Activator f;
 };
 
 template <class Real, bool ALIGNED>
 KERNEL(ELEMENTWISE_THREADS)
-activate_kernel(ActivateByCurve op, int blocks) {
+activate_kernel(ActivateWith op, int blocks) {
     for_each_place<ALIGNED>(size_t(op.N) * op.C, blocks, [&](Place<ALIGNED> place) INLINE {
         Run x = place.template load<Real>(op.gate), inp = place.template load<Real>(op.inp);
-        UNROLLED(i, RUN) x[i] *= op.f.sigmoid(x[i]);
+        op.f.apply(x);
         x *= inp;
         place.template store<Real>(op.out, x);
     });
@@ -23,7 +23,7 @@ void activate(const Activate *op) {
     size_t count = size_t(op->N) * op->C;
     specialize(is_aligned(count, op->out, op->gate, op->inp), [&](auto real, auto ALIGNED) {
         launch_elementwise("activate", activate_kernel<decltype(real), ALIGNED>, count,
-                           ActivateByCurve{*op, curve_of(op->activation)});
+                           ActivateWith{*op, activator_of(op->activation)});
     });
 }
 

@@ -1,4 +1,5 @@
-// Both activations, as x * sigmoid(linear x + cubic x^3): one exp2, no tanh, and no branch between them.
+// The activations, as x * sigmoid(a polynomial in x): one exp2, and no tanh or erf. For SiLU and GELU's tanh
+// form that is linear x + cubic x^3, with no branch between them.
 #pragma once
 
 #include "../ops.h"
@@ -24,10 +25,48 @@ struct Curve {
 
 constexpr Curve silu_curve() { return Curve(1, 0); }
 
+// Any Activation, a Run at a time, so that exact GELU costs the others one uniform branch.
+struct Activator {
+    Curve curve;
+    bool is_exact_gelu;
+
+    DEVICE static float normal_distribution(float x) {
+        constexpr float TERMS[] = EXACT_GELU_TERMS;
+        constexpr int LAST = sizeof TERMS / sizeof *TERMS - 1;
+        float exponent = -LOG2_E * TERMS[LAST];
+        UNROLLED(i, LAST) exponent = exponent * (x * x) - LOG2_E * TERMS[LAST - 1 - i];
+        return fast_reciprocal(1 + fast_exp2(x * exponent));
+    }
+
+    // x becomes f(x), and dx is multiplied by the slope there.
+    DEVICE void apply(Run &x, Run &dx) const {
+        if (is_exact_gelu) {
+            constexpr float PEAK = 0.398942280f; // of the normal density
+            UNROLLED(i, RUN) {
+                float sigmoid = normal_distribution(x[i]);
+                dx[i] *= sigmoid + PEAK * x[i] * fast_exp2(-LOG2_E / 2 * (x[i] * x[i]));
+                x[i] *= sigmoid;
+            }
+        } else {
+            UNROLLED(i, RUN) {
+                float sigmoid = curve.sigmoid(x[i]);
+                dx[i] *= curve.slope(x[i], sigmoid);
+                x[i] *= sigmoid;
+            }
+        }
+    }
+
+    DEVICE void apply(Run &x) const {
+        Run unused = {};
+        apply(x, unused);
+    }
+};
+
 // GELU's (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
-inline Curve curve_of(int activation) {
+inline Activator activator_of(int activation) {
     constexpr float GELU = 2 * 0.797884561f;
-    return activation == ACTIVATION_SILU ? silu_curve() : Curve(GELU, GELU * 0.044715f);
+    return {activation == ACTIVATION_SILU ? silu_curve() : Curve(GELU, GELU * 0.044715f),
+            activation == ACTIVATION_EXACT_GELU};
 }
 
 } // namespace gpu

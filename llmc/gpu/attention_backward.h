@@ -6,9 +6,9 @@
 namespace gpu {
 
 // From S and dO V^T - delta to P and dS. lse(n, m, i) goes with scores[n][m][i].
-template <class H, class Mask, class Lse>
+template <class H, class Lse>
 DEVICE void softmax_backward(typename H::Scores &scores, typename H::Scores &dscores, const H &head,
-                             bool capped, const Mask &mask, int token, Lse lse) {
+                             bool capped, const Mask<H> &mask, int token, Lse lse) {
     if (capped)
         UNROLLED(n, H::N)
             UNROLLED(m, H::M)
@@ -48,7 +48,7 @@ DEVICE void prepare_queries(const AttentionBackward &op, const H &head, int firs
 template <class H>
 DEVICE void next_step(int &query, int &heads_left, H &head, const Audience<H> &audience) {
     if ((query += H::STEP) < audience.end) return;
-    query = audience.first_key;
+    query = audience.begin;
     if (--heads_left > 0) head.advance();
 }
 

@@ -80,11 +80,11 @@ attention_key_value_gradient_kernel(AttentionBackward op) {
             statistics[n] = load_pack<ALIGNED>(
                 displaced(tensor + head.queries + query, H::Core::col()) + n * H::Core::COLS, RUN);
     };
-    queries.fetch(head.in(op.qkv, Q, first_key));
-    douts.fetch(head.in(op.dout, first_key));
-    fetch(delta, op.delta, first_key);
+    queries.fetch(head.in(op.qkv, Q, audience.begin));
+    douts.fetch(head.in(op.dout, audience.begin));
+    fetch(delta, op.delta, audience.begin);
 #pragma unroll 1
-    for (int query = first_key, heads_left = op.NH / op.NKV; heads_left > 0;) {
+    for (int query = audience.begin, heads_left = op.NH / op.NKV; heads_left > 0;) {
         queries.commit(tiles.plain[0]);
         douts.commit(tiles.plain[1]);
         barrier();

@@ -89,10 +89,10 @@ attention_wide_key_gradient_kernel(AttentionBackward op) {
     typename H::Plain queries, douts;
     typename H::Turned turned_queries;
     Statistic<H> lse, delta;
-    douts.fetch(head.in(op.dout, first_key));
-    delta.fetch(op.delta, head, first_key);
+    douts.fetch(head.in(op.dout, audience.begin));
+    delta.fetch(op.delta, head, audience.begin);
 #pragma unroll 1
-    for (int query = first_key, heads_left = op.NH / op.NKV; heads_left > 0;) {
+    for (int query = audience.begin, heads_left = op.NH / op.NKV; heads_left > 0;) {
         bool needs = audience.wave_needs(query);
         typename H::Scores scored[2] = {}, &scores = scored[0], &dscores = scored[1]; // a row is a key
         begin_phase(douts, tiles.plain[0], queries, head.in(op.qkv, Q, query));
@@ -130,9 +130,9 @@ attention_wide_value_gradient_kernel(AttentionBackward op) {
     typename H::Plain queries;
     typename H::Turned turned_douts;
     Statistic<H> lse;
-    queries.fetch(head.in(op.qkv, Q, first_key));
+    queries.fetch(head.in(op.qkv, Q, audience.begin));
 #pragma unroll 1
-    for (int query = first_key, heads_left = op.NH / op.NKV; heads_left > 0;) {
+    for (int query = audience.begin, heads_left = op.NH / op.NKV; heads_left > 0;) {
         bool needs = audience.wave_needs(query);
         typename H::Scores scored[1] = {}, &scores = scored[0], unused = {}; // a row is a key
         lse.fetch(op.lse, head, query);

@@ -36,8 +36,8 @@ attention_forward_kernel(AttentionForward op) {
     H head(op, 1);
     if (head.is_spare()) return;
     Sight<H> sight(op, head);
-    if (sight.end <= op.first) return;
     int first_query = sight.first_query;
+    if (first_query + H::ROWS <= op.first) return;
     typename H::Resident queries(head.in(op.qkv, Q, first_query));
     typename H::Output output = {};
     float largest[H::M], sum[H::M] = {};

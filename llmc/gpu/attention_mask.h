@@ -1,6 +1,7 @@
-// Which keys a query sees: none after it, before its document or outside its window. Those that it does see
-// are consecutive, and so are the queries that see a key. A block therefore streams one range of tokens. Each
-// wave works on the part of it that its own rows need, and hides scores only in the steps at either end.
+// Which keys a query sees: none outside its document or its window, and unless attention is bidirectional,
+// none after it. Those that it does see are consecutive, and so are the queries that see a key. A block
+// therefore streams one range of tokens. Each wave works on the part of it that its own rows need, and hides
+// scores only in the steps at either end.
 #pragma once
 
 #include "attention.h"
@@ -11,10 +12,12 @@ namespace gpu {
 struct Bounds {
     const int32_t *positions;
     int T, window;
+    bool bidirectional;
 
     template <class Op>
     DEVICE Bounds(const Op &op, size_t start)
-        : positions(op.positions + start), T(op.T), window(op.window ? op.window : op.T) {}
+        : positions(op.positions + start), T(op.T), window(op.window ? op.window : op.T),
+          bidirectional(op.bidirectional) {}
 
     // It never falls from one query to the next.
     DEVICE int earliest_key(int query) const {
@@ -28,6 +31,10 @@ struct Bounds {
         if (earliest_key(end - 1) <= key) return end; // no document ends sooner, which saves the search
         return first_where(key, end, [&](int query) INLINE { return earliest_key(query) > key; });
     }
+
+    // In both directions, a token sees just those that see it.
+    DEVICE int end_of_keys(int query) const { return bidirectional ? end_of_queries(query) : query + 1; }
+    DEVICE int earliest_query(int key) const { return bidirectional ? earliest_key(key) : key; }
 };
 
 enum class Side { Before, From };
@@ -46,65 +53,68 @@ DEVICE void hide(Run (&scores)[N][M], Edges edge) {
     }
 }
 
-// The keys that a Head's resident queries see: [begin, end) between them, from a whole step on.
+// The streamed tokens that a Head's resident rows meet: [begin, end) between them, from a whole step on.
 template <class H>
-struct Sight {
-    int first_query, begin, end;
-    int wave_query, wave_begin, wave_end; // the same for the wave
-    int seen_by_all, earliest[H::M];      // the earliest key of the wave's last query, and of the lane's own
+struct Mask {
+    int begin, end;
+    int wave_begin, wave_end; // the same for the wave
+    int all_begin, all_end;   // those that all of the wave's rows meet
+    int edges[H::M];          // of the lane's own rows. To spare registers, one lane of a row has each end.
+
+    // The resident token t meets those from begin_of(t) up to end_of(t).
+    template <class Begin, class End>
+    DEVICE void span(int first, int T, Begin begin_of, End end_of) {
+        int wave_first = uniform(first + H::wave_row()), wave_last = wave_first + H::WAVE_ROWS - 1;
+        begin = begin_of(first) / H::STEP * H::STEP, end = min(T, end_of(first + H::ROWS - 1));
+        wave_begin = uniform(begin_of(wave_first)),
+        wave_end = wave_first < T ? uniform(end_of(wave_last)) : 0;
+        all_begin = uniform(begin_of(wave_last)), all_end = uniform(end_of(wave_first));
+        UNROLLED(m, H::M) {
+            int own_begin = begin_of(first + H::row(m)), own_end = end_of(first + H::row(m));
+            edges[m] = lane() & H::Core::GROUP_STRIDE ? own_end : own_begin;
+        }
+    }
+
+    DEVICE int other_edge(int m) const { return shuffle(edges[m], lane() ^ H::Core::GROUP_STRIDE); }
+
+    DEVICE bool wave_needs(int token) const {
+        return !H::SKIPS || (token + H::STEP > wave_begin && token < wave_end);
+    }
+
+    DEVICE void hide_others(typename H::Scores &scores, int token) const {
+        using Core = typename H::Core;
+        if (token < all_begin)
+            hide<Core, Side::Before>(scores, [&](int m) { return min(edges[m], other_edge(m)) - token; });
+        if (token + H::STEP > all_end)
+            hide<Core, Side::From>(scores, [&](int m) { return max(edges[m], other_edge(m)) - token; });
+    }
+};
+
+// The keys that its resident queries see.
+template <class H>
+struct Sight : Mask<H> {
+    int first_query;
 
     template <class Op>
     DEVICE Sight(const Op &op, const H &head) {
         Bounds bounds(op, head.start);
         first_query = (ceil_div(op.T, H::ROWS) - 1 - head.rank) * H::ROWS; // the longest work starts first
-        begin = bounds.earliest_key(first_query) / H::STEP * H::STEP;
-        end = min(op.T, first_query + H::ROWS);
-        wave_query = uniform(first_query + H::wave_row());
-        wave_begin = uniform(bounds.earliest_key(wave_query));
-        wave_end = wave_query < op.T ? wave_query + H::WAVE_ROWS : 0;
-        seen_by_all = uniform(bounds.earliest_key(wave_query + H::WAVE_ROWS - 1));
-        UNROLLED(m, H::M) earliest[m] = bounds.earliest_key(first_query + H::row(m));
-    }
-
-    DEVICE bool wave_needs(int key) const {
-        return !H::SKIPS || (key + H::STEP > wave_begin && key < wave_end);
-    }
-
-    DEVICE void hide_others(typename H::Scores &scores, int key) const {
-        using Core = typename H::Core;
-        if (key < seen_by_all) hide<Core, Side::Before>(scores, [&](int m) { return earliest[m] - key; });
-        if (key + H::STEP > wave_query)
-            hide<Core, Side::From>(scores, [&](int m) { return first_query + H::row(m) + 1 - key; });
+        this->span(
+            first_query, op.T, [&](int query) INLINE { return bounds.earliest_key(query); },
+            [&](int query) INLINE { return bounds.end_of_keys(query); });
     }
 };
 
-// The queries that see a Head's resident keys: [first_key, end) between them.
+// The queries that see its resident keys.
 template <class H>
-struct Audience {
-    int first_key, end;
-    int wave_key, wave_end;     // the same for the wave
-    int seeing_all, ends[H::M]; // the end of the queries of the wave's first key, and of the lane's own keys
+struct Audience : Mask<H> {
+    int first_key;
 
-    DEVICE Audience(const AttentionBackward &op, const H &head) {
+    DEVICE Audience(const AttentionBackward &op, const H &head) : first_key(head.rank * H::ROWS) {
         Bounds bounds(op, head.start);
-        first_key = head.rank * H::ROWS;
-        end = bounds.end_of_queries(first_key + H::ROWS - 1);
-        wave_key = uniform(first_key + H::wave_row());
-        wave_end = wave_key < op.T ? uniform(bounds.end_of_queries(wave_key + H::WAVE_ROWS - 1)) : 0;
-        seeing_all = uniform(bounds.end_of_queries(wave_key));
-        UNROLLED(m, H::M) ends[m] = bounds.end_of_queries(first_key + H::row(m));
-    }
-
-    DEVICE bool wave_needs(int query) const {
-        return !H::SKIPS || (query + H::STEP > wave_key && query < wave_end);
-    }
-
-    DEVICE void hide_others(typename H::Scores &scores, int query) const {
-        using Core = typename H::Core;
-        if (query < wave_key + H::WAVE_ROWS)
-            hide<Core, Side::Before>(scores, [&](int m) { return first_key + H::row(m) - query; });
-        if (query + H::STEP > seeing_all)
-            hide<Core, Side::From>(scores, [&](int m) { return ends[m] - query; });
+        this->span(
+            first_key, op.T, [&](int key) INLINE { return bounds.earliest_query(key); },
+            [&](int key) INLINE { return bounds.end_of_queries(key); });
     }
 };
 

@@ -8,7 +8,7 @@ template <class Element>
 struct InputGradientProduct : LinearBackwardInput {
     using Real = Element;
     static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = true, ADAPTED = true;
-    Curve f;
+    Activator f;
 
     enum { ARGUMENT, OTHER }; // of f; and what f's result multiplied, or the addend
     DEVICE Inputs<Real, 2> inputs() const { return {{{gate ? gate : pre}, {gate ? pre : addend}}}; }
@@ -18,11 +18,7 @@ struct InputGradientProduct : LinearBackwardInput {
     DEVICE void finish(Place<ALIGNED> place, int, int, Run run, const Pack<Real, RUN> *in) const {
         if (pre) {
             Run x = unpack(in[ARGUMENT]), dx = run;
-            UNROLLED(i, RUN) {
-                float sigmoid = f.sigmoid(x[i]);
-                dx[i] *= f.slope(x[i], sigmoid);
-                x[i] *= sigmoid;
-            }
+            f.apply(x, dx);
             if (gate) {
                 Run gated = unpack(in[OTHER]);
                 run *= x, dx *= gated, x *= gated;
@@ -47,7 +43,7 @@ void linear_backward_input(const LinearBackwardInput *op) {
     gemm.unpacked = op->unpacked;
     specialize(aligned, [&](auto real, auto ALIGNED) {
         launch_gemm<ALIGNED>("linear_backward_input", gemm,
-                             InputGradientProduct<decltype(real)>{*op, curve_of(op->activation)});
+                             InputGradientProduct<decltype(real)>{*op, activator_of(op->activation)});
     });
 }
 

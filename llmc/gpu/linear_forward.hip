@@ -8,7 +8,7 @@ template <class Element>
 struct ForwardProduct : LinearForward {
     using Real = Element;
     static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false, ADAPTED = true;
-    Curve f;
+    Activator f;
 
     enum { BIAS, RESIDUAL, GATE };
     DEVICE Inputs<Real, 3> inputs() const { return {{{bias, true}, {residual}, {gate}}}; }
@@ -22,7 +22,7 @@ struct ForwardProduct : LinearForward {
         if (!activated) return;
         run = unpack(pack<Real>(run)); // as stored, so that recomputing it gives the same bits
         Run x = gate ? unpack(in[GATE]) : run;
-        UNROLLED(i, RUN) x[i] *= f.sigmoid(x[i]);
+        f.apply(x);
         if (gate) x *= run;
         place.template store<Real>(activated, x);
     }
@@ -38,7 +38,7 @@ void linear_forward(const LinearForward *op) {
         using Product = ForwardProduct<decltype(real)>;
         auto multiply =
             aligned && is_matrix_vector(gemm) ? launch_matrix_vector<Product> : launch_gemm<ALIGNED, Product>;
-        multiply("linear_forward", gemm, Product{*op, curve_of(op->activation)});
+        multiply("linear_forward", gemm, Product{*op, activator_of(op->activation)});
     });
 }
 
