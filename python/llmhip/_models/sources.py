@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._base.hub import pinned
@@ -58,6 +58,7 @@ class Outline(NamedTuple):
     config: Config
     in_bf16: bool  # its matrices, or those of its base
     lora: Lora | None = None
+    origin: dict[str, Any] | None = None  # its config.json, or that of its base
 
 
 IsChecked = Callable[[str], bool]
@@ -176,7 +177,8 @@ def describe_source(source: str) -> Outline:
     path = _single_file(Path(source))
     if path and holds_adapters(path):
         adapters, base = read_adapters(path), base_beside(path)
-        return Outline(adapters.config, bool(base and _outline_of(str(base)).in_bf16), adapters.settings)
+        outline = _outline_of(str(base)) if base else Outline(adapters.config, False)
+        return outline._replace(config=adapters.config, lora=adapters.settings)
     if not path and (described := describe_peft_folder(source := pinned(source))):
         with _naming_the_adapters(source):
             outline = _outline_of(described.base)
@@ -189,9 +191,9 @@ def _outline_of(source: str) -> Outline:
     path = _single_file(Path(source))
     if path is None:
         config, settings = read_hf_config(source)
-        return Outline(config, says_bf16(settings or {}))
+        return Outline(config, says_bf16(settings or {}), origin=settings)
     model = (read_nanogpt if path.suffix.lower() in _NANOGPT_SUFFIXES else read_model)(path)
-    return Outline(model.config, model.precision_of_matrices == "bf16")
+    return Outline(model.config, model.precision_of_matrices == "bf16", origin=model.origin)
 
 
 def _single_file(path: Path) -> Path | None:
