@@ -10,6 +10,7 @@
 
 #include "llmc/base/fail.h"
 #include "llmc/layers/embedding.h"
+#include "llmc/layers/kv_cache.h"
 #include "llmc/layers/layer_input.h"
 #include "llmc/layers/linear.h"
 #include "llmc/layers/norm.h"
@@ -27,25 +28,28 @@ static void attention_forward(const Pass *pass, const Branch *branch, void *out,
     const Model *model = pass->model;
     const Attention *a = &branch->attention;
     Heads h = a->shape;
-    void *all_rows = pass->uses_cache ? a->cache : a->qkv,
-         *new_rows = at_row(model, all_rows, pass->cached, h.W);
+    void *all_rows = rows_for_qkv(pass, a), *new_rows = at_row(model, all_rows, pass->cached, h.W);
     qkv_forward(pass, a, branch->before.rows, new_rows);
-    model->ops->attention_forward(&(AttentionForward){
-        .out = a->heads,
-        .lse = a->lse,
-        .qkv = at_column(pass, all_rows, h.gates),
-        .positions = model->positions,
-        .B = pass->B,
-        .T = pass->cached + pass->T,
-        .NH = h.NH,
-        .NKV = h.NKV,
-        .D = h.D,
-        .W = h.W,
-        .window = h.window,
-        .first = pass->cached,
-        .scale = 1 / sqrtf(model->config.score_divisor),
-        .soft_cap = model->config.attention_cap,
-    });
+    if (pass->slots) exchange_with_cache(pass, a, all_rows);
+    if (pass->slots && pass->T == 1)
+        attend_to_cache(pass, a, new_rows);
+    else
+        model->ops->attention_forward(&(AttentionForward){
+            .out = a->heads,
+            .lse = a->lse,
+            .qkv = at_column(pass, all_rows, h.gates),
+            .positions = model->positions,
+            .B = pass->B,
+            .T = pass->cached + pass->T,
+            .NH = h.NH,
+            .NKV = h.NKV,
+            .D = h.D,
+            .W = h.W,
+            .window = h.window,
+            .first = pass->cached,
+            .scale = 1 / sqrtf(model->config.score_divisor),
+            .soft_cap = model->config.attention_cap,
+        });
     const void *heads = at_row(model, a->heads, pass->cached, h.queries);
     if (h.gates) {
         model->ops->output_gate_forward(

@@ -219,8 +219,8 @@ typedef struct {
 // How many heads of a row either of those changes.
 #define ROTARY_HEADS(op) ((op)->NH + ((op)->norms_values ? 2 : 1) * (op)->NKV)
 
-// softmax(cap(scale * Q K^T)) V for the queries from `first` on. Earlier rows of out stay as they are,
-// which makes qkv the cache when sampling. Query head h uses the keys and values of head h / (NH / NKV).
+// softmax(cap(scale * Q K^T)) V for the queries from `first` on. Earlier rows of out stay as they are.
+// Query head h uses the keys and values of head h / (NH / NKV).
 //
 // cap(x) = soft_cap * tanh(x / soft_cap), or x if that is 0. A query sees the last `window` keys, its own
 // among them, or all if that is 0. It sees none before its document, whose first row has position 0. From one
@@ -248,6 +248,18 @@ typedef struct {
     float scale, soft_cap;
     bool bidirectional;
 } AttentionBackward;
+
+// Causal attention for the newest token of each of B sequences. A sequence's keys and values are consecutive
+// rows of the cache, up to that token's own. Its result does not depend on the other sequences.
+typedef struct {
+    void *out;                // (B, NH * D)
+    const void *queries;      // (B, NH * D) with the stride
+    const void *cache;        // (any, 2 * NKV * D) keys, then values
+    const int32_t *rows;      // (B) the tokens' own, in the cache
+    const int32_t *positions; // (B) all below T
+    int B, T, NH, NKV, D, stride, window;
+    float scale, soft_cap;
+} AttentionDecode;
 
 // out = inp * sigmoid(gate)
 typedef struct {
@@ -279,6 +291,7 @@ typedef struct {
     const void *inp; // (N, C) with inp_stride
     int N, C, out_stride, inp_stride;
     bool accumulate;
+    const int32_t *rows; // (N) of out, all different; or NULL for its first N
 } CopyColumns;
 
 // A causal convolution of each channel: out[n] = SiLU(bias + the sum over j of weight[:, j] * inp[n - 3 + j])
@@ -543,6 +556,7 @@ typedef struct {
     X(rotary_backward, RotaryBackward)              \
     X(attention_forward, AttentionForward)          \
     X(attention_backward, AttentionBackward)        \
+    X(attention_decode, AttentionDecode)            \
     X(output_gate_forward, OutputGateForward)       \
     X(output_gate_backward, OutputGateBackward)     \
     X(activate, Activate)                           \

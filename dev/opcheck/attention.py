@@ -164,7 +164,7 @@ class Attention:
         return out.transpose(1, 2).flatten(2)
 
 
-def attention_forward(dtype: torch.dtype, first: int = 0, channels: int = 128, **options: Any) -> Problem:
+def attention_forward(dtype: torch.dtype, first: int = 0, **options: Any) -> Problem:
     attention = Attention(**options)
     tensors = attention.tensors(dtype)
     earlier = tensors["out"][:, :first].normal_(std=0.1)
@@ -175,8 +175,32 @@ def attention_forward(dtype: torch.dtype, first: int = 0, channels: int = 128, *
 
     call = dict(attention.arguments(tensors), first=first)
     return with_gaps(
-        Problem({"attention_forward": call}, reference, channels, scratch=[tensors["lse"]]), qkv=attention.gap
+        Problem({"attention_forward": call}, reference, scratch=[tensors["lse"]]), qkv=attention.gap
     )
+
+
+def attention_decode(dtype: torch.dtype, channels: int = 128, **options: Any) -> Problem:
+    """For each sequence's last token. The sequences lie in the cache from last to first."""
+    attention = Attention(**options)
+    B, T, width = attention.B, attention.T, attention.NH * attention.D
+    tensors = attention.tensors(dtype)
+    qkv, positions = tensors["qkv"], tensors["positions"]
+    call = attention.arguments(
+        dict(
+            out=unwritten(dtype, B, width),
+            queries=qkv[:, -1, :width].clone(memory_format=torch.contiguous_format),
+            cache=qkv[:, :, width:].flip(0).contiguous(),
+            rows=torch.arange(B, 0, -1, dtype=torch.int32) * T - 1,
+            positions=positions[:, -1].clone(memory_format=torch.contiguous_format),
+        )
+    )
+    del call["W"], call["bidirectional"]
+    problem = Problem(
+        {"attention_decode": dict(call, stride=width + attention.gap)},
+        lambda t: {"out": attention.attend(qkv.to(t), positions, T - 1)[:, 0]},
+        channels,
+    )
+    return with_gaps(problem, queries=attention.gap)
 
 
 def attention_backward(dtype: torch.dtype, **options: Any) -> Problem:

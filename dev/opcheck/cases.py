@@ -11,7 +11,13 @@ from typing import Any
 import torch
 
 from . import experts, hybrid, scan
-from .attention import attention_backward, attention_forward, rotary_backward, rotary_forward
+from .attention import (
+    attention_backward,
+    attention_decode,
+    attention_forward,
+    rotary_backward,
+    rotary_forward,
+)
 from .elementwise import activate, copy_columns
 from .linear import (
     adapter_backward,
@@ -83,7 +89,7 @@ ATTENTION_SHAPES: list[dict[str, Any]] = [
 
 # For the last query alone. A GPU splits the keys in steps of 64, as far as the workspace has room.
 DECODING_SHAPES: list[dict[str, Any]] = [
-    dict(B=1, T=2, NH=1, D=64),
+    dict(B=1, T=1, NH=1, D=64),
     dict(B=2, T=200, NH=2, D=64),
     dict(B=1, T=129, NH=1, D=80, misaligned=True),
     dict(B=1, T=300, NH=2, D=64, group=2, window=50, soft_cap=2),
@@ -379,7 +385,8 @@ DEFAULT = [
     case(attention_forward, B=1, T=300, NH=2, D=64, group=2, window=50, soft_cap=2, first=298),
     case(attention_forward, B=2, T=300, NH=2, D=16, group=2, document=60, first=250),
     case(attention_forward, B=1, T=170, NH=2, D=512, group=2, first=168),
-    *(case(attention_forward, **shape, first=shape["T"] - 1) for shape in DECODING_SHAPES),
+    case(attention_forward, B=1, T=130, NH=2, D=64, first=129),
+    *(case(attention_decode, **shape) for shape in DECODING_SHAPES),
     *(case(attention_backward, **shape) for shape in ATTENTION_SHAPES),
     case(attention_backward, B=1, T=140, NH=1, D=32, std=2),
     *(case(hybrid.output_gate_forward, **shape) for shape in OUTPUT_GATE_SHAPES),
@@ -394,6 +401,8 @@ DEFAULT = [
     case(copy_columns, N=5, C=24, inp_gap=3),
     case(copy_columns, N=70, C=37, out_gap=3, inp_gap=11),
     case(copy_columns, N=1, C=72, misaligned=True),
+    case(copy_columns, N=9, C=72, inp_gap=8, scatters=True),
+    case(copy_columns, N=9, C=37, out_gap=3, scatters=True, accumulate=True),
     *(case(hybrid.conv_forward, **shape) for shape in CONV_SHAPES),
     *(case(hybrid.conv_forward, N=1, X=24, gap=8, bias=True, past=past) for past in (0, 1, 2, 3, 90)),
     case(hybrid.conv_forward, N=2, X=275, gap=2, past=2),
@@ -490,8 +499,8 @@ LARGE = [
     case(linear_backward_weight, N=1024, C=3072, OC=768, bias=True, accumulate=True),
     case(linear_backward_weight, N=128, C=768, OC=50304, accumulate=True),
     case(attention_forward, B=2, T=1024, NH=12, D=64),
-    case(attention_forward, B=1, T=1024, NH=12, D=64, first=1023),
-    case(attention_forward, B=1, T=8192, NH=8, D=128, group=8, first=8191),
+    case(attention_decode, B=16, T=1024, NH=12, D=64),
+    case(attention_decode, B=1, T=8192, NH=8, D=128, group=8),
     case(attention_backward, B=2, T=1024, NH=12, D=64),
     case(cross_entropy, N=256, V=50257, Vp=50304, mean=-110),
     case(global_norm, count=124_475_904),

@@ -15,13 +15,23 @@ def activate(dtype: torch.dtype, N: int, C: int, activation: str, std: float = 2
 
 
 def copy_columns(
-    dtype: torch.dtype, N: int, C: int, out_gap: int = 0, inp_gap: int = 0, accumulate: bool = False
+    dtype: torch.dtype,
+    N: int,
+    C: int,
+    out_gap: int = 0,
+    inp_gap: int = 0,
+    accumulate: bool = False,
+    scatters: bool = False,
 ) -> Problem:
     inp, out = normal(dtype, N, C), (normal if accumulate else unwritten)(dtype, N, C)
+    rows = torch.randperm(N) if scatters else torch.arange(N)
 
     def reference(t: torch.dtype) -> Tensors:
-        return {"out": inp.to(t) + out.to(t) if accumulate else inp.to(t)}
+        copied = inp.to(t)[rows.argsort()]
+        return {"out": copied + out.to(t) if accumulate else copied}
 
-    call: Arguments = dict(out=out, inp=inp, N=N, C=C, accumulate=accumulate)
+    call: Arguments = dict(
+        out=out, inp=inp, N=N, C=C, accumulate=accumulate, rows=rows.int() if scatters else None
+    )
     call.update(out_stride=C + out_gap, inp_stride=C + inp_gap)
     return with_gaps(Problem({"copy_columns": call}, reference), out=out_gap, inp=inp_gap)

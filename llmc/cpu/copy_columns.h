@@ -8,8 +8,8 @@
 static void copy_columns_of_rows(const void *context, int begin, int end) {
     const CopyColumns *op = context;
     for (Index n = begin; n < end; n++)
-        write_row((Real *)op->out + n * op->out_stride, (const Real *)op->inp + n * op->inp_stride, op->C,
-                  op->accumulate);
+        write_row((Real *)op->out + (op->rows ? op->rows[n] : n) * op->out_stride,
+                  (const Real *)op->inp + n * op->inp_stride, op->C, op->accumulate);
 }
 
 static void copy_columns(const CopyColumns *op) { parallel_for(op->N, copy_columns_of_rows, op); }

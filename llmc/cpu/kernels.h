@@ -19,6 +19,7 @@
 #include "adamw8.h"
 #include "adapter.h"
 #include "attention_backward.h"
+#include "attention_decode.h"
 #include "attention_forward.h"
 #include "conv.h"
 #include "copy_columns.h"

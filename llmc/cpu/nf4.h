@@ -56,28 +56,35 @@ static float dot_slowly(const Real *x, Nf4 w, Index i, Index end) {
     return sum;
 }
 
-// The lanes add up to the dot product of x with those weights, which never leave the registers.
-INLINE Vec multiply_by_nf4(const Real *x, Nf4 w, Index first, Index count) {
+enum { MOST_NF4_ROWS = 4 };
+
+// For each of the rows x[r], sums[r * step] gets lanes that add up to its dot product with those weights,
+// which never leave the registers. `rows` must be a constant.
+INLINE void multiply_by_nf4(Vec *sums, Index step, const Real *const *x, Index rows, Nf4 w, Index first,
+                            Index count) {
     enum { BLOCKS_AHEAD = 128 };
     Index begin = w.first + first, end = begin + count;
     Index whole = min(round_up(begin, NF4_BLOCK), end), rest = max(end / NF4_BLOCK * NF4_BLOCK, whole);
-    Vec sum = {0};
-    if (begin < whole || rest < end)
-        sum[0] = dot_slowly(x, w, begin, whole) + dot_slowly(x + (rest - begin), w, rest, end);
-    x += whole - begin;
+    Vec own[MOST_NF4_ROWS] = {0};
+    UNROLL for (Index r = 0; r < rows; r++) if (begin < whole || rest < end) own[r][0] =
+        dot_slowly(x[r], w, begin, whole) + dot_slowly(x[r] + (rest - begin), w, rest, end);
+    Index k = whole - begin;
     const uint8_t *codes = w.codes + whole / 2;
     for (const float *scale = w.scales + whole / NF4_BLOCK; codes < w.codes + rest / 2; scale++) {
         prefetch_byte(codes, BLOCKS_AHEAD * NF4_BLOCK / 2);
         prefetch(scale, BLOCKS_AHEAD);
         // In fp32 it is quicker to scale a block's sum. In bf16 each weight is rounded with its scale.
-        Vec parts[2] = {0};
+        Vec parts[MOST_NF4_ROWS][2] = {0};
         UNROLL for (int half = 0; half < 2; half++, codes += STRETCH / 2) {
             Vec words[STRETCH_VECTORS];
             look_up_stretch(words, codes, TERMS > 1 ? *scale : 1);
-            UNROLL for (int v = 0; v < STRETCH_VECTORS; v++, x += VECTOR_TERMS) parts[v % 2] =
-                multiply_add(parts[v % 2], words[v], load_whole(x, sizeof(float)));
+            UNROLL for (int v = 0; v < STRETCH_VECTORS; v++, k += VECTOR_TERMS) {
+                UNROLL for (Index r = 0; r < rows; r++) parts[r][v % 2] =
+                    multiply_add(parts[r][v % 2], words[v], load_whole(x[r] + k, sizeof(float)));
+            }
         }
-        sum += TERMS > 1 ? parts[0] : (parts[0] + parts[1]) * *scale;
+        UNROLL for (Index r = 0; r < rows; r++) own[r] +=
+            TERMS > 1 ? parts[r][0] : (parts[r][0] + parts[r][1]) * *scale;
     }
-    return sum;
+    UNROLL for (Index r = 0; r < rows; r++) sums[r * step] = own[r];
 }

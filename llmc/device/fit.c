@@ -52,7 +52,8 @@ static Fit fastest_with(const Request *request, Offload offload, Placement place
     Fit fit = {.recompute = options->recompute != UNSET ? (Recompute)options->recompute : usual,
                .kept_blocks = min(max(options->kept_blocks, 0), request->model.config.L - 1),
                .offload = offload,
-               .placement = placement};
+               .placement = placement,
+               .prompts = min(options->prompts, request->model.purpose.T)}; // a pass has a row for each
     set_slice(request, &fit, fastest_slice(request));
     return fit;
 }
@@ -120,6 +121,8 @@ static bool make_leaner(const Request *request, Fit *fit) {
         set_slice(request, fit, next_smaller_slice(request, fit->slice));
     } else if (options->head_rows == UNSET && fit->head_rows > LEAST_HEAD_ROWS) {
         fit->head_rows = (fit->head_rows + 1) / 2;
+    } else if (fit->prompts > 1) {
+        fit->prompts -= (fit->prompts + 3) / 4;
     } else if (tables_are_next && can_move_tables(request, *fit)) {
         *fit = with_host_tables(request, *fit);
     } else if (can_recompute) {

@@ -83,6 +83,12 @@ static Work attention(int B, int T, int NH, int NKV, int D, int window, bool bid
     return (Work){.flops = 2 * pairs * products * B * NH * D, .reals = 2.0 * passes * B * T * (NH + NKV) * D};
 }
 
+// Were all sequences as long as the longest.
+static Work decoding(const AttentionDecode *op) {
+    double seen = (double)op->B * (op->window && op->window < op->T ? op->window : op->T) * op->D;
+    return (Work){.flops = 4 * seen * op->NH, .reals = 2 * seen * op->NKV};
+}
+
 // A token writes to each head's state and reads it, in DeltaNet twice. Each of `passes` moves q, k, v and
 // out, or their gradients.
 static Work scan(const Scan *op, int passes) {
@@ -132,6 +138,7 @@ TIMED(attention_forward, AttentionForward,
       attention(op->B, op->T, op->NH, op->NKV, op->D, op->window, op->bidirectional, 2, 1))
 TIMED(attention_backward, AttentionBackward,
       attention(op->B, op->T, op->NH, op->NKV, op->D, op->window, op->bidirectional, 5, 2))
+TIMED(attention_decode, AttentionDecode, decoding(op))
 TIMED(output_gate_forward, OutputGateForward, streaming((double)op->N * op->C, 3, 0))
 TIMED(output_gate_backward, OutputGateBackward, streaming((double)op->N * op->C, 5, 0))
 TIMED(activate, Activate, streaming((double)op->N * op->C, 3, 0))

@@ -190,7 +190,6 @@ static void describe_fault(FILE *out, const Operation *operation, Shape shape, P
     if (shape.other) fprintf(out, ", %d", shape.other);
     if (shape.modern) fputs(" and the features that GPT-2 lacks", out);
     if (shape.has_experts) fputs(", for experts", out);
-    if (shape.decodes) fputs(", in decoding", out);
     if (shape.coded) fputs(", in NF4", out);
     if (shape.rank) fprintf(out, ", with an adapter of rank %d", shape.rank);
     fprintf(out, ": %s is off by %.1e, over the limit of %.1e.", verdict.tensor, verdict.error,

@@ -207,7 +207,6 @@ static AttentionForward attend(Trial *trial, const Backend *ops, Shape shape) {
         .D = D,
         .W = W,
         .window = shape.modern ? T / 2 : 0,
-        .first = shape.decodes ? T - 1 : 0,
         .scale = 1 / sqrtf((float)D),
         .soft_cap = shape.modern ? 2 : 0,
     };
@@ -241,6 +240,17 @@ static void attention_backward(Trial *trial, const Backend *ops, Shape shape) {
     });
 }
 
+// Of two sequences, the second is the shorter, and comes first in the cache.
+static void attention_decode(Trial *trial, const Backend *ops, Shape shape) {
+    int T = shape.rows, D = shape.width, NH = shape.other, stride = stride_of(shape, NH * D);
+    ops->attention_decode(&(AttentionDecode){
+        REALS(out, 2 * NH * D), .queries = trial_reals(trial, "queries", 2 * stride, -1.5f, 1.5f),
+        .cache = trial_reals(trial, "cache", (T + 5) * 2 * D, -1.5f, 1.5f),
+        .rows = trial_integers(trial, (int32_t[]){T + 4, 4}, 2),
+        .positions = trial_integers(trial, (int32_t[]){T - 1, 4}, 2), .B = 2, .T = T, .NH = NH, .NKV = 1,
+        .D = D, .stride = stride, .window = T / 2, .scale = 1 / sqrtf((float)D), .soft_cap = 2});
+}
+
 static void output_gate_forward(Trial *trial, const Backend *ops, Shape shape) {
     int N = shape.rows, C = shape.width, stride = stride_of(shape, C);
     ops->output_gate_forward(
@@ -260,13 +270,14 @@ static void activate(Trial *trial, const Backend *ops, Shape shape) {
         &(Activate){REALS(out, N * C), REALS(gate, N * C), REALS(inp, N * C), N, C, ACTIVATION_GELU});
 }
 
-// The second call adds to the first columns of each row the next ones.
+// The first call reverses the rows. The second adds to the first columns of each row the next ones.
 static void copy_columns(Trial *trial, const Backend *ops, Shape shape) {
     int N = shape.rows, C = shape.width, stride = stride_of(shape, 2 * C);
-    CopyColumns op = {REALS(out, N * stride), REALS(inp, N * C), N, C, stride, C, false};
+    CopyColumns op = {REALS(out, N * stride),       REALS(inp, N * C), N, C, stride, C, false,
+                      token_ids(trial, N, N, false)};
     ops->copy_columns(&op);
     const void *next = (char *)op.out + (size_t)C * precision_bytes(ops->precision);
-    ops->copy_columns(&(CopyColumns){op.out, next, N, C, stride, stride, true});
+    ops->copy_columns(&(CopyColumns){op.out, next, N, C, stride, stride, true, NULL});
 }
 
 // The second call goes on from the history that the first has left.
@@ -561,9 +572,8 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
 #define ATTENTIONS  PLAIN(150, 64, 2), PLAIN(150, 80, 1), PLAIN(150, 128, 1), PLAIN(150, 37, 2),   \
                     MODERN(150, 64, 2), MODERN(40, 96, 2), MODERN(40, 128, 2), MODERN(40, 256, 2), \
                     MODERN(40, 131, 2), MODERN(40, 512, 2)
-#define DECODE(...) {__VA_ARGS__, .modern = true, .decodes = true}
-#define AND_DECODE {ATTENTIONS, DECODE(40, 512, 2), DECODE(230, 64, 6), DECODE(230, 37, 2),        \
-                    DECODE(1000, 8, 17, 1) /* several steps in a split */}
+#define DECODES    {MODERN(40, 512, 2), MODERN(230, 64, 6), MODERN(230, 37, 2),                    \
+                    MODERN(1000, 8, 17, 1) /* several steps in a split */}
 #define GATES      {MODERN(5, 2056), MODERN(5, 37)}
 #define CONVS      {MODERN(135, 72), MODERN(135, 37), MODERN(5, 520)}
 #define GROUPS     {MODERN(23, 384, 128), MODERN(23, 111, 37), MODERN(3, 3088, 1544), MODERN(3, 1062, 531)}
@@ -587,8 +597,9 @@ const Operation self_test_operations[] = {
     {"adapter_backward",       "N, R, OC",            adapter_backward,       1, ADAPTERS,   {{0}}},
     {"rotary_forward",         "N, head size, NKV",   rotary_forward,         1, ROTATIONS,  {{0}}},
     {"rotary_backward",        "N, head size, NKV",   rotary_backward,        1, ROTATIONS,  {{0}}},
-    {"attention_forward",      "T, head size, heads", attention_forward,      2, AND_DECODE, {{0}}},
+    {"attention_forward",      "T, head size, heads", attention_forward,      2, {ATTENTIONS}, {{0}}},
     {"attention_backward",     "T, head size, heads", attention_backward,     4, {ATTENTIONS}, {PLAIN(32, 64, 1)}},
+    {"attention_decode",       "T, head size, heads", attention_decode,       2, DECODES,    {{0}}},
     {"output_gate_forward",    "N, C",                output_gate_forward,    1, GATES,      {{0}}},
     {"output_gate_backward",   "N, C",                output_gate_backward,   1, GATES,      {{0}}},
     {"activate",               "N, C",                activate,               1, GATES,      {{0}}},

@@ -22,7 +22,6 @@ typedef struct {
     bool unpacks;           // those, first
     int rank;               // of an adapter, or 0
     bool has_experts;
-    bool decodes; // only the last token
 } Shape;
 
 enum { MOST_SHAPES = 24 };

@@ -13,7 +13,7 @@
 #include "../base/paths.h"
 #include "model_formats.h"
 
-enum { PIECE = 1 << 20 };
+enum { PIECE = 1 << 17 }; // which stays in the cache while it is checked and converted
 
 static bool has_suffix(const char *text, const ModelFormat *format) {
     size_t length = strlen(text), suffix = strlen(format->suffix);
@@ -53,21 +53,25 @@ Config model_file_config(const char *path) {
 
 static size_t next_piece(size_t done, size_t total) { return total - done < PIECE ? total - done : PIECE; }
 
+// The first loop has no early exit, so that it becomes vector code.
 static size_t first_not_finite(const float *values, size_t count) {
-    size_t i = 0;
-    while (i < count && isfinite(values[i])) i++;
-    return i;
+    int faults = 0;
+    for (size_t i = 0; i < count; i++) faults |= !isfinite(values[i]);
+    size_t first = faults ? 0 : count;
+    while (first < count && isfinite(values[first])) first++;
+    return first;
 }
 
-void model_file_read(const char *path, WeightSink *sink, void *context) {
-    ModelFile m = model_file_open(path);
+// Closes the file. A tensor that starts at -1 follows the one before it.
+static void read_tensors(ModelFile m, WeightSink *sink, void *context) {
+    const char *path = m.file.path;
     float *values = host_allocate(PIECE, sizeof *values);
     uint32_t checksum = m.shape_checksum;
     for (int index = 0; index < m.tensors.stored_count; index++) {
         const Tensor *tensor = m.tensors.stored[index];
         Stored stored = m.stored[tensor - m.tensors.items];
         size_t held = (size_t)stored.rows * (size_t)tensor->columns, size = precision_bytes(stored.precision);
-        input_seek(&m.file, stored.start);
+        if (stored.start >= 0) input_seek(&m.file, stored.start);
         for (size_t done = 0, count; done < tensor_size(tensor); done += count) {
             count = next_piece(done, done < held ? held : tensor_size(tensor));
             if (done < held) {
@@ -91,6 +95,22 @@ void model_file_read(const char *path, WeightSink *sink, void *context) {
             EXIT_BAD_INPUT,
             "%s: is damaged: its checksum is wrong. Restore it from a copy, or use another model of its run.",
             path);
+}
+
+void model_file_read(const char *path, WeightSink *sink, void *context) {
+    read_tensors(model_file_open(path), sink, context);
+}
+
+void model_pipe_read(const char *path, const Config *config, bool in_bf16, WeightSink *sink, void *context) {
+    ModelFile m = {.file = {path, fopen(path, "rb")}, .tensors = tensors_of(config, (Lora){0})};
+    if (!m.file.stream) fail(EXIT_BAD_INPUT, "--weights %s: %s.", path, strerror(errno));
+    m.stored = host_allocate((size_t)m.tensors.count, sizeof *m.stored);
+    for (int i = 0; i < m.tensors.count; i++) {
+        const Tensor *each = &m.tensors.items[i];
+        m.stored[i] =
+            (Stored){-1, each->used_rows, in_bf16 && each->is_matrix ? PRECISION_BF16 : PRECISION_FP32};
+    }
+    read_tensors(m, sink, context);
 }
 
 uint32_t model_file_checksum(const char *path) {

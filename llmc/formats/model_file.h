@@ -52,6 +52,9 @@ Config model_file_config(const char *path);
 
 // Exits at a weight that is not finite, or if the file has a checksum that is wrong. `sink` may be NULL.
 void model_file_read(const char *path, WeightSink *sink, void *context);
+// The same for bare tensors, end to end in the order of their table, so that a model that Python converts
+// needs no copy on disk. They are in fp32, but the matrices may be `in_bf16`.
+void model_pipe_read(const char *path, const Config *config, bool in_bf16, WeightSink *sink, void *context);
 uint32_t model_file_checksum(const char *path); // of all its bytes
 // `from` must still have that checksum. The copy is read-only.
 void model_file_copy(const char *to, const char *from, uint32_t checksum);

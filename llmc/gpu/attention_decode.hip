@@ -2,7 +2,7 @@
 // split over enough blocks to fill the card, and a block serves all the query heads that share its keys. Keys
 // and values go straight from memory to the multiply-adds. A second kernel merges the splits in a fixed
 // order.
-#include "attention_mask.h"
+#include "attention.h"
 
 namespace gpu {
 
@@ -17,14 +17,15 @@ struct Splits {
     float *lse;     // (B, NH, most), as powers of 2
 };
 
-// The keys that a sequence's last query sees, in splits of whole steps.
+// The rows of the cache that a sequence's query sees, in splits of whole steps.
 struct SeenKeys {
-    int begin, per_split, splits;
+    int begin, end, per_split, splits;
 
-    DEVICE SeenKeys(const AttentionForward &op, int sequence, int most_splits) {
-        begin = uniform(Bounds(op, size_t(sequence) * op.T).earliest_key(op.T - 1));
-        per_split = ceil_div(op.T - begin, most_splits * STEP) * STEP;
-        splits = ceil_div(op.T - begin, per_split);
+    DEVICE SeenKeys(const AttentionDecode &op, int sequence, int most_splits) {
+        int count = uniform(min(op.positions[sequence] + 1, op.window ? op.window : op.T));
+        end = uniform(op.rows[sequence] + 1), begin = end - count;
+        per_split = ceil_div(count, most_splits * STEP) * STEP;
+        splits = ceil_div(count, per_split);
     }
 };
 
@@ -95,7 +96,7 @@ struct Decoder {
     }
 
     // Turns the scores of `keys` into weights, against each head's largest exponent so far.
-    DEVICE void weigh(int keys, const AttentionForward &op) {
+    DEVICE void weigh(int keys, const AttentionDecode &op) {
         int h = thread() / HEAD_LANES, first = thread() % HEAD_LANES * QUAD;
         Quad quad = h < heads ? memory_load<Quad>(&lds.scores[h][first]) : Quad{};
         float scores[QUAD], top = largest;
@@ -162,17 +163,17 @@ struct Decoder {
     }
 };
 
-// Where a Run of a head of the last query lies in `out`.
+// Where a Run of a head lies in `out`.
 template <bool ALIGNED>
-DEVICE Place<ALIGNED> in_output(const AttentionForward &op, int sequence, int head, int col) {
-    return {(size_t(sequence) * op.T + op.T - 1) * op.NH + head, col, op.D};
+DEVICE Place<ALIGNED> in_output(const AttentionDecode &op, int sequence, int head, int col) {
+    return {size_t(sequence) * op.NH + head, col, op.D};
 }
 
 constexpr int blocks_in_split(int NH, int NKV) { return NKV * ceil_div(NH / NKV, HEADS); }
 
 template <class Real, bool ALIGNED>
 KERNEL(THREADS)
-decode_attention_kernel(AttentionForward op, Splits splits) {
+decode_attention_kernel(AttentionDecode op, Splits splits) {
     // Neighbouring blocks read neighbouring heads of the same rows.
     unsigned blocks = blocks_in_split(op.NH, op.NKV), own = block_index() % blocks;
     int split = block_index() / blocks % splits.most, sequence = block_index() / blocks / splits.most;
@@ -180,21 +181,22 @@ decode_attention_kernel(AttentionForward op, Splits splits) {
     int head = kv_head * group + in_group;
     SeenKeys seen(op, sequence, splits.most);
     if (split >= seen.splits) return;
-    auto at = [&](int token, int h) INLINE {
-        return static_cast<const Real *>(op.qkv) + (size_t(sequence) * op.T + token) * op.W + h * op.D;
-    };
+    int width = 2 * op.NKV * op.D;
+    auto cached = [&](int row, int h)
+                      INLINE { return static_cast<const Real *>(op.cache) + size_t(row) * width + h * op.D; };
 
-    Decoder<Real, ALIGNED> decoder({at(op.T - 1, head), op.D, min(HEADS, group - in_group), op.D});
-    int begin = seen.begin + split * seen.per_split, end = min(op.T, begin + seen.per_split);
+    const Real *queries = static_cast<const Real *>(op.queries) + size_t(sequence) * op.stride + head * op.D;
+    Decoder<Real, ALIGNED> decoder({queries, op.D, min(HEADS, group - in_group), op.D});
+    int begin = seen.begin + split * seen.per_split, end = min(seen.end, begin + seen.per_split);
 #pragma unroll 1
     for (int key = begin; key < end; key += STEP) {
         int keys = min(STEP, end - key);
         barrier();
-        decoder.score({at(key, op.NH + kv_head), op.W, keys, op.D});
+        decoder.score({cached(key, kv_head), width, keys, op.D});
         barrier();
         decoder.weigh(keys, op);
         barrier();
-        decoder.mix({at(key, op.NH + op.NKV + kv_head), op.W, keys, op.D});
+        decoder.mix({cached(key, op.NKV + kv_head), width, keys, op.D});
     }
 
     auto row = [&](int h) INLINE { return (size_t(sequence) * op.NH + head + h) * splits.most + split; };
@@ -213,7 +215,7 @@ decode_attention_kernel(AttentionForward op, Splits splits) {
 // A block takes one Run of a head, and its threads share out the splits.
 template <class Real, bool ALIGNED>
 KERNEL(MERGING_THREADS)
-merge_splits_kernel(AttentionForward op, Splits splits) {
+merge_splits_kernel(AttentionDecode op, Splits splits) {
     unsigned runs = ceil_div(op.D, RUN), query = block_index() / runs;
     int col = block_index() % runs * RUN, sequence = query / op.NH;
     int used = SeenKeys(op, sequence, splits.most).splits;
@@ -236,7 +238,8 @@ merge_splits_kernel(AttentionForward op, Splits splits) {
         in_output<ALIGNED>(op, sequence, query % op.NH, col).template store<Real>(op.out, output);
 }
 
-void decode_attention(const AttentionForward *op, bool aligned) {
+void attention_decode(const AttentionDecode *op) {
+    bool aligned = is_aligned(op->D, op->out, op->cache) && is_aligned(op->stride, op->queries);
     size_t queries = size_t(op->B) * op->NH, room = context.workspace_floats / (queries * (op->D + 1));
     int blocks = blocks_in_split(op->NH, op->NKV), keys = op->window ? min(op->window, op->T) : op->T;
     // Enough for one sequence to fill the card, so that its bits do not depend on how many others there are.
@@ -245,7 +248,7 @@ void decode_attention(const AttentionForward *op, bool aligned) {
     Splits splits = {most, context.workspace,
                      most > 1 ? context.workspace + queries * most * op->D : nullptr};
     specialize(aligned, [&](auto real, auto ALIGNED) {
-        launch("decode_attention", decode_attention_kernel<decltype(real), ALIGNED>,
+        launch("attention_decode", decode_attention_kernel<decltype(real), ALIGNED>,
                size_t(op->B) * most * blocks, THREADS, *op, splits);
         if (most > 1)
             launch("merge_splits", merge_splits_kernel<decltype(real), ALIGNED>,

@@ -12,7 +12,8 @@ copy_columns_kernel(CopyColumns op) {
     unsigned item = unsigned(block_index()) * THREADS + thread_index(), runs = ceil_div(op.C, RUN);
     int row = item / runs, col = item % runs * RUN;
     if (row >= op.N) return;
-    Place<ALIGNED> from(row, col, op.C, op.inp_stride), to(row, col, op.C, op.out_stride);
+    Place<ALIGNED> from(row, col, op.C, op.inp_stride),
+        to(op.rows ? op.rows[row] : row, col, op.C, op.out_stride);
     Run run = from.template load<Real>(op.inp);
     if (op.accumulate) run += to.template load<Real>(op.out);
     to.template store<Real>(op.out, run);

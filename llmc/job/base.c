@@ -63,11 +63,13 @@ static Lora choose_lora(const Options *options, const char *name, Lora stored, b
 }
 
 Base base_open(const Options *options, const char *name, const ModelFile *model, bool resumes) {
-    Base base = {choose_lora(options, name, model->lora, resumes), .has_adapters = model->lora.rank};
+    Base base = {choose_lora(options, name, model->lora, resumes), .has_adapters = model->lora.rank,
+                 .pipe = options->weights, .pipe_has_bf16 = options->stored_in_bf16};
     if (!base.lora.rank || options->plan) return base;
     base.source = !base.has_adapters ? format_text("%s", name)
                   : options->base    ? format_text("%s", options->base)
                                      : find_for(name);
+    if (base.pipe) return base; // its writer has matched it with the adapters
     if (base.has_adapters || is_model_path(base.source))
         base.checksum = model_file_checksum(base.source);
     else if (base.lora.in_nf4 && options->output)
@@ -84,7 +86,8 @@ Base base_open(const Options *options, const char *name, const ModelFile *model,
 }
 
 ModelFile base_header(const Base *base, const ModelFile *adapters) {
-    ModelFile file = model_file_open(base->source);
+    ModelFile file = base->pipe ? (ModelFile){.config = config_from_descriptor(base->source, base->source)}
+                                : model_file_open(base->source);
     model_file_close(&file);
     if (file.lora.rank || !config_equal_but_for_padding(&file.config, &adapters->config))
         fail(EXIT_BAD_INPUT, "%s: has another shape than %s was made for. Convert both again.", base->source,

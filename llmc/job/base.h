@@ -10,6 +10,9 @@ typedef struct {
     char *source; // a model file or a descriptor, for free(); NULL without LoRA
     uint32_t checksum;
     bool has_adapters; // in -e, so that they are not new
+
+    const char *pipe; // from which a descriptor's weights come, with LoRA or without; or NULL
+    bool pipe_has_bf16;
 } Base;
 
 // From the flags and from `model`, the header of what `name` names. Exits if they do not agree.

@@ -75,22 +75,25 @@ void trainer_free(Trainer *trainer) {
     model_free(&trainer->model);
 }
 
-static void load(Trainer *trainer, const char *model, uint32_t seed) {
+static void load(Trainer *trainer, const char *model, const Base *base, uint32_t seed) {
     if (is_model_path(model))
         model_file_read(model, state_store_weights, &trainer->optimizer);
+    else if (base->pipe)
+        model_pipe_read(base->pipe, &trainer->model.config, base->pipe_has_bf16, state_store_weights,
+                        &trainer->optimizer);
     else
         initial_weights(&trainer->model.tensors, trainer->model.config.L, seed, state_store_weights,
                         &trainer->optimizer);
 }
 
 void trainer_load_base(Trainer *trainer, const Base *base, uint32_t seed) {
-    if (base->source) load(trainer, base->source, seed);
+    if (base->source) load(trainer, base->source, base, seed);
 }
 
 void trainer_start(Trainer *trainer, const char *model, const Base *base, uint32_t seed) {
     if (base->lora.rank && !base->has_adapters)
         initial_adapters(&trainer->model.tensors, seed, state_store_weights, &trainer->optimizer);
     else
-        load(trainer, model, seed);
+        load(trainer, model, base, seed);
     optimizer_zero_moments(&trainer->optimizer);
 }

@@ -12,7 +12,7 @@ typedef struct {
 
 static void copy(const Pass *pass, Columns to, Columns from, int count, bool accumulate) {
     pass->model->ops->copy_columns(
-        &(CopyColumns){to.first, from.first, pass->N, count, to.stride, from.stride, accumulate});
+        &(CopyColumns){to.first, from.first, pass->N, count, to.stride, from.stride, accumulate, NULL});
 }
 
 static Columns keys_in(const Pass *pass, Heads h, void *rows) {

@@ -9,18 +9,24 @@ static bool recomputes(const Pass *pass) { return pass->model->recompute >= RECO
 
 // ---- What both have. The gradient of `projected` is dwide, and that of `normed` and `scanned` is dnarrow.
 
+// Each sequence has a state of its own in the cache, so generating takes them one at a time.
+static int calls_for(const Pass *pass) { return pass->slots ? pass->B : 1; }
+
 static void conv_forward(const Pass *pass, const Recurrence *r) {
-    pass->model->ops->conv_forward(&(ConvForward){
-        .out = r->convolved,
-        .history = pass->uses_cache ? r->history : NULL,
-        .inp = at_column(pass, r->projected, value_width(sizes(pass))),
-        .weight = r->conv_weight->value,
-        .bias = r->conv_bias->value,
-        .positions = positions_of(pass),
-        .N = pass->N,
-        .X = conv_width(sizes(pass)),
-        .stride = r->in.weight->rows,
-    });
+    const Model *model = pass->model;
+    int X = conv_width(sizes(pass)), stride = r->in.weight->rows;
+    for (int b = 0; b < calls_for(pass); b++)
+        model->ops->conv_forward(&(ConvForward){
+            .out = at_row(model, r->convolved, b, X),
+            .history = pass->slots ? at_row(model, r->history, pass->slots[b], (CONV_TAPS - 1) * X) : NULL,
+            .inp = at_column(pass, at_row(model, r->projected, b, stride), value_width(sizes(pass))),
+            .weight = r->conv_weight->value,
+            .bias = r->conv_bias->value,
+            .positions = positions_of(pass) + b,
+            .N = pass->N / calls_for(pass),
+            .X = X,
+            .stride = stride,
+        });
 }
 
 static void conv_backward(const Pass *pass, const Recurrence *r) {
@@ -57,8 +63,20 @@ static Scan scan_of(const Pass *pass, const Recurrence *r) {
                   .v_stride = conv_width(s)};
 }
 
-static void scan_forward(const Pass *pass, const Recurrence *r, Scan scan) {
-    pass->model->ops->scan_forward(&(ScanForward){r->scanned, pass->uses_cache ? r->state : NULL, scan});
+static const void *row_after(const Pass *pass, const void *row, int stride) {
+    return row ? at_row(pass->model, (void *)row, 1, stride) : NULL;
+}
+
+static void scan_forward(const Pass *pass, const Recurrence *r, Scan s) {
+    s.B /= calls_for(pass);
+    for (int b = 0; b < calls_for(pass); b++, s.positions++) {
+        float *state = pass->slots ? r->state + (ptrdiff_t)pass->slots[b] * s.H * s.K * s.V : NULL;
+        pass->model->ops->scan_forward(
+            &(ScanForward){at_row(pass->model, r->scanned, b, s.H * s.V), state, s});
+        s.q = row_after(pass, s.q, s.qk_stride), s.k = row_after(pass, s.k, s.qk_stride);
+        s.dt = row_after(pass, s.dt, s.dt_stride), s.beta = row_after(pass, s.beta, s.dt_stride);
+        s.v = row_after(pass, s.v, s.v_stride);
+    }
 }
 
 static void scan_backward(const Pass *pass, const Recurrence *r, ScanBackward op) {

@@ -32,7 +32,7 @@ typedef struct {
     void *gated;        // the same, after any output gate
     float *lse, *delta; // (B, NH, Tp) the second is scratch
     float *dq_sums;     // the CPU's scratch
-    void *cache;        // (T, W) the qkv of one sequence
+    void *cache;        // (slots, T, 2 * NKV * D) keys and values; a borrower has its lender's
 
     // If it lends its keys and values to later layers, or borrows them. The last to borrow goes backward
     // first.
@@ -70,8 +70,8 @@ typedef struct {
     void *dt_beta, *d_dt_beta;    // (N, 2 * H) in DeltaNet
     void *unit_qk, *dunit_qk;     // (N, 2 * G * K) likewise
     void *scratch;
-    float *state;  // (H, K, V) the cache of one sequence,
-    void *history; // (CONV_TAPS - 1, X) with its latest inputs
+    float *state;  // (slots, H, K, V) the cache,
+    void *history; // (slots, CONV_TAPS - 1, X) with each sequence's latest inputs
 } Recurrence;
 
 // A layer's own embedding of the token, of P channels, gated by the stream.

@@ -113,7 +113,7 @@ Model model_describe(const Backend *ops, const Config *config, Lora lora, Purpos
     model.trains = purpose.trains, model.uses_head = purpose.uses_head;
     model.offloads_inputs = purpose.trains && fit.offload >= OFFLOAD_INPUTS;
     model.cache_rewinds = true;
-    model.has_cache = purpose.generates && fit.recompute < RECOMPUTE_BLOCKS;
+    model.cache_slots = purpose.generates && fit.recompute < RECOMPUTE_BLOCKS ? max(fit.prompts, 1) : 0;
     if (purpose.is_read_only && !lora.rank)
         tensors_freeze_all(&model.tensors);
     else if (!purpose.uses_head)
@@ -207,7 +207,7 @@ void model_lay_out_activations(Model *model, Arena *arena, Arena *pinned) {
     arena->kind = ACTIVATIONS;
     model->tokens = take_word_a_row(model, arena);
     model->positions = take_word_a_row(model, arena);
-    model->by_token = take_word_a_row(model, arena);
+    model->cache_rows = model->by_token = take_word_a_row(model, arena); // no pass needs both
     if (learns_positions(c)) model->by_position = take_word_a_row(model, arena);
     if (c->token_types) model->token_types = take_word_a_row(model, arena);
     if (c->rope.theta) model->rope = arena_take(arena, rope_bytes(model, c->D));

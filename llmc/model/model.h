@@ -26,6 +26,7 @@ typedef struct {
     int kept_blocks; // under RECOMPUTE_BLOCKS, the last so many recompute only their norms
     Offload offload;
     Placement placement;
+    int prompts; // that are answered at a time, under --prompts
 } Fit;
 
 // What a model is laid out for.
@@ -55,7 +56,7 @@ typedef struct {
     int sharing_blocks; // the first so many have one set of activations, which the last of them leaves there
     Placement placement;
     bool trains, uses_head, offloads_inputs;
-    bool has_cache;     // so that generating a token does not repeat the work of those before it
+    int cache_slots;    // sequences for which generating a token does not repeat the work of those before it
     bool cache_rewinds; // to an earlier token, which a recurrent state cannot
 
     Tensors tensors;
@@ -72,6 +73,7 @@ typedef struct {
     int32_t *tokens, *positions;     // (N)
     int32_t *token_types;            // (N) zeros, if the model has types
     int32_t *by_token, *by_position; // (N) the rows, sorted so
+    int32_t *cache_rows;             // (N) where a pass's tokens go in the cache
     float *rope, *window_rope;       // (T, 2, D / 2)
     void *embedded, *dembedded; // (N, C) the stack's input, if the layers' inputs read it; and their gradient
     float *losses, *gradient_norm; // the head's N, and then one more, so that one download fetches both

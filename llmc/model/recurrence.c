@@ -69,9 +69,10 @@ static void lay_out_recurrence(Layout *layout, Branch *branch) {
         r->d_dt_beta = backward_scratch(layout, bytes_of_rows(model, 2 * s->H));
         r->dunit_qk = backward_scratch(layout, bytes_of_rows(model, X - I));
     }
-    if (model->has_cache) {
-        r->state = arena_take(layout->arena, sizeof(float) * (size_t)I * (size_t)s->K);
-        r->history = arena_take(layout->arena, bytes_of(model, (CONV_TAPS - 1) * (size_t)X));
+    size_t slots = (size_t)model->cache_slots;
+    if (slots) {
+        r->state = arena_take(layout->arena, sizeof(float) * slots * (size_t)I * (size_t)s->K);
+        r->history = arena_take(layout->arena, bytes_of(model, slots * (CONV_TAPS - 1) * (size_t)X));
     }
     model->cache_rewinds = false;
     model->narrow = max(model->narrow, I), model->wide = max(model->wide, W);

@@ -46,6 +46,14 @@ static void lay_out_loan(Layout *layout, Attention *a, int layer) {
     }
 }
 
+static void *cache_for(const Layout *layout, const Attention *a) {
+    const Model *model = layout->model;
+    if (a->borrows) return model->blocks[a->shape.lender].first->attention.cache;
+    if (model->trains) return a->qkv; // each layer has its own, which is idle between steps
+    size_t rows = (size_t)model->cache_slots * (size_t)model->T;
+    return arena_take(layout->arena, bytes_of(model, rows * 2 * (size_t)a->shape.keys));
+}
+
 static void lay_out_attention(Layout *layout, Branch *branch) {
     Model *model = layout->model;
     const Config *c = &model->config;
@@ -67,9 +75,7 @@ static void lay_out_attention(Layout *layout, Branch *branch) {
     size_t queries = (size_t)model->B * (size_t)model->T * (size_t)h.queries;
     a->dq_sums = backward_scratch(layout, model->ops->is_gpu ? 0 : sizeof(float) * queries);
     if (c->borrowing_layers) lay_out_loan(layout, a, layer);
-    if (model->has_cache) // in training, each layer has a qkv of its own, which is idle between steps
-        a->cache = model->trains ? a->qkv
-                                 : arena_take(layout->arena, bytes_of(model, (size_t)model->T * (size_t)h.W));
+    if (model->cache_slots) a->cache = cache_for(layout, a);
     model->narrow = max(model->narrow, h.queries), model->wide = max(model->wide, h.W);
 }
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "../base/fail.h"
+#include "../formats/model_file.h"
 #include "flags.h"
 
 static bool same(const char *a, const char *b) { return a && strcmp(a, b) == 0; }
@@ -37,6 +38,9 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--lora-alpha 0: would leave the adapters no effect. Leave it out, or raise it.");
     if (options->converse && (!options->json || options->steps != 0))
         fail(EXIT_USAGE, "--converse: needs --json and -x 0. To talk to a model yourself, use llmhip chat.");
+    if (options->prompts > MOST_PROMPTS || (options->prompts && !options->converse))
+        fail(EXIT_USAGE, "--prompts %d: needs --converse, and can be at most %d.", options->prompts,
+             MOST_PROMPTS);
     if (options->shard_blocks > 0 && options->stream_blocks > options->shard_blocks)
         fail(EXIT_USAGE,
              "--stream-blocks %d: ranks that shard blocks can stream only their shards of those. Raise "
@@ -45,8 +49,12 @@ static void check_together(const Options *options) {
     if (options->shard_blocks > 0 && options->converse)
         fail(EXIT_USAGE, "--shard-blocks: needs all ranks in every pass, but --converse has one. Use "
                          "--stream-blocks.");
-    if (options->stored_in_bf16 && !options->plan)
-        fail(EXIT_USAGE, "--stored-in-bf16: is only for --plan. A run goes by its model's file.");
+    const char *whole_model = options->base ?: options->files.model;
+    if (options->weights && (!only_runs_model(options) || !whole_model || is_model_path(whole_model)))
+        fail(EXIT_USAGE, "--weights: needs -x 0, no -o, and a descriptor in -e or --base.");
+    if (options->stored_in_bf16 && !options->plan && !options->weights)
+        fail(EXIT_USAGE,
+             "--stored-in-bf16: is only for --plan and --weights. A run goes by its model's file.");
     if (options->count_rows && options->T == UNSET)
         fail(EXIT_USAGE, "--count-rows: needs the length of a row. Give -t.");
     if ((float)options->beta2 >= 1)

@@ -14,6 +14,8 @@
 
 enum { NOT_GIVEN = -2 }; // in place of UNSET, for a flag that takes -1
 
+enum { MOST_PROMPTS = 1024 };
+
 enum { FASTER_PRECISION = PRECISION_BF16 + 1 }; // --precision auto
 
 // They apply in this order, as in Transformers.
@@ -47,10 +49,10 @@ typedef struct {
     int B, T, pack, tokens_per_step, steps, stop_at;
     float epochs; // or 0
     Schedule schedule;
-    const char *earlier_steps; // or NULL
-    int optimizer;             // an OptimizerKind
-    Lora lora;                 // UNSET in what was not given
-    const char *base;          // or NULL
+    const char *earlier_steps;  // or NULL
+    int optimizer;              // an OptimizerKind
+    Lora lora;                  // UNSET in what was not given
+    const char *base, *weights; // or NULL
     float weight_decay, max_norm, skip_loss, skip_norm;
     float balance, beta;
     double beta2; // as its powers are taken
@@ -58,7 +60,7 @@ typedef struct {
     float min_gain;
     int checkpoint_every, keep_checkpoints, keep_every, keep_best, save_masters, resume;
     int val_every, val_batches, eval_hellaswag, gpu_status_every;
-    int sample_every, sample_length, stream, converse, embed;
+    int sample_every, sample_length, stream, converse, prompts, embed;
     const char *prompt, *prompt_tokens, *stop_tokens; // or NULL
     int markers_as_text;
     Sampling sampling;

@@ -25,7 +25,9 @@ static const struct {
 static void print_passes(FILE *out, const Plan *plan) {
     Fit fit = plan->fit;
     bool merges = fit.slice > plan->B;
-    if (!fit.head_rows) // it embeds
+    if (fit.prompts)
+        fprintf(out, "%d prompt%s at a time", fit.prompts, fit.prompts > 1 ? "s" : "");
+    else if (!fit.head_rows) // it embeds
         fprintf(out, "%d tokens at a time", fit.slice * plan->T);
     else
         fprintf(out, "%d %s %d sequences at a time, logits for %d tokens at a time",

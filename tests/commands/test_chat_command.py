@@ -161,6 +161,13 @@ def test_at_a_terminal_a_refused_message_does_not_end_the_conversation(run):
     assert "\nerror: the message takes" in result.stderr
 
 
+def test_at_a_terminal_clear_forgets_and_exit_leaves(run, heard, monkeypatch):
+    monkeypatch.setattr("click.testing._NamedTextIOWrapper.isatty", lambda _: True, raising=False)
+    result = chat(run, "--temperature", 0, piped="Hi\n/clear\nHi\n/exit\nWho?\n")
+    assert "/clear" in result.stderr
+    assert heard[0] == [heard[0][0]] * 2
+
+
 def test_template_variables_reach_the_prompt(heard):
     _, tokenizer = save_chat_model("model", shipped_templates()["qwen3"])
     chat("model", "--prompt", "Hi", "--tokens", 1, "--chat-template-kwargs", '{"enable_thinking": false}')

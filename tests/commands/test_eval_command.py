@@ -92,7 +92,7 @@ def test_a_model_is_scored_whole_though_its_run_removes_it_meanwhile(monkeypatch
         Path("run/best.bin").unlink()
         yield from parts[1:]
 
-    monkeypatch.setattr(evaluation, "_with_progress", remove_after_the_first)
+    monkeypatch.setattr(evaluation, "with_progress", remove_after_the_first)
     assert scores("run", "a.txt") == expected
     assert not Path("run/best.bin").exists()
 

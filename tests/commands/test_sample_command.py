@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmhip import sample
+from llmhip import UserError, sample
+from tests.support.families import save_family
 from tests.support.helpers import llmhip, train, transformers_model
 from tests.support.small_model import save_small_model
 
@@ -110,3 +111,25 @@ def test_the_trainers_own_error_is_shown_once(run):
     output = llmhip("sample", run, "--device", "gpu", status=3)
     assert output.count("error:") == 1
     assert "--device cpu" in output
+
+
+def test_a_hugging_face_model_is_not_copied_to_disk(tmp_path):
+    save_family(tmp_path / "model", "llama", hidden_size=256)
+    assert (tmp_path / "model/model.safetensors").stat().st_size > 2**18
+    command = f"ulimit -f 128; {sys.executable} -m llmhip sample model --tokens 1"
+    subprocess.run(["bash", "-c", command], cwd=tmp_path, check=True)
+
+
+def test_a_fault_on_the_way_to_the_trainer_is_the_users_error(tmp_path, monkeypatch):
+    model, _ = save_family(tmp_path, "llama")
+    model.model.norm.weight.data[3] = float("inf")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"^{tmp_path}: the weight lnfw holds inf"):
+        list(sample(tmp_path))
+
+    def unreadable(values):
+        raise UserError("cannot be read")
+
+    monkeypatch.setattr("llmhip._use.weight_pipe.in_pieces", unreadable)
+    with pytest.raises(UserError, match=r"^cannot be read"):
+        list(sample(tmp_path))

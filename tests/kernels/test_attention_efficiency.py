@@ -12,7 +12,7 @@ from dev.amd.attention import audit_attention
 from dev.amd.audit import read_entries
 from dev.amd.targets import find_target
 from dev.opcheck import Server
-from dev.opcheck.attention import attention_backward, attention_forward
+from dev.opcheck.attention import attention_backward, attention_decode
 from dev.opcheck.checker import execute
 from tests.conftest import FAMILIES
 
@@ -32,7 +32,8 @@ def launches(make, tmp_path):
     def run(family, documents, binary=None, NH=1, build=attention_backward, **options):
         problem = build(torch.bfloat16, B=1, T=sum(documents), NH=NH, **options)
         *_, arguments = problem.calls.values()
-        arguments["positions"][0] = torch.cat([torch.arange(length) for length in documents])
+        positions = torch.cat([torch.arange(length) for length in documents])
+        arguments["positions"][0] = positions[-1] if build is attention_decode else positions
         tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
         counts = tmp_path / "counts.jsonl"
         counts.unlink(missing_ok=True)
@@ -99,7 +100,7 @@ def test_the_count_sees_a_wave_that_skips_nothing(launches, plant):
 
 
 def decode(launches, family, documents, **options):
-    return launches(family, documents, build=attention_forward, first=sum(documents) - 1, **options)
+    return launches(family, documents, build=attention_decode, **options)
 
 
 @pytest.mark.parametrize(("family", "busy"), [("gfx906", 176), ("gfx942", 512)])
@@ -128,9 +129,9 @@ def test_decoding_a_short_context_is_one_launch(launches):
 
 
 def test_a_sequence_decodes_to_the_same_bits_in_a_batch(make):
-    batch, alone = (attention_forward(torch.float32, 699, B=B, T=700, NH=1, D=8) for B in (3, 1))
+    batch, alone = (attention_decode(torch.float32, B=B, T=700, NH=1, D=8) for B in (3, 1))
     (together,), (apart,) = batch.calls.values(), alone.calls.values()
-    apart["qkv"][0] = together["qkv"][2]
+    apart["queries"][0], apart["cache"][0] = together["queries"][2], together["cache"][0]
     with Server([make("build/op_server_emu")], "gpu", "fp32", env={"LLMHIP_EMU_UNITS": "1"}) as server:
         server.replace_workspace(batch.channels)
         last_rows = {

@@ -1,4 +1,4 @@
-"""`llmhip sample`, `llmhip chat`, `llmhip embed` and `llmhip eval`."""
+"""`llmhip sample`, `llmhip chat`, `llmhip generate`, `llmhip embed` and `llmhip eval`."""
 
 import io
 import json
@@ -20,6 +20,7 @@ from llmhip._settings.values import COUNT, JSON_FLAG, PATH, PRECISION, TEXT, Num
 
 _FROM_THE_HUB = "\0"  # no file has this name
 _LARGEST = 2**31 - 2  # that the trainer can count to
+_READING = ("column", "template", "encoding", "format", "subset", "split")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -85,29 +86,37 @@ def _json_object(text: str) -> dict[str, Any]:
     raise click.BadParameter('must be a JSON object, such as {"enable_thinking": false}.')
 
 
+_REPLYING_OPTIONS = adding(
+    click.option("--system", type=TEXT, help="The system message.  [default: the template's own, if any]"),
+    click.option(
+        "--tools", metavar="FILE", type=PATH, help="A JSON list of the tools that the model may call."
+    ),
+    click.option(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        type=_json_object,
+        help='Variables for the chat template, such as {"enable_thinking": false}.',
+    ),
+    options("date"),
+    _drawing_options(tokens=1024, temperature=0.7),
+    click.option("--past-end", is_flag=True, help="Go on after the model ends its turn."),
+    options("markers", default="text", help="What a special token such as <|im_end|> in a message becomes."),
+)
+
+
 @main.command()
 @click.argument("model")
 @click.option("--prompt", type=TEXT, help="Print the reply to this alone.  [default: a message a line]")
-@click.option("--system", type=TEXT, help="The system message.  [default: the template's own, if any]")
-@click.option("--tools", metavar="FILE", type=PATH, help="A JSON list of the tools that the model may call.")
-@click.option(
-    "--chat-template-kwargs",
-    metavar="JSON",
-    type=_json_object,
-    help='Variables for the chat template, such as {"enable_thinking": false}.',
-)
-@options("date")
-@_drawing_options(tokens=1024, temperature=0.7)
+@_REPLYING_OPTIONS
 @click.option(
     "-t", "--seq-len", type=COUNT, help="Tokens to remember.  [default: the model's context, up to 4096]"
 )
-@click.option("--past-end", is_flag=True, help="Go on after the model ends its turn.")
-@options("markers", default="text", help="What a special token such as <|im_end|> in a message becomes.")
 @_COMPUTING_OPTIONS
 def chat(model: str, prompt: str | None, **settings: Any) -> None:
     """Talk with a model, in its own chat template.
 
-    MODEL is as for sample. Each line of standard input is a message, and Ctrl-D ends the conversation.
+    MODEL is as for sample. Each line of standard input is a message. At a terminal, /clear starts a new
+    conversation, and /exit or Ctrl-D leaves.
 
     \b
       llmhip chat run
@@ -123,8 +132,15 @@ def chat(model: str, prompt: str | None, **settings: Any) -> None:
             say(notes.pop(0), err=True)
 
     with Conversation(model, on_note=notes.append, is_one_reply=prompt is not None, **settings) as talk:
+        notes += ["Type /clear to start a new conversation, and /exit or Ctrl-D to leave."] * is_typed
         say_notes()
         for message in _messages(is_typed) if prompt is None else [prompt]:
+            if is_typed and message.strip() == "/exit":
+                break
+            if is_typed and message.strip() == "/clear":
+                talk.clear()
+                say("The conversation is cleared.", err=True)
+                continue
             try:
                 _stream(talk.reply(message))
             except UserError as error:
@@ -162,12 +178,61 @@ def _stream(pieces: Iterator[str], before: str = "") -> None:
 @main.command(cls=ReadingCommand)
 @click.argument("model")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@_REPLYING_OPTIONS
+@click.option(
+    "-t",
+    "--seq-len",
+    type=COUNT,
+    help="The most tokens in a prompt with its reply.  [default: the model's context]",
+)
+@click.option(
+    "-b",
+    "--batch-size",
+    default=32,
+    type=click.IntRange(1, 1024),
+    help="Prompts to answer at a time, or fewer to fit.",
+)
+@options(*_READING)
+@_COMPUTING_OPTIONS
+def generate(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
+    """Answer many prompts, and print a JSON line with each reply.
+
+    MODEL is as for sample. INPUT is as for prepare: each line of a text file is a prompt, and so is each
+    record with a prompt, a question or messages. A reply that the record holds is printed as "expected".
+
+    \b
+      llmhip generate run prompts.jsonl > replies.jsonl
+      llmhip generate run held-out.csv --temperature 0
+    """
+    from llmhip._readers.prompts import read_prompts
+    from llmhip._records.settings import Settings
+    from llmhip._use import generating
+    from llmhip._use.progress import with_progress
+
+    prompts = read_prompts(inputs, Settings(**{name: settings.pop(name) for name in _READING}), print_note)
+    replies = generating.generate(model, prompts, **settings)
+    # At a terminal, the replies themselves show the progress.
+    shown = replies if sys.stdout.isatty() else with_progress(replies, "Replies", len(prompts))
+    for reply in shown:
+        click.echo(_as_json_line(reply))
+
+
+def _as_json_line(value: dict[str, Any]) -> str:
+    """Other scripts stay readable, but what a terminal would obey or a reader might split at is escaped."""
+    return "".join(
+        c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(value, ensure_ascii=False)
+    )
+
+
+@main.command(cls=ReadingCommand)
+@click.argument("model")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-t", "--seq-len", type=COUNT, help="Cut texts to so many tokens.  [default: as in training]")
 @click.option("--normalize", is_flag=True, help="Scale each vector to a length of 1.")
 @click.option(
     "--prompt-name", metavar="NAME", help="Of the model's prompt to put before each text, such as query."
 )
-@options("column", "template", "encoding", "format", "subset", "split")
+@options(*_READING)
 @_COMPUTING_OPTIONS
 def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
     """Print a vector for each text, as one JSON array a line.

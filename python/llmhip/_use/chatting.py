@@ -1,6 +1,5 @@
 """`llmhip chat`: a conversation with one trainer, which keeps the keys and values of what has been said."""
 
-import datetime
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -8,13 +7,13 @@ from typing import Any
 
 from llmhip._base.errors import UserError
 from llmhip._base.terminal import print_note
-from llmhip._chat.encoder import ChatEncoder
-from llmhip._chat.template import EXCHANGE, BadChat, Chat, Message
+from llmhip._chat.template import BadChat, Chat, Message
 from llmhip._records.chat_records import ChatRecord, read_chat
-from llmhip._tokenizers.encoder import Encoder, Markers
+from llmhip._tokenizers.encoder import Markers
 from llmhip._trainer import Dialogue
 from llmhip._use.inference import Computing, open_runner
-from llmhip._use.sampling import as_text, drawing_flags
+from llmhip._use.replying import Replier, read_tools
+from llmhip._use.sampling import drawing_flags
 
 _USUAL_WINDOW = 4096  # memory grows with it, and a context of 131,072 is common
 
@@ -42,26 +41,17 @@ class Conversation:
         computing = Computing.taken_from(settings)
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._tokens, self._window, self._is_one_reply = tokens, seq_len, is_one_reply
-        self._tools, self._variables = _read_tools(tools), chat_template_kwargs
+        self._tools, self._variables = read_tools(tools), chat_template_kwargs
         self._drawing = drawing_flags(temperature, **settings)
         self._note = on_note or print_note
-        self._remarked: set[str] = set()
         self._trainer: Dialogue | None = None
         self._is_replying = False
         with ExitStack() as stack:
             self._runner = runner = stack.enter_context(open_runner(model, computing, note=self._note))
             runner.require_context(seq_len)
-            self._encoder = ChatEncoder(
-                runner.tokenizer, datetime.date.fromisoformat(date) if date else None, markers
-            )
-            self._pieces = Encoder(runner.tokenizer).whole_pieces()
-            self._stop_ids = [id_ for id_ in self._encoder.stop_ids if id_ < runner.config.vocab] * (
-                not past_end
-            )
-            # Where the template puts a space before a reply, the model draws it too.
-            self._space = " " * (f" {EXCHANGE[1]['content']}" in self._encoder.template.render(EXCHANGE))
+            self._replier = Replier(runner, date, markers, past_end, self._note)
             self._stack, self.is_open = stack.pop_all(), True
-        if self._encoder.had_no_template:
+        if not self._replier.has_template:
             self._note(
                 f"{model} has no chat template, so it may never have learned to reply. Using a plain one."
             )
@@ -87,17 +77,16 @@ class Conversation:
         except BadChat as error:
             raise UserError(f"the conversation {error}") from error
         self.messages.append(reply := {"role": "assistant", "content": ""})
-        for index, text in enumerate(as_text(self._draw(ids), self._pieces)):
-            if text := text if index else text.removeprefix(self._space):
-                reply["content"] += text
-                yield text
+        for text in self._replier.decode(self._draw(ids)):
+            reply["content"] += text
+            yield text
+
+    def clear(self) -> None:
+        """Forgets all but the system message."""
+        self.messages = _system_in(self.messages)
 
     def _encode(self, messages: list[Message]) -> list[int]:
-        ids, remarks = self._encoder.encode_prompt(Chat(messages, self._tools, self._variables))
-        for remark in sorted({*remarks} - self._remarked):
-            self._note(f"{remark}.")
-        self._remarked.update(remarks)
-        return ids
+        return self._replier.encode(Chat(messages, self._tools, self._variables))
 
     def _fitted(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
         """Forgetting costs the whole cache, so it frees half of the window at once."""
@@ -135,7 +124,7 @@ class Conversation:
                 for event in trainer.events:
                     if event["event"] == "reply":
                         break
-                    if event["event"] == "token" and event["token"] not in self._stop_ids:
+                    if event["event"] == "token":
                         yield event["token"]
                 else:
                     raise UserError("the trainer ended in the middle of a reply. Start another conversation.")
@@ -148,8 +137,7 @@ class Conversation:
             self._note(f"The reply was cut off after {event['tokens']:,} tokens, at the limit of {limit}.")
 
     def _start(self) -> Dialogue:
-        stops = ",".join(map(str, self._stop_ids)) or None
-        flags = {"-b": 1, "-t": self._window, "-g": self._tokens + 1, "--stop-tokens": stops, **self._drawing}
+        flags = self._replier.flags(self._window or 0, self._tokens) | self._drawing
         command = self._runner.command(flags, "--converse")
         return self._stack.enter_context(closing(Dialogue(command, self._runner.scratch)))
 
@@ -159,19 +147,11 @@ def one_reply(model: str, prompt: str | Sequence[Message], **settings: Any) -> I
         yield from conversation.reply(prompt)
 
 
-def _read_tools(tools: Path | Sequence[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
-    """As a record's are."""
-    listed = tools.read_text("utf-8-sig", "replace") if isinstance(tools, Path) else list(tools or ())
-    try:
-        return read_chat(ChatRecord("", {"messages": EXCHANGE, "tools": listed}, is_columnar=False)).tools
-    except BadChat as error:
-        raise UserError(
-            f"{tools if isinstance(tools, Path) else 'tools'}: must be a JSON list of objects."
-        ) from error
+def _system_in(messages: list[Message]) -> list[Message]:
+    return [message for message in messages[:1] if message["role"] == "system"]
 
 
 def _without_first_exchange(messages: list[Message]) -> list[Message]:
     """The system message stays. Empty if there is only one exchange."""
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    system = [message for message in messages[:1] if message["role"] == "system"]
-    return system + messages[asked[1] :] if asked[1:] else []
+    return _system_in(messages) + messages[asked[1] :] if asked[1:] else []

@@ -5,19 +5,17 @@ The work is cut into several runs of the trainer, so that there is progress to s
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from llmhip._base.decoding import read_passages
 from llmhip._base.errors import UserError
 from llmhip._base.tasks import MEASURES, TaskName
 from llmhip._base.terminal import print_note
+from llmhip._build import means_cpu
 from llmhip._formats.eval_file import ENDINGS, Example, read_eval_file, write_eval_file
 from llmhip._formats.header import Format, format_of
 from llmhip._formats.record_shards import read_record_shard
@@ -33,13 +31,13 @@ from llmhip._tokenizers.encoder import Encoder, Markers, as_passages
 from llmhip._trainer import Event, as_glob, select
 from llmhip._use.embedding import score_pairs
 from llmhip._use.inference import Computing, Runner, open_runner
+from llmhip._use.progress import with_progress
 
 _RUN_TOKENS = 2**16
 _RUN_EXAMPLES = 256
+_GPU_FACTOR = 16  # its runs are so much longer, or loading the model for each would take half of the time
 _CHAT_ROW = 1024
 _USUAL_LENGTH = 4096  # under RoPE, where a context of 131,072 is common and would take hours
-
-_Part = TypeVar("_Part")
 
 
 def evaluate(
@@ -105,9 +103,8 @@ def as_text(scores: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _with_progress(parts: Sequence[_Part], title: str) -> Iterable[_Part]:
-    console = Console(stderr=True)
-    return track(parts, title, console=console, transient=True, disable=not console.is_terminal)
+def _run_size(runner: Runner, on_cpu: int) -> int:
+    return on_cpu if means_cpu(runner.computing.device) else on_cpu * _GPU_FACTOR
 
 
 def _result(runner: Runner, kind: str, flags: dict[str, object]) -> Event:
@@ -146,9 +143,9 @@ def _score_text(runner: Runner, tokens: Tokens, T: int) -> dict[str, Any]:
     """The trainer reads only whole sequences, so the rest of the text is a shorter run of its own."""
     count = len(tokens) - 1
     whole = count - count % T
-    cuts = sorted({*range(0, whole, max(_RUN_TOKENS // T, 1) * T), whole, count})
+    cuts = sorted({*range(0, whole, max(_run_size(runner, _RUN_TOKENS) // T, 1) * T), whole, count})
     total, start_token = 0.0, runner.start_token
-    for first, end in _with_progress(list(pairwise(cuts)), "Perplexity"):
+    for first, end in with_progress(list(pairwise(cuts)), "Perplexity"):
         part = tokens[first : end + 1]
         stream_shard(runner.scratch / "text.bin", [part], one_text=True, start_token=start_token)
         length = min(T, end - first)
@@ -189,7 +186,7 @@ def _read_chats(runner: Runner, path: Path, encoding: str, T: int) -> list[Path]
 
 def _score_chats(runner: Runner, shards: list[Path], T: int) -> dict[str, Any]:
     total, count = 0.0, 0
-    for path in _with_progress(shards, "Replies"):
+    for path in with_progress(shards, "Replies"):
         shard = read_record_shard(path)
         length = min(T, max(int(shard.lengths.max()) - 1, min(len(shard.tokens), _CHAT_ROW)))
         flags = {"-j": as_glob(path), "-b": 1, "-t": length, "-m": -1}
@@ -218,9 +215,10 @@ def _read_examples(runner: Runner, path: Path, T: int) -> list[Example]:
 
 def _score_examples(runner: Runner, examples: list[Example], T: int) -> dict[str, Any]:
     ordered = sorted(examples, key=lambda example: example.length)
-    parts = [ordered[first : first + _RUN_EXAMPLES] for first in range(0, len(ordered), _RUN_EXAMPLES)]
+    size = _run_size(runner, _RUN_EXAMPLES)
+    parts = [ordered[first : first + size] for first in range(0, len(ordered), size)]
     correct, start_flags = 0, runner.start_token_flags()
-    for part in _with_progress(parts, "HellaSwag"):
+    for part in with_progress(parts, "HellaSwag"):
         write_eval_file(runner.scratch / "examples.bin", part)
         flags = {"-h": 1, "--hellaswag": "examples.bin", "-b": ENDINGS, "-t": min(part[-1].length, T)}
         correct += _result(runner, "hellaswag", flags | start_flags)["correct"]

@@ -1,10 +1,10 @@
-"""Makes any model ready for the trainer to run forward, which is how `sample` and `eval` compute."""
+"""Makes any model ready for the trainer to run forward, which is how `sample`, `chat` and `eval` compute."""
 
 import os
-import tempfile
+import subprocess
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from llmhip._base.terminal import as_word, print_note
 from llmhip._formats.adapters import Adapted, write_adapters
 from llmhip._formats.header import format_of
 from llmhip._formats.model import Config, Model, Precision
-from llmhip._formats.model_file import SAFETENSORS, is_safetensors, suffix_for, write_model
+from llmhip._formats.model_file import LLM_C, SAFETENSORS, is_safetensors
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, write_tokenizer
 from llmhip._models.runs import model_of_run
 from llmhip._models.sources import load
@@ -25,6 +25,7 @@ from llmhip._settings import flag
 from llmhip._tokenizers.embedders import embedder_of
 from llmhip._tokenizers.tokenizer_files import TokenizerFiles
 from llmhip._trainer import Event, stream_events, trainer_command
+from llmhip._use.weight_pipe import WeightPipe
 
 _MODEL_STEM = "llmhip-model"
 
@@ -49,7 +50,9 @@ class Runner:
     own_tokenizer: Tokenizer | None
     computing: Computing
     scratch: Path  # the trainer's working folder, where none of its default files can lie
-    model_file: str  # in there
+    model: str  # a file in there, or a descriptor
+    piped: Model | None  # the model, or the base of its adapters, if the trainer cannot read that from a file
+    pipes: list[WeightPipe] = field(default_factory=list)  # one for each start
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -92,15 +95,23 @@ class Runner:
             )
 
     def command(self, flags: Mapping[str, object], *switches: str) -> list[str]:
-        """To be run in `scratch`."""
-        fixed = {"-e": self.model_file, "-x": 0} | {
-            flag(name): x for name, x in self.computing._asdict().items()
-        }
-        return [*trainer_command(self.trainer, {**fixed, **flags}), *switches]
+        """To be run once, in `scratch`."""
+        fixed = {"-e": self.model, "-x": 0} | {flag(name): x for name, x in self.computing._asdict().items()}
+        return [*trainer_command(self.trainer, {**fixed, **flags}), *self._pipe_flags(), *switches]
 
-    def events(self, flags: Mapping[str, object], *switches: str) -> Generator[Event, None, None]:
+    def _pipe_flags(self) -> list[str]:
+        if not self.piped:
+            return []
+        precision, descriptor = self.piped.precision_of_matrices, self.piped.config.descriptor
+        self.pipes.append(pipe := WeightPipe(self.piped, precision))
+        base = ["--base", descriptor] * (self.model != descriptor)
+        return ["--weights", pipe.path, *base, *["--stored-in-bf16"] * (precision == "bf16")]
+
+    def events(
+        self, flags: Mapping[str, object], *switches: str, stdin: int = subprocess.DEVNULL
+    ) -> Generator[Event, None, None]:
         with self.naming_the_origin():
-            yield from stream_events(self.command(flags, *switches), self.scratch)
+            yield from stream_events(self.command(flags, *switches), self.scratch, stdin)
 
     @contextmanager
     def naming_the_origin(self) -> Iterator[None]:
@@ -108,7 +119,12 @@ class Runner:
         try:
             yield
         except UserError as error:
-            raise UserError(str(error).replace(self.model_file, self.origin), error.status) from error
+            message = str(error).replace(self.model, self.origin)
+            for pipe in self.pipes[-1:]:
+                if pipe.failure:
+                    raise pipe.failure from error
+                message = message.replace(pipe.path, self.origin)
+            raise UserError(message, error.status) from error
 
 
 @contextmanager
@@ -119,7 +135,9 @@ def open_runner(
     as_embedder: bool = False,
     note: Callable[[str], None] = print_note,
 ) -> Iterator[Runner]:
-    model, tokenizer, origin, _ = load(str(model_of_run(Path(source), note) or source))
+    model, tokenizer, origin, _ = load(
+        str(model_of_run(Path(source), note) or source), _is_checked_by_trainer
+    )
     if embedder_of(tokenizer) and not as_embedder:
         raise UserError(
             f"{source}: is an embedder, which turns texts into vectors and writes none. "
@@ -128,33 +146,32 @@ def open_runner(
     with ExitStack() as held:
         with writing_temporary_files():
             folder = held.enter_context(temporary_folder())
-            # Adapters stay apart from their base, so that a model runs where it was trained.
-            if isinstance(model, Adapted):
-                base = _hold(held, folder / "base", model.base, Path(model.base_origin))
-                existing = Path(origin) if Path(origin).is_file() else None
-                file = held.enter_context(_linked(folder / (_MODEL_STEM + SAFETENSORS), existing))
-                if not existing:
-                    write_adapters(file, model.adapters, base)
-            else:
-                file = _hold(held, folder / _MODEL_STEM, model, Path(origin))
-        runner = Runner(origin, model.config, tokenizer, computing, folder, file.name)
-        del model  # the trainer is about to hold its own copy
-        yield runner
+            name, piped = _hand_over(held, folder, model, Path(origin))
+        runner = Runner(origin, model.config, tokenizer, computing, folder, name, piped)
+        try:
+            yield runner
+        finally:
+            for pipe in runner.pipes:
+                pipe.close()
 
 
-def _hold(held: ExitStack, stem: Path, model: Model, origin: Path) -> Path:
-    """The trainer reads a model through a file held open here. So a run in progress can replace or prune its
-    own, and a converted one has no name under which a kill could leave it behind."""
-    path = stem.with_suffix(SAFETENSORS if is_safetensors(origin) else suffix_for(model.config))
-    if origin.is_file() and (is_safetensors(origin) or format_of(origin)):
-        return held.enter_context(_linked(path, origin))
-    write_model(held.enter_context(_linked(path, None)), replace(model, passthrough={}))
-    return path
+def _is_checked_by_trainer(origin: str) -> bool:
+    """It looks for damage as it reads, but a .bin may have its checksum in a file that it is not given."""
+    return Path(origin).suffix.lower() != LLM_C
 
 
-@contextmanager
-def _linked(path: Path, existing: Path | None) -> Iterator[Path]:
-    """To that file, or to a new one."""
-    with existing.open("rb") if existing else tempfile.TemporaryFile() as file:
-        path.symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-        yield path
+def _hand_over(held: ExitStack, folder: Path, model: Model, origin: Path) -> tuple[str, Model | None]:
+    """The trainer's -e, and what is to be piped. Adapters stay apart from their base, as in training."""
+    path = folder / (_MODEL_STEM + SAFETENSORS)
+    if isinstance(model, Adapted):
+        write_adapters(path, model.adapters, Path(os.devnull))  # a piped base has no checksum
+        return path.name, model.base
+    if not (origin.is_file() and (is_safetensors(origin) or format_of(origin))):
+        return model.config.descriptor, model
+    # It is read through a file held open here, so that a run in progress can replace or prune its own.
+    path, file = (
+        path if is_safetensors(origin) else path.with_suffix(LLM_C),
+        held.enter_context(origin.open("rb")),
+    )
+    path.symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+    return path.name, None
