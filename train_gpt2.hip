@@ -49,6 +49,7 @@ static void attention_forward(const Pass *pass, const Branch *branch, void *out,
             .first = pass->cached,
             .scale = 1 / sqrtf(model->config.score_divisor),
             .soft_cap = model->config.attention_cap,
+            .bidirectional = model->config.bidirectional,
         });
     const void *heads = at_row(model, a->heads, pass->cached, h.queries);
     if (h.gates) {
@@ -86,6 +87,7 @@ static void attention_backward(const Pass *pass, const Branch *branch, const voi
         .window = h.window,
         .scale = 1 / sqrtf(model->config.score_divisor),
         .soft_cap = model->config.attention_cap,
+        .bidirectional = model->config.bidirectional,
     });
     qkv_backward(pass, a, branch->before.rows, drows, dinp);
 }
@@ -155,7 +157,8 @@ static void experts_backward(const Pass *pass, const Branch *branch, const void 
     route_backward(pass, branch, model->dwide, shared_dpre, dinp);
 }
 
-// ---- A branch: x += f(norm(x)), which some models follow with a norm or a factor
+// ---- A branch: x += f(norm(x)), which some models follow with a norm or a factor. An encoder such as BERT
+// norms after each sum instead, which to the next branch is x = norm(x) + f(norm(x)).
 
 // out = factor * inp + addend, on rows of C channels
 static void *scale_rows(const Model *model, void *out, float factor, const void *inp, const void *addend,
@@ -183,6 +186,7 @@ static const struct {
 static void branch_forward(const Pass *pass, const Branch *branch, void *output, const void *residual) {
     const Model *model = pass->model;
     if (branch->before.rows) norm_forward(pass, &branch->before, branch->input, branch->before.rows, NULL);
+    if (model->config.normed_residual) residual = branch->before.rows;
     if (branch->after.rows) {
         functions[branch->kind].forward(pass, branch, branch->after.rows, NULL);
         norm_forward(pass, &branch->after, branch->after.rows, output ?: model->dnarrow, residual);
@@ -208,6 +212,9 @@ static void branch_backward(const Pass *pass, const Branch *branch, const void *
     functions[branch->kind].backward(pass, branch, model->dbranch ?: doutput, dinp);
     if (!branch->before.rows)
         scale_rows(model, dresidual, 1, dinp, dresidual, pass->N);
+    else if (dinp && model->config.normed_residual)
+        norm_backward(pass, &branch->before, scale_rows(model, dinp, 1, dinp, dresidual, pass->N),
+                      branch->input, dresidual, NULL);
     else if (dinp)
         norm_backward(pass, &branch->before, dinp, branch->input, dresidual, dresidual);
 }
@@ -274,12 +281,13 @@ void network_forward(const Pass *pass) {
         .tokens = model->tokens,
         .positions = positions_of(pass),
         .wte = model->wte->value,
-        .wpe = model->wpe->value,
+        .wpe = learned_positions(model),
         .N = pass->N,
         .C = model->config.C,
         .scale = embedding_scale(model),
         .in_bf16 = model->wte->in_bf16,
     });
+    token_type_forward(pass, model->branches->input);
     if (model->embedded) scale_rows(model, model->embedded, 1, model->branches->input, NULL, pass->N);
     for (int l = 0; l < L; l++) {
         before_block(pass, l, FORWARD);
@@ -306,6 +314,7 @@ void network_backward(const Pass *pass, const Optimizer *optimizer, bool is_last
     tokens_backward(pass, model->wte, model->dresidual, embedding_scale(model),
                     pass->accumulate || (c->tied && model->uses_head));
     positions_backward(pass, model->wpe, model->dresidual);
+    token_type_backward(pass, model->dresidual);
     if (is_last_pass) sum_gradients(optimizer, BEFORE_BLOCKS);
 }
 

@@ -85,6 +85,12 @@ ATTENTION_SHAPES: list[dict[str, Any]] = [
     dict(B=1, T=135, NH=2, D=512, group=2, document=60),
     dict(B=2, T=37, NH=2, D=264, window=20, soft_cap=2, gap=8),
     dict(B=1, T=35, NH=2, D=509, group=2),
+    dict(B=1, T=401, NH=1, D=32, bidirectional=True),
+    dict(B=2, T=290, NH=2, D=16, group=2, document=40, bidirectional=True),
+    dict(B=1, T=450, NH=1, D=8, window=101, document=300, soft_cap=2, bidirectional=True),
+    dict(B=1, T=135, NH=2, D=256, group=2, window=40, bidirectional=True),
+    dict(B=1, T=70, NH=2, D=512, group=2, document=30, bidirectional=True),
+    dict(B=1, T=131, NH=1, D=37, window=9, document=50, bidirectional=True),
 ]
 
 # For the last query alone. A GPU splits the keys in steps of 64, as far as the workspace has room.
@@ -284,6 +290,7 @@ DEFAULT = [
     case(linear_forward, N=40, C=1600, OC=72, residual=True),
     case(linear_forward, N=1100, C=16, OC=1100),
     case(linear_forward, N=21, C=24, OC=72, activation="silu"),
+    case(linear_forward, N=21, C=24, OC=72, bias=True, activation="exact_gelu"),
     case(linear_forward, N=136, C=40, OC=136, activation="silu", gated=True),
     case(linear_forward, N=3, C=18, OC=67, bias=True, activation="gelu", gated=True),
     case(linear_forward, N=5, C=1032, OC=24, activation="silu", gated=True),
@@ -303,6 +310,8 @@ DEFAULT = [
     case(linear_backward_input, N=24, C=72, OC=4104),  # a long sum into few tiles: split-K
     case(linear_backward_input, N=21, C=18, OC=2051, activation="gelu", restore=True),
     case(linear_backward_input, N=21, C=72, OC=24, activation="silu"),
+    case(linear_backward_input, N=21, C=72, OC=24, activation="exact_gelu", restore=True),
+    case(linear_backward_input, N=5, C=37, OC=24, activation="exact_gelu", gated=True),
     case(linear_backward_input, N=136, C=136, OC=40, activation="silu", gated=True, restore=True),
     case(linear_backward_input, N=21, C=67, OC=18, activation="gelu", gated=True),
     case(linear_backward_input, N=5, C=24, OC=1032, activation="gelu", gated=True, restore=True),
@@ -393,6 +402,8 @@ DEFAULT = [
     *(case(hybrid.output_gate_backward, **shape) for shape in OUTPUT_GATE_SHAPES),
     case(hybrid.output_gate_backward, N=5, C=72, gap=8, in_place=True),
     case(activate, N=9, C=264, activation="gelu"),
+    case(activate, N=9, C=264, activation="exact_gelu"),
+    case(activate, N=5, C=37, activation="exact_gelu", std=1e5),  # its polynomial overflows
     case(activate, N=5, C=37, activation="silu", std=60),  # exp overflows
     case(activate, N=1, C=72, activation="gelu", misaligned=True),
     case(copy_columns, N=37, C=72, out_gap=8, inp_gap=24),

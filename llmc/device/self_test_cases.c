@@ -78,7 +78,9 @@ static void layernorm_backward(Trial *trial, const Backend *ops, Shape shape) {
 
 // The three products share their shapes: the rows and columns of the result, and the depth.
 
-static int activation(Shape shape) { return shape.modern ? ACTIVATION_SILU : ACTIVATION_GELU; }
+static int activation(Shape shape) {
+    return shape.encodes ? ACTIVATION_EXACT_GELU : shape.modern ? ACTIVATION_SILU : ACTIVATION_GELU;
+}
 
 static int experts(Shape shape) { return shape.has_experts ? 3 : 1; }
 
@@ -209,6 +211,7 @@ static AttentionForward attend(Trial *trial, const Backend *ops, Shape shape) {
         .window = shape.modern ? T / 2 : 0,
         .scale = 1 / sqrtf((float)D),
         .soft_cap = shape.modern ? 2 : 0,
+        .bidirectional = shape.encodes,
     };
     ops->attention_forward(&op);
     return op;
@@ -237,6 +240,7 @@ static void attention_backward(Trial *trial, const Backend *ops, Shape shape) {
         .window = forward.window,
         .scale = forward.scale,
         .soft_cap = forward.soft_cap,
+        .bidirectional = forward.bidirectional,
     });
 }
 
@@ -559,7 +563,8 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
                     MODERN(72, 72, 40), MODERN(19, 21, 37), EXPERTS(152, 24, 72), EXPERTS(19, 21, 37)
 #define BY_WEIGHTS  PRODUCTS, QLORA(392, 24, 72), QLORA(264, 24, 72), QLORA(40, 136, 104),         \
                     QLORA(19, 21, 37), PLAIN(40, 24, 776, 304, .rank = 16),                        \
-                    QLORA(8, 136, 72, .unpacks = true), PLAIN(392, 8, 256) /* staggered */
+                    QLORA(8, 136, 72, .unpacks = true), PLAIN(392, 8, 256) /* staggered */, \
+                    PLAIN(24, 24, 40, .encodes = true)
 #define FORWARDS   {BY_WEIGHTS, PLAIN(1, 24, 2056), QLORA(1, 24, 2080), /* one row, as in decoding */ \
                     EXPERTS(2, 24, 96, .coded = true, .rank = 8)}
 #define TILES       PLAIN(72, 72, 40), PLAIN(264, 24, 40), PLAIN(392, 24, 40)
@@ -571,7 +576,7 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
                     MODERN(37, 96, 2), MODERN(19, 512, 1), MODERN(37, 38, 1)}
 #define ATTENTIONS  PLAIN(150, 64, 2), PLAIN(150, 80, 1), PLAIN(150, 128, 1), PLAIN(150, 37, 2),   \
                     MODERN(150, 64, 2), MODERN(40, 96, 2), MODERN(40, 128, 2), MODERN(40, 256, 2), \
-                    MODERN(40, 131, 2), MODERN(40, 512, 2)
+                    MODERN(40, 131, 2), MODERN(40, 512, 2), MODERN(150, 32, 2, .encodes = true)
 #define DECODES    {MODERN(40, 512, 2), MODERN(230, 64, 6), MODERN(230, 37, 2),                    \
                     MODERN(1000, 8, 17, 1) /* several steps in a split */}
 #define GATES      {MODERN(5, 2056), MODERN(5, 37)}

@@ -22,6 +22,7 @@ typedef struct {
     bool unpacks;           // those, first
     int rank;               // of an adapter, or 0
     bool has_experts;
+    bool encodes; // as BERT does: with exact GELU, and attention in both directions
 } Shape;
 
 enum { MOST_SHAPES = 24 };
