@@ -43,7 +43,7 @@ class Contents(NamedTuple):
     data_start: int
 
 
-class _Held:
+class HeldFile:
     """Keeps a file open, so that it may be moved or removed while its tensors are still wanted."""
 
     def __init__(self, path: Path) -> None:
@@ -59,7 +59,7 @@ class _Held:
 
 
 def read_safetensors(path: Path) -> Contents:
-    held = _Held(path)
+    held = HeldFile(path)
     import safetensors  # here, so that llm.c's files need only numpy
 
     try:
