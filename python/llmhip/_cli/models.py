@@ -50,7 +50,7 @@ def convert(source: str, destination: Path, precision: str | None, adapter: bool
 )
 @options("gpus", help="Plan for each of this many, which may share a frozen model.")
 @options("zero_stage", hidden=False, metavar="0|1", help="1 divides the optimizer state among the GPUs.")
-@options("lora", "lora_alpha", "lora_targets", "base_bits")
+@options("lora", "lora_alpha", "base_bits")
 @click.option("--optimizer", metavar="NAME", help="adamw, adamw8 or muon.  [default: adamw]")
 @click.option("--balance", type=float, metavar="X", help="As for train. It keeps each batch whole.")
 @click.option("--precision", type=PRECISION_OR_AUTO, help="[default: auto, the faster on the device]")
