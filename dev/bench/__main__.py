@@ -2,7 +2,8 @@
 
 For GPT-2, from random weights, the parts are a training step, each matrix product in that step, and greedy
 sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch of chats, an
-epoch of scored pairs, and decoding. Each newer architecture has a part too: a step with all weights.
+epoch of scored pairs, decoding, a batch of replies, and scoring a text. Each newer architecture has a part
+too: a step with all weights.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from dev.bench import using
 from dev.bench.architectures import ARCHITECTURES, Architecture
 from dev.bench.arguments import count, model_config, shape
 from dev.bench.peer_setup import with_fastest_peers
@@ -66,6 +68,8 @@ PARTS = GPT2_PARTS | {
     "chats": Part("trl", lambda job: job.pretrained.chats()),
     "pairs": Part("sentence_transformers", lambda job: job.pretrained.pairs()),
     "decoding": Part("llama_cpp", lambda job: job.pretrained.decoding()),
+    "generate": Part("transformers", lambda job: using.generate(job.pretrained)),
+    "eval": Part("transformers", lambda job: using.score(job.pretrained, job.modes)),
 }
 PARTS |= {
     name: Part("peft", partial(architecture_step, each), TUNING_SHAPES)

@@ -95,13 +95,14 @@ class Pretrained:
         finished = True
         for size, (flags, precisions) in DECODINGS.items():
             ours = bench.sampler(self.config, tokens, "-e", str(self.file), *flags.split())
-            peers = [self._llama_cpp(precision, tokens) for precision in precisions]
+            peers = [self.llama_cpp(precision, tokens) for precision in precisions]
             finished &= bench.race_samples(f"Decoding {tokens}, {size}", tokens, [ours, *peers])
         return finished
 
-    def _llama_cpp(self, precision: GgufPrecision, tokens: int) -> Contender:
-        gguf = llmhip.convert(self.file, self.bench.scratch / f"{precision}.gguf", precision=precision)
-        arguments = map(str, (gguf, tokens, self.bench.threads))
+    def llama_cpp(self, precision: GgufPrecision, tokens: int, *prompts: Path) -> Contender:
+        if not (gguf := self.bench.scratch / f"{precision}.gguf").exists():
+            llmhip.convert(self.file, gguf, precision=precision)
+        arguments = map(str, (gguf, tokens, self.bench.threads, *prompts))
         return Contender(
             f"llama.cpp {precision}", [sys.executable, "-m", "dev.bench.peers.decoding", *arguments]
         )

@@ -79,6 +79,11 @@ class Bench:
         program = sys.executable, "-m", f"dev.bench.peers.{job}"
         return Contender(name, ["env", *environment, *program, *machine, *arguments])
 
+    def timed_command(self, *arguments: str) -> Contender:
+        """All of an `llmhip` command."""
+        program = sys.executable, "-m", "dev.bench.timed_command"
+        return Contender(OURS, ["env", f"LLMHIP_TRAINER={self.trainer}", *program, *arguments])
+
     def race_steps(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
         finished = race(contenders, self.rounds)
         times = [(each, [step["ms"] for step in each.events("step", WARM_UP_STEPS)]) for each in contenders]
@@ -133,7 +138,11 @@ def print_rates(title: str, tokens: int, times: list[tuple[Contender, list[float
         spread = f"{min(milliseconds):.1f}-{max(milliseconds):.1f}"
         speed = f"{1e3 * tokens / median:10,.1f}{median:11.1f}{spread:>18}{median / ours:10.2f}x"
         print(f"{contender.name:<22}{speed}{contender.peak_mib(on_gpu):10,.0f}")
-    if peers := {each.name: statistics.median(ms) for each, ms in times[1:] if not each.failure}:
+    if peers := {
+        each.name: statistics.median(ms)
+        for each, ms in times
+        if not (each.failure or each.name.startswith(OURS))
+    }:
         fastest = min(peers, key=peers.__getitem__)
         print(f"Against the fastest, {fastest}: {peers[fastest] / ours:.2f}x")
 
