@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,23 @@ def test_data_and_a_run_on_it_are_described(make, tmp_path):
     assert run["model"]["val_loss"] == pytest.approx(min(losses))
     assert run["model"] == inspect("run/best.bin")
     assert inspect("debug.bin").items() >= {"kind": "debug state", "batch_size": 4, "seq_len": 8}.items()
+
+
+def test_several_runs_are_one_table_of_results_and_of_the_settings_that_differ():
+    Path("a.txt").write_text("one two three\n" * 200)
+    job = ["train", "a.txt", "--init", "layers=1,channels=8,heads=1,vocab=257,context=8", "-v", 1, "--json"]
+    expected = [["run", "steps", "last loss", "kept step", "val loss", "lora", "learning_rate"]]
+    for name, steps, rate, lora in (("slow", 3, "0.001", "-"), ("wild", 6, "30", "2")):
+        flags = ["-o", name, "-x", steps, "-l", rate, "-c", 0, *["--lora", lora] * (lora != "-")]
+        events = list(map(json.loads, llmhip(*job, *flags).splitlines()))
+        last = [each["loss"] for each in events if each["event"] == "step"][-1]
+        loss, kept = min((x["loss"], x["step"]) for x in events if x["event"] == "val" and x["step"])
+        expected.append([name, str(steps), f"{last:.4f}", str(kept), f"{loss:.4f}", lora, rate])
+    lines = llmhip("inspect", "slow", "wild").splitlines()
+    assert [re.split("  +", line) for line in lines] == expected
+    assert len({line.rindex(" ") for line in lines}) == 1
+    assert len(llmhip("inspect", "slow", "wild", "--json").splitlines()) == 2
+    assert "slow: run folder" in llmhip("inspect", "slow", "wild/best.safetensors")
 
 
 def test_the_other_files_of_llm_c_are_described():

@@ -20,6 +20,24 @@ from tests.support.helpers import transformers_model
 
 FAMILIES = ["gpt2", *SETTINGS]
 _NEVER_IN_NF4 = "lora_|lm_head|expert_gate|router"
+SOME_TARGETS = [
+    ("llama", "q_proj,v_proj"),
+    ("qwen3", "k_proj,up_proj"),
+    ("gpt2", "c_attn,mlp.c_proj"),
+    ("phi3", "gate_up_proj"),
+    ("granitemoehybrid", "in_proj,output_linear"),
+    ("qwen3_5_text", "in_proj_b,in_proj_qkv,v_proj"),
+    ("qwen3_moe", "o_proj,q_proj"),
+    ("qwen3_5_moe_text", "down_proj,experts.gate_up_proj"),
+    ("gemma4_text", "per_layer_input_gate,v_proj"),
+]
+
+
+def targeting(names):
+    """--lora-targets, as options of PEFT's LoraConfig."""
+    experts = [name for name in names.split(",") if name.startswith("experts.")]
+    modules = [name for name in names.split(",") if name not in experts]
+    return {"target_modules": modules, "target_parameters": experts or None}
 
 
 def base_model(family, size="aligned"):
@@ -123,25 +141,26 @@ def errors(gradients, exact):
     }
 
 
-def dumped_gradients(path, model, batch_tokens):
+def dumped_gradients(path, model, batch_tokens, targets="all-linear"):
     """Of adapters, from --dump-state."""
     vocab = config_from("", model.config.to_dict()).vocab
     return by_pefts_names(
-        np.fromfile(path, np.float32, offset=1024 + 4 * (batch_tokens * (2 + vocab) + 1)), model
+        np.fromfile(path, np.float32, offset=1024 + 4 * (batch_tokens * (2 + vocab) + 1)), model, targets
     )
 
 
-def by_pefts_names(values, model):
+def by_pefts_names(values, model, targets="all-linear"):
     """From a value for each of the trainer's parameters. Those of its padding must be zero."""
     settings, rank = model.config.to_dict(), model.peft_config["default"].r
     names, stored = Names(config_from("", settings), settings), {}
+    lora = Lora(rank, rank, lora_targets=targets)
     nonzero = np.count_nonzero(values)
-    for tensor in adapters_of(names.config, rank):
+    for tensor in adapters_of(names.config, lora):
         rows, columns = tensor.shape
         padded = -(-rows // 8) * 8 if tensor.kind.endswith("down") else rows
         piece, values = np.split(values, [padded * columns])
         stored[tensor.name] = piece.reshape(padded, columns)
-    gradients = as_pefts(Adapters(names.config, Lora(rank, rank), stored), names)
+    gradients = as_pefts(Adapters(names.config, lora, stored), names)
     assert (len(values), nonzero) == (0, sum(map(np.count_nonzero, gradients.values())))
     return {
         f"base_model.model.{names.body}.{key.removesuffix('weight')}default.weight": gradient

@@ -38,7 +38,7 @@ def write_seeds(tiny, folder):
     write_records(folder / "records", random_records([3, 9, 3, 5, 2]))
     write_pairs(folder / "scored", random_pairs(7, longest=8), random_scores(7))
     write_pairs(folder / "triplets", random_pairs(3, width=3, longest=4))
-    adapters = {tensor.name: np.ones(tensor.shape) for pair in pairs_of(modern, 1) for tensor in pair[1:]}
+    adapters = {tensor.name: np.ones(tensor.shape) for pair in pairs_of(modern, 1) for tensor in pair.halves}
     write_adapters(folder / "b.safetensors", Adapters(modern, Lora(1, 2.0, 4), adapters), folder / "model")
     stream_shard(folder / "one text", [tiny.val[:50]], one_text=True)
     shard, arrays = (tiny.folder / "train_2.bin").read_bytes(), [[np.ones(86, np.float32)]] * 3

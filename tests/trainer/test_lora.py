@@ -9,10 +9,12 @@ import pytest
 import safetensors
 import torch
 
-from llmhip._formats.adapters import write_adapters
+from llmhip._formats.adapters import read_adapters, write_adapters
 from llmhip._formats.model_file import write_model
 from llmhip._models.sources import load
 from llmhip._parity.comparison import BF16_FACTOR, FP32_LIMIT
+from llmhip._weights.lora_targets import Targets
+from llmhip._weights.names import Names
 from tests.conftest import TARGETS
 from tests.support import adapters
 from tests.support.adapters import FAMILIES, errors, random_records, train_in_pytorch, write_records
@@ -27,14 +29,17 @@ def job(tmp_path_factory):
     """The trainer's files, PEFT's model, and what that learns."""
 
     @functools.cache
-    def make(family, size, bits):
+    def make(family, size, bits, names="all-linear"):
         folder, base = tmp_path_factory.mktemp(family), adapters.base_model(family, size)
-        model = adapters.with_adapters(base)
+        model = adapters.with_adapters(base, **({} if names == "all-linear" else adapters.targeting(names)))
         base.save_pretrained(folder / "peft")
         model.save_pretrained(folder / "peft")
         ours = load(str(folder / "peft")).model
         write_model(folder / "base.safetensors", ours.base, "fp32")
-        write_adapters(folder / "adapters.safetensors", ours.adapters, folder / "base.safetensors")
+        targets = Targets(Names(ours.config, ours.origin)).for_trainer(names)
+        write_adapters(
+            folder / "adapters.safetensors", ours.adapters.on(targets), folder / "base.safetensors"
+        )
         write_records(folder / "records.bin", RECORDS)
         model = adapters.round_to_nf4(model) if bits == 4 else model
         return folder, model, functools.cache(lambda *how: train_in_pytorch(model, RECORDS, *how))
@@ -44,8 +49,9 @@ def job(tmp_path_factory):
 
 @pytest.fixture
 def assert_parity(job, tiny, make, monkeypatch):
-    def check(target, family, size="aligned", bits=16, flags=""):
-        folder, model, learned = job(family, size, bits)
+    def check(target, family, size="aligned", bits=16, flags="", names="all-linear"):
+        folder, model, learned = job(family, size, bits, names)
+        targets = read_adapters(folder / "adapters.safetensors").settings.lora_targets
         shutil.copytree(folder, tiny.folder, dirs_exist_ok=True)
         gpu, precision = target.split("-")
         monkeypatch.setenv("LLMHIP_EMU_ARCH", gpu)
@@ -53,7 +59,7 @@ def assert_parity(job, tiny, make, monkeypatch):
         flags = f"{STEP} -b 6 -x 3 --dump-state state.bin --precision {precision} --base-bits {bits} {flags}"
         result = tiny(flags, trainer=make("build/train_gpt2" if gpu == "cpu" else "build/train_gpt2emu"))
         losses, exact = learned(3)
-        found = errors(adapters.dumped_gradients(tiny.folder / "state.bin", model, 6 * 24), exact)
+        found = errors(adapters.dumped_gradients(tiny.folder / "state.bin", model, 6 * 24, targets), exact)
         if precision == "fp32":
             assert max(found.values()) < FP32_LIMIT, found
             assert result.losses == pytest.approx(losses, rel=FP32_LIMIT)
@@ -70,6 +76,15 @@ def assert_parity(job, tiny, make, monkeypatch):
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma4_mixture"])
 def test_every_family(assert_parity, family, size, bits):
     assert_parity("cpu-fp32", family, size, bits)
+
+
+@pytest.mark.parametrize(("family", "names"), adapters.SOME_TARGETS)
+def test_some_of_the_matrices(assert_parity, family, names):
+    assert_parity("cpu-fp32", family, flags="-r 2 --slice 3", names=names)
+
+
+def test_some_of_the_matrices_on_a_gpu(assert_parity):
+    assert_parity("gfx942-fp32", "llama", "odd", names="q_proj,v_proj")
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
@@ -205,6 +220,10 @@ def test_only_our_own_copy_is_cleared_away(tiny):
     [
         ("--base-bits 4", "--base-bits 4: is for a frozen model with adapters. Add --lora 16"),
         ("--lora-alpha 4", "--lora-alpha: is for a frozen model"),
+        ("--lora-targets o_proj", "--lora-targets: is for adapters. Add --lora 16"),
+        ("--lora 2 --lora-targets c_attn", "knows no matrix 'c_attn'. Choose from q_proj,"),
+        ("--lora 2 --lora-targets q_proj", "has no q_proj. Choose from qkv_proj,o_proj,up_proj,down_proj."),
+        ("-y 1 -o run --lora-targets o_proj", "was trained with all-linear"),
         ("--lora 2 --lora-alpha 0", "no effect"),
         ("--lora 2000", "at most 1024"),
         ("--lora 2 --base-bits 8", "expected one of 16|4"),

@@ -6,8 +6,9 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import click
 import yaml
@@ -16,6 +17,7 @@ from llmhip import _autotrain
 from llmhip._base.errors import UserError
 from llmhip._base.files import as_file_name
 from llmhip._settings import SYNONYMS, Settings, Use, names_for
+from llmhip._settings.values import NameList
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -73,11 +75,15 @@ def checked(entries: list[Entry], command: click.Command) -> dict[str, Any]:
     return settings
 
 
-def _convert(value: object, option: click.Parameter, context: click.Context) -> Any:
+def _convert(value: Any, option: click.Parameter, context: click.Context) -> Any:
+    if isinstance(option.type, NameList) and isinstance(value, list | tuple | set):
+        value = ",".join(map(str, value))
     several = option.nargs == -1 or option.multiple
-    values = value if several and isinstance(value, list | tuple) else [value]
+    values = value if several and type(value) in (list, tuple) else [value]
     if any(isinstance(each, list | dict | None) for each in values):
         raise click.BadParameter("takes a single value. Put text with braces or brackets in quotes.")
+    if odd := [each for each in values if not isinstance(each, str | os.PathLike | SupportsFloat | date)]:
+        raise click.BadParameter(f"takes a text or a number, not {type(odd[0]).__name__}.")
     # As text, so that 2.5 steps are refused and not rounded.
     words = [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in values]
     if any("\0" in word for word in words):

@@ -1,14 +1,11 @@
-"""`llmhip convert`, `llmhip plan` and `llmhip inspect`."""
+"""`llmhip convert`."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import click
 
 from llmhip._cli.group import main, say
-from llmhip._settings import options
-from llmhip._settings.values import COUNT, JSON_FLAG, PATH, PRECISION_OR_AUTO
+from llmhip._settings.values import PATH
 
 
 @main.command()
@@ -37,47 +34,3 @@ def convert(source: str, destination: Path, precision: str | None, adapter: bool
     from llmhip._models import conversion
 
     say(conversion.convert(source, destination, precision, adapter))
-
-
-@main.command()
-@click.argument("model")
-@options("task", help="As for train.  [default: text]")
-@options("batch_size", help="Sequences or pairs in a batch.  [default: 4, or 32 pairs]")
-@options("seq_len", help="Tokens in a sequence.  [default: 1024, or a shorter context]")
-@click.option("-d", "--tokens-per-step", type=COUNT, help="Tokens to accumulate over.  [default: one batch]")
-@click.option(
-    "--memory", metavar="SIZE", help="A GPU with this much free, as in 16GiB.  [default: this machine's]"
-)
-@options("gpus", help="Plan for each of this many, which may share a frozen model.")
-@options("zero_stage", hidden=False, metavar="0|1", help="1 divides the optimizer state among the GPUs.")
-@options("lora", "lora_alpha", "base_bits")
-@click.option("--optimizer", metavar="NAME", help="adamw, adamw8 or muon.  [default: adamw]")
-@click.option("--balance", type=float, metavar="X", help="As for train. It keeps each batch whole.")
-@click.option("--precision", type=PRECISION_OR_AUTO, help="[default: auto, the faster on the device]")
-@options("device")
-@JSON_FLAG
-def plan(model: str, as_json: bool, **flags: Any) -> None:
-    """Tell whether training a model fits a card, before downloading it.
-
-    MODEL is as for `train --init`. Only its config.json is read. Exits with status 3 if nothing fits.
-
-    \b
-      llmhip plan Qwen/Qwen3-0.6B -b 8 -t 2048 --memory 16GiB
-    """
-    from llmhip._use import planning
-
-    planning.plan(model, flags, as_json)
-
-
-@main.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=PATH)
-@JSON_FLAG
-def inspect(paths: tuple[Path, ...], as_json: bool) -> None:
-    """Describe a model, shard, tokenizer, checkpoint, log or run folder.
-
-    With --json, each PATH gets one line.
-    """
-    from llmhip._use.inspection import as_text, describe
-
-    for path in paths:
-        click.echo((json.dumps if as_json else as_text)(describe(path)))

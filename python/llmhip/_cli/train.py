@@ -126,7 +126,7 @@ def start(
         stack.enter_context(file.access())
         job = Job(settings, lambda path: read_config(path, train), report)
         if isinstance(report, Display):
-            job.on_signal = report.stopping
+            job.on_signal, report.epochs_at = report.stopping, lambda step: job.epochs_at(step)
         return job.run(), job.signal
 
 

@@ -16,18 +16,19 @@ from llmhip._formats.model import Array, Config, LazyWeights, Model, Tensor
 from llmhip._formats.model_file import SUFFIXES, damaged, is_safetensors, read_described, read_weights
 from llmhip._formats.nf4 import rounded_to_nf4
 from llmhip._formats.safetensors_file import Stored, read_safetensors, write_safetensors
-from llmhip._formats.tensor_table import table_of
+from llmhip._formats.tensor_table import ALL_LINEAR, Impossible, table_of
 
 MAX_RANK = 1024
 _BASES = ("base", "init/model")  # where a run keeps it
 
 
 class Lora(NamedTuple):
-    """Under the names of the settings."""
+    """Under the names of the settings. The targets go by the trainer's names, in alphabetical order."""
 
     lora: int
     lora_alpha: float
     base_bits: int = 16
+    lora_targets: str = ALL_LINEAR
 
 
 class Pair(NamedTuple):
@@ -40,6 +41,17 @@ class Pair(NamedTuple):
     matrix: Tensor
     down: Tensor
     up: Tensor  # whose columns are padded with zeros
+    blocks: dict[int, str]  # the target at each place along the diagonal. The other places hold zeros.
+
+    @property
+    def halves(self) -> tuple[Tensor, Tensor]:
+        return self.down, self.up
+
+    def new_halves(self, generator: np.random.Generator) -> tuple[Array, Array]:
+        """As an adapter starts, at every place."""
+        bound = self.down.shape[1] ** -0.5
+        down = generator.uniform(-bound, bound, self.down.shape).astype(np.float32)
+        return down, np.zeros(self.up.shape, np.float32)
 
 
 @dataclass(frozen=True)
@@ -50,14 +62,37 @@ class Adapters:
 
     @property
     def pairs(self) -> list[Pair]:
-        return pairs_of(self.config, self.settings.lora)
+        return pairs_of(self.config, self.settings.lora, self.settings.lora_targets)
 
     @property
     def parameters(self) -> int:
-        rank, downs = self.settings.lora, {pair.down for pair in self.pairs}
-        rows = {down: down.shape[0] if down.experts == 1 else down.experts * rank for down in downs}
-        ups = sum(pair.up.shape[0] * rank for pair in self.pairs)
-        return ups + sum(count * down.shape[1] for down, count in rows.items())
+        return table_of(self.config.descriptor, self.settings.lora, self.settings.lora_targets).adapter_values
+
+    @property
+    def trained_targets(self) -> set[str]:
+        """Those whose adapters change the model."""
+        return {
+            target
+            for pair in self.pairs
+            for place, target in pair.blocks.items()
+            if self.weights[pair.up.name][:, ranks_at(place, self.settings.lora)].any()
+        }
+
+    def on(self, targets: str) -> "Adapters":
+        """Without the adapters of other matrices, and with new ones where there were none."""
+        settings, generator = self.settings._replace(lora_targets=targets), np.random.default_rng(0)
+        rank, had = settings.lora, {pair.up: pair.blocks for pair in self.pairs}
+        weights: dict[str, Array] = {}
+        for pair in pairs_of(self.config, rank, targets):
+            new = pair.new_halves(generator)
+            down, up = map(np.zeros_like, new)
+            for place in pair.blocks:
+                a, b = (self.weights[x.name] for x in pair.halves) if place in had.get(pair.up, ()) else new
+                ranks = ranks_at(place, rank)
+                by_expert(down, pair.down)[:, ranks] = by_expert(a, pair.down)[:, ranks]
+                up[:, ranks] = b[:, ranks]
+            weights |= {pair.down.name: down, pair.up.name: up}
+        return Adapters(self.config, settings, weights)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +106,30 @@ class Adapted(Model):
     base_is_changed: bool = False  # by the folder that `base_origin` then names, so no file holds it
 
 
-def adapters_of(config: Config, rank: int) -> list[Tensor]:
-    return list(table_of(config.descriptor, rank).tensors.values())
+def adapters_of(config: Config, settings: Lora) -> list[Tensor]:
+    return list(table_of(config.descriptor, settings.lora, settings.lora_targets).tensors.values())
 
 
-def pairs_of(config: Config, rank: int) -> list[Pair]:
-    table, matrices = table_of(config.descriptor, rank), table_of(config.descriptor).tensors
+def pairs_of(config: Config, rank: int, targets: str = ALL_LINEAR) -> list[Pair]:
+    table, matrices = table_of(config.descriptor, rank, targets), table_of(config.descriptor).tensors
     return [
-        Pair(matrices[matrix], table.tensors[down], table.tensors[up])
-        for up, (matrix, down) in table.adapted.items()
+        Pair(
+            matrices[matrix],
+            table.tensors[down],
+            table.tensors[up],
+            {place: name for place, name in enumerate(blocks) if is_among(name, targets)},
+        )
+        for up, (matrix, down, blocks) in table.adapted.items()
     ]
+
+
+def is_among(target: str, targets: str) -> bool:
+    return targets == ALL_LINEAR or target in targets.split(",")
+
+
+def ranks_at(place: int, rank: int) -> slice:
+    """The rows of a `down`, and the columns of its `up`."""
+    return slice(place * rank, (place + 1) * rank)
 
 
 def by_expert(values: Array, tensor: Tensor) -> Array:
@@ -88,8 +137,7 @@ def by_expert(values: Array, tensor: Tensor) -> Array:
 
 
 def adapt(base: Model, adapters: Adapters, base_origin: str, base_name: str | None) -> Adapted:
-    rank, alpha, base_bits = adapters.settings
-
+    rank, alpha, base_bits, _ = adapters.settings
     pairs = {pair.matrix.name: pair for pair in adapters.pairs}
     in_nf4 = table_of(base.config.descriptor).projections if base_bits == 4 else set()
 
@@ -98,7 +146,7 @@ def adapt(base: Model, adapters: Adapters, base_origin: str, base_name: str | No
         if name not in pairs:
             return frozen
         down, up = (
-            by_expert(adapters.weights[each.name], each).astype(np.float32) for each in pairs[name][1:]
+            by_expert(adapters.weights[each.name], each).astype(np.float32) for each in pairs[name].halves
         )
         values: Array = ((up[..., : down.shape[1]] * np.float32(alpha / rank)) @ down).reshape(frozen.shape)
         values += frozen.astype(np.float32, copy=False)
@@ -120,15 +168,21 @@ def holds_adapters(path: Path) -> bool:
 
 def read_adapters(path: Path) -> Adapters:
     config, settings = read_described(path)[0], _read_settings(path)[0]
-    return Adapters(config, settings, read_weights(path, config, adapters_of(config, settings.lora)))
+    try:
+        tensors = adapters_of(config, settings)
+    except Impossible as error:
+        raise damaged(path, "its adapters are for matrices that its model lacks") from error
+    return Adapters(config, settings, read_weights(path, config, tensors))
 
 
 def write_adapters(path: Path, adapters: Adapters, base: Path) -> None:
     tensors = {
         tensor.name: Stored(tensor.shape, "float32", partial(adapters.weights.__getitem__, tensor.name))
-        for tensor in adapters_of(adapters.config, adapters.settings.lora)
+        for tensor in adapters_of(adapters.config, adapters.settings)
     }
-    described = "rank={},alpha={},base_bits={},base={}".format(*adapters.settings, _checksum(base))
+    rank, alpha, base_bits, targets = adapters.settings
+    described = f"rank={rank},alpha={alpha},base_bits={base_bits},base={_checksum(base)}"
+    described += f",targets={targets}" if targets != ALL_LINEAR else ""
     write_safetensors(path, tensors, {"llmhip": adapters.config.descriptor, "adapters": described})
 
 
@@ -155,10 +209,11 @@ def find_base(path: Path) -> Path:
 def _read_settings(path: Path) -> tuple[Lora, str]:
     """With the base's checksum."""
     pattern = r"rank=([1-9]\d{0,3}),alpha=(\d+\.?\d*(?:e[+-]\d\d)?),base_bits=(4|16),base=([0-9a-f]{8})"
-    found = re.fullmatch(pattern, read_safetensors(path).metadata["adapters"])
+    found = re.fullmatch(pattern + r"(?:,targets=([a-z_.,]+))?", read_safetensors(path).metadata["adapters"])
     if not found or int(found[1]) > MAX_RANK:
         raise damaged(path, "its adapters are of no known kind")
-    return Lora(int(found[1]), float(str(np.float32(found[2]))), int(found[3])), found[4]
+    targets = ",".join(sorted(found[5].split(","))) if found[5] else ALL_LINEAR
+    return Lora(int(found[1]), float(str(np.float32(found[2]))), int(found[3]), targets), found[4]
 
 
 def _checksum(path: Path) -> str:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from llmhip._base.errors import UserError
 
+ALL_LINEAR = "all-linear"  # as targets of LoRA: all that a model has
+
 
 class Tensor(NamedTuple):
     kind: str
@@ -26,7 +28,9 @@ class Table(NamedTuple):
     padded_rows: dict[str, int]  # of each tensor, on the device
     tensors: dict[str, Tensor]  # by name, in the order of files; with a rank, only the adapters
     projections: set[str]  # the matrices that a 4-bit base holds in NF4
-    adapted: dict[str, tuple[str, str]]  # for each `up` adapter, the names of its matrix and its `down`
+    # For each `up` adapter: the names of its matrix and its `down`, and the target of each of its blocks
+    adapted: dict[str, tuple[str, str, list[str]]]
+    adapter_values: int  # less the zeros that they keep
 
 
 class Impossible(UserError):
@@ -34,10 +38,11 @@ class Impossible(UserError):
 
 
 @lru_cache(maxsize=64)
-def table_of(descriptor: str, rank: int = 0) -> Table:
+def table_of(descriptor: str, rank: int = 0, targets: str = ALL_LINEAR) -> Table:
     from llmhip._build import any_trainer  # here, as it brings all that reads the machine
 
     command = [str(any_trainer()), "--tensors", "-e", descriptor, *(["--lora", str(rank)] if rank else [])]
+    command += ["--lora-targets", targets] if targets != ALL_LINEAR else []
     result = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
     )
@@ -57,7 +62,12 @@ def table_of(descriptor: str, rank: int = 0) -> Table:
                 for each in entries
             },
             {each["name"] for each in entries if each["is_projection"]},
-            {each["name"]: (each["adapts"], each["down"]) for each in entries if "adapts" in each},
+            {
+                each["name"]: (each["adapts"], each["down"], each["targets"].split(","))
+                for each in entries
+                if "adapts" in each
+            },
+            answer["adapter_values"],
         )
     except (ValueError, LookupError, TypeError) as error:
         fault = f"{command[0]}: did not list a model's tensors. Build it again, or unset LLMHIP_TRAINER."

@@ -11,7 +11,7 @@ from click import FLOAT, INT, Choice, IntRange
 
 from llmhip._base.tasks import TaskName
 from llmhip._settings import values
-from llmhip._settings.values import COUNT, PATH, POSITIVE, TEXT, Number, WholeChoice
+from llmhip._settings.values import COUNT, PATH, POSITIVE, TEXT, NameList, Number, WholeChoice
 
 
 class Use(Flag):
@@ -90,6 +90,8 @@ _GROUPS["LoRA"] = [
          "jobs.  [default: the model's own, or 0]", metavar="RANK"),
     _row("--lora-alpha", POSITIVE, FLAG | FIXED,
          "Adapters are scaled by this over their rank.  [default: the rank]"),
+    _row("--lora-targets", NameList(), FLAG | FIXED, "The matrices to adapt, by PEFT's names, as in "
+         "q_proj,v_proj.  [default: all-linear]", metavar="NAMES"),
     _row("--base-bits", WholeChoice(["16", "4"]), FLAG | FIXED,
          "4 keeps the frozen matrices in NF4.  [default: 16]"),
 ]
@@ -168,6 +170,7 @@ GROUPS = {heading: [row.name for row in rows] for heading, rows in _GROUPS.items
 # What the trainer and other trainers call these, where the spelling gives no hint.
 SYNONYMS = {
     "lora_r": "lora", "lora_rank": "lora", "load_in_4bit": "base_bits",
+    "target_modules": "lora_targets", "lora_target_modules": "lora_targets",
     "lr": "learning_rate", "block_size": "seq_len", "output": "out",
     "model": "init", "e": "init", "data": "inputs", "i": "inputs",
 }  # fmt: skip

@@ -41,6 +41,14 @@ class Text(click.types.StringParamType):
             self.fail("holds half a character.", param, ctx)
 
 
+class NameList(Text):
+    """With commas between the names, whose order does not matter. A settings file may give a list."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        names = set(super().convert(value, param, ctx).replace(",", " ").split())
+        return ",".join(sorted(names)) or self.fail("names nothing.", param, ctx)
+
+
 TEXT = Text()
 POSITIVE = Number(min=0, min_open=True)
 

@@ -1,7 +1,9 @@
 """`llmhip train`: builds the trainer, converts the model, prepares the data, and trains or resumes."""
 
 import shutil
+import time
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 
 from llmhip import _build
@@ -42,6 +44,8 @@ class Job:
         self.trained_with: Settings = {}  # before this command
         self.on_signal: Callable[[], None] = lambda: None
         self.step = 0
+        self.first_step: int | None = None  # of this command
+        self.epochs_at: Callable[[int], Fraction | None] = lambda _: None  # of a step, once the trainer runs
         self.signal = 0  # that stopped the trainer
 
     def run(self) -> Run | None:
@@ -73,8 +77,9 @@ class Job:
                 self._begin(trainer, named)
             task_of(self.settings).check(self.settings, data.prepared(folder))
             self._convert_hellaswag(scratch / "hellaswag.bin")
+            began = time.monotonic()
             self._train(trainer)
-            return self._conclude()
+            return self._conclude(time.monotonic() - began)
 
     def _note(self, text: str) -> None:
         self.report({"event": "note", "text": text})
@@ -103,7 +108,8 @@ class Job:
                 )
         trainer = _build.trainer(device)
         for each in (*(stage.values for stage in stages.of(settings)), settings):
-            ask(trainer, *trainer_flags(each), "--help")
+            flags = {name: each[name] for name in each if name != "lora_targets"}  # which needs the model
+            ask(trainer, *trainer_flags(flags), "--help")
         return trainer
 
     def _begin(self, trainer: Path, named: data.Identified) -> None:
@@ -181,6 +187,8 @@ class Job:
         if settings.get("prompt") and "prompt_tokens" not in settings:
             encoder = Encoder(self._tokenizer(), settings.get("markers", "token"))
             settings["prompt_tokens"] = ",".join(map(str, encoder.encode_prompt(settings.pop("prompt"))))
+        if "lora_targets" in settings:
+            settings["lora_targets"] = start.trainers_targets(settings, folder)
         return [*command, *task_of(settings).flags, *trainer_flags(settings)]
 
     def _train(self, trainer: Path) -> None:
@@ -205,6 +213,7 @@ class Job:
                 nonlocal first_step
                 if event["event"] == "start":  # so the trainer has accepted the settings
                     self.step = first_step = event["first_step"]
+                    self.first_step = first_step if self.first_step is None else self.first_step
                     folder.own.keep()
                     folder.own.note([folder.events], editable=True)
                     if not stop_at:  # it may have gone back to an earlier checkpoint
@@ -212,7 +221,7 @@ class Job:
                     if self.trained_with and first_step >= event["steps"]:
                         self._drop_unused_settings()
                     else:
-                        self._note(_plan_line(event, settings, folder))
+                        self._announce(event, settings, stages.up_to(past, first_step))
                     self._save_settings()
                 elif event["event"] == "step":
                     self.step = event["step"]
@@ -231,6 +240,19 @@ class Job:
             self._drop_unused_settings()
             self._save_settings()
 
+    def _announce(self, start: Event, settings: Settings, past: list[stages.Stage]) -> None:
+        task, steps = task_of(settings), start["steps"]
+        if {"batch_size", "seq_len"} <= settings.keys():  # which a settings file that was edited may lack
+            self.epochs_at = recipe.epoch_counter(
+                task, settings, task.size(self.folder.shards("train")), past
+            )
+        size = task.step_in_words(start["tokens_per_step"], start["seq_len"])
+        length = f" ({summary.in_epochs(epochs)})" if (epochs := self.epochs_at(steps)) else ""
+        rate = settings.get("learning_rate")
+        self._note(
+            f"{steps:,} steps of {size}{length} at a learning rate of {rate}; see {self.folder.settings}"
+        )
+
     def _drop_unused_settings(self) -> None:
         """For a command that trains no step, since settings.yaml says how the model was trained."""
         unused = list(map(flag, stages.changed(self.trained_with, self.settings)))
@@ -238,8 +260,11 @@ class Job:
         if unused:
             self._note(f"No step is left to train, so the run keeps its earlier {', '.join(unused)}.")
 
-    def _conclude(self) -> Run | None:
+    def _conclude(self, seconds: float) -> Run | None:
         folder, settings = self.folder, self.settings
+        if steps := range(self.first_step or 0, self.step):
+            for line in summary.work_done(folder, steps, self.epochs_at(self.step), seconds):
+                self._note(line)
         if self.signal:
             place = f" at step {self.step:,}" if self.step else ""
             self._note(
@@ -267,9 +292,3 @@ def _validation_chooses_the_model(folder: RunFolder, settings: Settings) -> bool
     if not settings.get("val_batches", 1):
         return False
     return bool(settings.get("patience")) or not data.validates_on_held_out_chats(folder)
-
-
-def _plan_line(event: Event, settings: Settings, folder: RunFolder) -> str:
-    size = task_of(settings).step_in_words(event["tokens_per_step"], event["seq_len"])
-    steps = f"{event['steps']:,} steps of {size}"
-    return f"{steps} at a learning rate of {settings.get('learning_rate')}; see {folder.settings}"

@@ -4,7 +4,9 @@ import errno
 import math
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from fractions import Fraction
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -16,6 +18,7 @@ from llmhip._trainer import Event
 
 class Display:
     def __init__(self) -> None:
+        self.epochs_at: Callable[[int], Fraction | None] = lambda _: None  # of a step
         self._console = Console()
         self._bar = Progress(
             BarColumn(bar_width=20),
@@ -85,6 +88,8 @@ class Display:
             f"{timedelta(seconds=round(seconds * (steps - step)))} left"
         )
         if self._console.is_interactive:
+            if epochs := self.epochs_at(step):
+                line = f"epoch {float(epochs):.2f} | {line}"
             self._bar.update(self._task, completed=step, description=None if self._is_stopping else line)
         elif timed == 0 or step == steps or step % min(max(steps // 100, 1), 100) == 0:
             self._print(line)

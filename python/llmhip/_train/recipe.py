@@ -4,7 +4,7 @@ They do not depend on the device, so a command learns the same thing on any mach
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from llmhip._settings import Settings
@@ -59,15 +59,24 @@ def settle_steps(task: Task[Size], settings: Settings, train: Size, past: Sequen
         settings["val_every"] = _steps_for(task, settings.pop("val_epochs"), settings, train)
 
 
+def epoch_counter(
+    task: Task[Size], settings: Settings, train: Size, past: Sequence[Stage] = ()
+) -> Callable[[int], Fraction]:
+    """How many epochs are done at a step after `past`, which may have had batches of other sizes."""
+    done, first = Fraction(), 0
+    for stage in past:
+        done += Fraction(stage.until - first, task.steps_per_epoch(stage.values, train))
+        first = stage.until
+    per_epoch = task.steps_per_epoch(settings, train)
+    return lambda step: done + Fraction(step - first, per_epoch)
+
+
 def _steps_for(
     task: Task[Size], epochs: float, settings: Settings, train: Size, past: Sequence[Stage] = ()
 ) -> int:
-    """`past` has done some of the epochs, perhaps in batches of other sizes."""
-    left, step = Fraction(str(epochs)), 0
-    for stage in past:
-        left -= Fraction(stage.until - step, task.steps_per_epoch(stage.values, train))
-        step = stage.until
-    return max(step + math.ceil(left * task.steps_per_epoch(settings, train)), 1)
+    epochs_at = epoch_counter(task, settings, train, past)
+    per_step = epochs_at(1) - epochs_at(0)
+    return max(math.ceil((Fraction(str(epochs)) - epochs_at(0)) / per_step), 1)
 
 
 def steps_between_checkpoints(steps: int) -> int:

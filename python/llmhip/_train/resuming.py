@@ -3,6 +3,7 @@
 from llmhip._base.errors import UserError
 from llmhip._base.hub import HubName
 from llmhip._base.terminal import as_word
+from llmhip._formats.tensor_table import ALL_LINEAR
 from llmhip._settings import Settings, Use, flag, names_for, overlay, stages
 from llmhip._tasks import task_of
 from llmhip._train import data, recipe
@@ -13,6 +14,7 @@ _FIXED = names_for(Use.FIXED)
 
 def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: data.Identified) -> None:
     unsaid: Settings = {"lora": 0, "lora_alpha": float(saved.get("lora", 0)), "base_bits": 16}
+    unsaid["lora_targets"] = ALL_LINEAR
     held_out = 0.1 if run.shards("val") else 0.0
     unsaid |= {"task": "text", "val_fraction": None if "val_data" in saved else held_out}
     before = data.READING | unsaid | saved

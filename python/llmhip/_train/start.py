@@ -10,9 +10,10 @@ from llmhip._base.errors import UserError
 from llmhip._base.files import staging
 from llmhip._base.terminal import as_word
 from llmhip._families import balance_asked_by
-from llmhip._formats.adapters import Adapted, Lora, write_adapters
+from llmhip._formats.adapters import Adapted, Adapters, Lora, is_among, write_adapters
 from llmhip._formats.model import Model
 from llmhip._formats.model_file import read_model, suffix_for
+from llmhip._formats.tensor_table import ALL_LINEAR
 from llmhip._formats.tokenizer import (
     DATA_TOKENIZER,
     GPT2_VOCAB,
@@ -32,6 +33,8 @@ from llmhip._tokenizers.hf_tokenizer import named_tokenizer
 from llmhip._train.folder import RunFolder
 from llmhip._train.shared_model import SharedModel
 from llmhip._trainer import ask
+from llmhip._weights.lora_targets import Targets
+from llmhip._weights.names import Names
 
 
 def model_flags(init: str, run: RunFolder) -> list[str]:
@@ -53,20 +56,17 @@ def bring_in(loaded: Loaded, run: RunFolder, settings: Settings, shared: SharedM
     """Returns a summary for the user. Adapters add their settings, unless --lora 0 merges them."""
     model, tokenizer, origin, caveat = loaded
     adapted = model if isinstance(model, Adapted) and settings.get("lora") != 0 else None
-    if (
-        not adapted
-        and not settings.get("lora")
-        and (settings.get("base_bits") == 4 or "lora_alpha" in settings)
-    ):
-        raise UserError(
-            "--base-bits 4 and --lora-alpha are for a frozen model with adapters. Add --lora 16.", 2
-        )
+    if not adapted:
+        _require_lora_if_needed(settings)
     if isinstance(model, Adapted) and (not adapted or model.base_is_changed):
         shared.forget_source()
     if adapted:
-        _take_settings(settings, adapted.adapters.settings, origin)
+        adapters = _with_targets(adapted, settings, origin)
+        _take_settings(settings, adapters.settings, origin)
         model, name = adapted.base, adapted.base_name
     else:
+        if "lora_targets" in settings:  # a wrong name is better found before the model is converted
+            Targets(Names(model.config, model.origin)).for_trainer(settings["lora_targets"])
         name = None if isinstance(model, Adapted) else name_for_transformers(origin)
     with staging(run.init) as scratch:
         if name:
@@ -76,7 +76,7 @@ def bring_in(loaded: Loaded, run: RunFolder, settings: Settings, shared: SharedM
         first = scratch / f"model{suffix_for(model.config)}"
         with shared.writing(first, model) as fingerprint:
             if adapted:
-                write_adapters(scratch / run.first_adapters.name, adapted.adapters, first)
+                write_adapters(scratch / run.first_adapters.name, adapters, first)
             run.own.add(scratch, fingerprints={first: fingerprint})
     caveat = "\n".join([caveat, *task_of(settings).changes_to(tokenizer), *_unused_balance(model, settings)])
     source = (
@@ -99,8 +99,43 @@ def _unused_balance(model: Model, settings: Settings) -> list[str]:
     ]
 
 
+def _require_lora_if_needed(settings: Settings) -> None:
+    asked = ["--base-bits 4"] if settings.get("base_bits") == 4 else []
+    asked += [flag(name) for name in ("lora_alpha", "lora_targets") if name in settings]
+    if asked and not settings.get("lora"):
+        raise UserError(f"{asked[0]}: is for a frozen model with adapters. Add --lora 16.", 2)
+
+
+def trainers_targets(settings: Settings, run: RunFolder) -> str:
+    """--lora-targets, in the trainer's names."""
+    if run.first_model.exists():
+        model = read_model(run.first_model)
+        targets = Targets(Names(model.config, model.origin))
+    else:
+        targets = Targets.of_new_model(descriptor_of(settings["init"]))
+    return targets.for_trainer(settings["lora_targets"])
+
+
+def _with_targets(model: Adapted, settings: Settings, origin: str) -> Adapters:
+    """Its own, unless the user names others. None that has learned something is dropped."""
+    adapters, targets = model.adapters, Targets(Names(model.config, model.origin))
+    if "lora_targets" not in settings:
+        if (own := adapters.settings.lora_targets) != ALL_LINEAR:
+            settings["lora_targets"] = targets.for_user(own)
+        return adapters
+    chosen = targets.for_trainer(settings["lora_targets"])
+    if lost := [target for target in adapters.trained_targets if not is_among(target, chosen)]:
+        raise UserError(
+            f"--lora-targets: leaves out {targets.for_user(','.join(lost))}, which the adapters of {origin} "
+            f"have trained. Name them too, or start from their merged model: "
+            f"llmhip convert {as_word(Path(origin))} merged"
+        )
+    return adapters.on(chosen)
+
+
 def _take_settings(settings: Settings, own: Lora, origin: str) -> None:
-    for name, value in own._asdict().items():
+    for name in ("lora", "lora_alpha", "base_bits"):
+        value = getattr(own, name)
         if settings.setdefault(name, value) != value and name != "base_bits":
             raise UserError(
                 f"{flag(name)} {settings[name]:g}: the adapters of {origin} have {value:g}. Leave the "
@@ -113,6 +148,8 @@ def describe(settings: Settings, run: RunFolder, trainer: Path) -> tuple[Start, 
     init = settings["init"]
     if is_descriptor(init):
         shape, tokenizer = _new_model(descriptor_of(init), settings.get("tokenizer"), trainer)
+        if "lora_targets" in settings:  # a wrong name is better found before the data is prepared
+            trainers_targets(settings, run)
     else:
         shape, tokenizer = _pretrained_model(init, settings, run.first_model)
     tokenizer = task_of(settings).take_tokenizer(tokenizer)

@@ -1,26 +1,52 @@
-"""What `llmhip train` says at the end: which model came of the run, and what to do with it."""
+"""What `llmhip train` says at the end: what was done, which model came of it, and what to do with it."""
 
 import math
 import os
 from collections.abc import Iterator
+from datetime import timedelta
+from fractions import Fraction
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
 from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import as_word
-from llmhip._formats.run_log import LOG_NAME, read_log
+from llmhip._formats.run_log import LOG_NAME, Series, read_log
 from llmhip._models.runs import Chosen
 from llmhip._settings import Settings
 from llmhip._tasks import task_of
 from llmhip._train.folder import RunFolder
 
 
+def _logged(run: RunFolder) -> dict[str, Series]:
+    return read_log(run.path).series if (run.path / LOG_NAME).exists() else {}
+
+
 def logged_at(run: RunFolder, step: int) -> dict[str, float]:
     """The finite values that main.log has for that step, by its names for them."""
-    series = read_log(run.path).series if (run.path / LOG_NAME).exists() else {}
+    series = _logged(run)
     return {
         name: points[step] for name, points in series.items() if math.isfinite(points.get(step, math.nan))
     }
+
+
+def in_epochs(epochs: Fraction) -> str:
+    """As in 0.05 epochs, 1 epoch or 12.5 epochs."""
+    number = np.format_float_positional(float(epochs), 3 if epochs >= 1 else 2, fractional=False, trim="-")
+    return f"{number} epoch{'s' * (number != '1')}" if epochs < 100 else f"{round(epochs):,} epochs"
+
+
+def work_done(run: RunFolder, steps: range, epochs: Fraction | None, seconds: float) -> Iterator[str]:
+    """`steps` are those of this command, and `epochs` and the losses those of the whole run."""
+    took = f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+    count = f"{len(steps):,} {'more ' * bool(steps.start)}step{'s' * (len(steps) > 1)}"
+    in_all = f": {in_epochs(epochs)}{' in all' * bool(steps.start)}" if epochs else ""
+    yield f"Trained {count} in {took}{in_all}."
+    series = _logged(run)
+    for key, name in (("trl", "training"), ("tel", "validation")):
+        if len(losses := list(series.get(key, {}).values())) > 1:
+            yield f"The {name} loss went from {losses[0]:.4f} to {losses[-1]:.4f}."
 
 
 def verdict(run: RunFolder, model: Chosen) -> Iterator[str]:

@@ -10,10 +10,16 @@ from typing import Any
 from llmhip._base.errors import UserError
 from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
-from llmhip._formats.adapters import holds_adapters, read_adapters
+from llmhip._formats.adapters import Adapters, base_beside, holds_adapters, read_adapters
 from llmhip._formats.eval_file import read_eval_file
 from llmhip._formats.header import Format, format_of, read_header
-from llmhip._formats.model_file import is_safetensors, read_best_score, read_model, require_undamaged
+from llmhip._formats.model_file import (
+    is_safetensors,
+    read_best_score,
+    read_described,
+    read_model,
+    require_undamaged,
+)
 from llmhip._formats.pair_shards import read_pair_shard
 from llmhip._formats.record_shards import read_record_shard
 from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
@@ -27,6 +33,8 @@ from llmhip._tokenizers.embedder_folder import MODULES
 from llmhip._tokenizers.embedders import Embedder, embedder_of
 from llmhip._tokenizers.hf_tokenizer import read_hf_tokenizer
 from llmhip._weights.hf_model import read_hf_config
+from llmhip._weights.lora_targets import Targets
+from llmhip._weights.names import Names
 from llmhip._weights.peft_folder import describe_peft_folder
 
 Facts = dict[str, Any]
@@ -111,8 +119,16 @@ def _adapters(path: Path) -> Facts:
         "kind": "adapter file",
         "parameters": adapters.parameters,
         **adapters.settings._asdict(),
+        "lora_targets": _targets(path, adapters),
         **adapters.config.described,
     }
+
+
+def _targets(path: Path, adapters: Adapters) -> str:
+    """By the names that the model's own family has for them."""
+    base = base_beside(path)
+    origin = read_described(base)[1] if base and is_safetensors(base) else None
+    return Targets(Names(adapters.config, origin)).for_user(adapters.settings.lora_targets)
 
 
 def _shard(path: Path) -> Facts:
@@ -215,8 +231,14 @@ def _log(path: Path) -> Facts:
 # ---- Folders
 
 
+def is_run(folder: Path) -> bool:
+    return (
+        (folder / LOG_NAME).exists() or bool(numbered_models(folder)) or model_named(folder / "best").exists()
+    )
+
+
 def _folder(folder: Path) -> Facts:
-    if (folder / LOG_NAME).exists() or numbered_models(folder) or model_named(folder / "best").exists():
+    if is_run(folder):
         facts = {"kind": "run folder", **_run(folder)}
     elif peft := describe_peft_folder(str(folder)):
         return {

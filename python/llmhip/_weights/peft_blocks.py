@@ -1,9 +1,9 @@
 """Where the modules that PEFT adapts lie in our adapters."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from llmhip._formats.adapters import Pair
+from llmhip._formats.adapters import Pair, ranks_at
 from llmhip._weights.names import Names, Part
 
 
@@ -13,11 +13,13 @@ class Block(NamedTuple):
     part: Part  # of the module's weight
     rows: slice
     ranks: slice
+    target: str  # the trainer's name for it
 
 
 def blocks_of(names: Names, pair: Pair, rank: int) -> Iterator[Block]:
-    for index, (_, rows, part) in enumerate(names.shares_of(pair.matrix)):
-        yield Block(part, rows, slice(index * rank, (index + 1) * rank))
+    shares = names.shares_of(pair.matrix)
+    for place, target in pair.blocks.items():
+        yield Block(shares[place].part, shares[place].rows, ranks_at(place, rank), target)
 
 
 def module_of(part: Part) -> str:
@@ -29,10 +31,11 @@ def is_of_experts(part: Part) -> bool:
     return module_of(part) == part.key
 
 
-def in_wrappers(parameter: str, outer: str = "down_proj") -> str:
+def in_wrappers(parameter: str, targeted: Collection[str]) -> str:
     """PEFT wraps the experts once for each parameter that it targets, and names only the wrappers.
 
     The outer one is down_proj's, unless gate_up_proj is the layer's only target.
     """
     experts, _, name = parameter.rpartition(".")
-    return experts if name == outer else f"{experts}.base_layer"
+    only_gate_up = f"{experts}.gate_up_proj" in targeted and f"{experts}.down_proj" not in targeted
+    return experts if name == ("gate_up_proj" if only_gate_up else "down_proj") else f"{experts}.base_layer"

@@ -75,10 +75,8 @@ class _Reader:
         generator = np.random.default_rng(0)
         weights: dict[str, Array] = {}
         for pair in pairs_of(names.config, rank):
-            bound = pair.down.shape[1] ** -0.5
-            down = generator.uniform(-bound, bound, pair.down.shape).astype(np.float32)
-            up = np.zeros(pair.up.shape, np.float32)
-            for part, rows, ranks in blocks_of(names, pair, rank):
+            down, up = pair.new_halves(generator)
+            for part, rows, ranks, _ in blocks_of(names, pair, rank):
                 whole = np.zeros((pair.matrix.experts, part.shape[-2], rank), np.float32)
                 for module in self._modules.targeted(part):
                     a, b = self._halves(module, part)

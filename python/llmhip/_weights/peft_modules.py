@@ -87,10 +87,9 @@ class Modules:
         rows = slice(0, part.shape[-2])
         if not is_of_experts(part):
             return [self._linear(module_of(part), layer, 0, rows)]
-        experts, _, own = part.key.rpartition(".")
-        wrapped = [name for name in PARTS if self._is_target_parameter(f"{experts}.{name}")]
-        outer = "gate_up_proj" if wrapped == ["gate_up_proj"] else "down_proj"
-        is_targeted, stored_as = own in wrapped, in_wrappers(part.key, outer)
+        experts = part.key.rpartition(".")[0]
+        wrapped = list(filter(self._is_target_parameter, (f"{experts}.{name}" for name in PARTS)))
+        is_targeted, stored_as = part.key in wrapped, in_wrappers(part.key, wrapped)
         fused = self._module(part.key, stored_as, is_targeted, slice(0, part.shape[0]), rows)
         if not self.names.text or self.names.text.family.expert_layout != "per expert":
             return [fused]

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
+from llmhip._formats.tensor_table import ALL_LINEAR
+
 Options = dict[str, Any]
-_ALL = "all-linear"
 
 
 def is_target(options: Options, module: str, layer: int) -> bool:
@@ -15,7 +16,7 @@ def is_target(options: Options, module: str, layer: int) -> bool:
     if (excluded := options.get("exclude_modules")) and _matches(excluded, module):
         return False
     if isinstance(targets, str):
-        return targets.lower() == _ALL or _matches(targets, module)
+        return targets.lower() == ALL_LINEAR or _matches(targets, module)
     # A module that is listed by its whole name is taken in any layer.
     return module in targets or (_matches(targets, module) and _is_in_chosen_layer(options, module, layer))
 
