@@ -1,10 +1,11 @@
 """`llmhip plot`: draws the logs of one or several runs."""
 
-import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -18,16 +19,24 @@ from llmhip._base.figure_file import save_figure
 from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
 from llmhip._formats.model import Array
-from llmhip._formats.run_log import LOG_NAME, RunLog, Series
+from llmhip._formats.run_log import LOG_NAME, RunLog, Series, read_log
+from llmhip._models.runs import choose_model
 
 _PANELS = {
-    "trl": "Training loss",
-    "tel": "Validation loss",
+    "trl": "Loss",
     **{key: name[0].upper() + name[1:] for key, name in MEASURES.items()},
     "eval": "HellaSwag accuracy",
     "lr": "Learning rate",
     "norm": "Gradient norm",
     "tok/s": "Throughput, tokens/s",
+}
+_VALIDATION: dict[str, Any] = {"linestyle": ":", "marker": "o", "markersize": 4, "zorder": 4}
+_KEPT: dict[str, Any] = {
+    "linestyle": "",
+    "marker": "*",
+    "markersize": 15,
+    "markeredgecolor": "black",
+    "zorder": 5,
 }
 _NOISY = ("trl", "norm", "tok/s")
 _STYLE = {
@@ -43,42 +52,72 @@ _STYLE = {
 }
 
 
-def plot(logs: Sequence[RunLog], path: Path) -> bool:
-    """Returns whether every letter could be drawn. An SVG leaves that to its viewer."""
+def plot(runs: Sequence[Path], path: Path, note: Callable[[str], None]) -> None:
+    """Each run is a folder or a log."""
+    logs = [read_log(run) for run in runs]
+    for log in logs:
+        if lines := log.unread_lines:
+            others = f", and {len(lines) - 1:,} more" if lines[1:] else ""
+            note(f"{log.path}: left out line {lines[0]}{others}: not a whole log line.")
     with (
         matplotlib.rc_context(_STYLE),  # type: ignore[arg-type]
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.filterwarnings("always", "Glyph")
         save_figure(draw(logs), path)
-    return path.suffix.lower() == ".svg" or not any("Glyph" in str(warning.message) for warning in caught)
+    if path.suffix.lower() != ".svg" and any("Glyph" in str(warning.message) for warning in caught):
+        note("the font lacks some letters of a run's name. An SVG keeps them.")
 
 
 def draw(logs: Sequence[RunLog]) -> Figure:
-    """A panel for each quantity that any of the logs has, and a colour for each log."""
+    """A panel for each quantity that any of the logs has, and a colour for each log. The losses share one."""
     for log in logs:
-        if not any(map(log.series.get, _PANELS)):
+        if not any(map(log.series.get, [*_PANELS, "tel"])):
             raise UserError(f"{log.path}: records no step yet. Wait for one, or give another run.")
-    names = [name for name in _PANELS if any(log.series.get(name) for log in logs)]
-    rows = 1 if len(names) <= 3 else 2
-    columns = math.ceil(len(names) / rows)
-    figure = Figure(figsize=(max(4.5 * columns, 7), 3.4 * rows + 0.5), layout="constrained")
+    names = [name for name in _PANELS if name == "trl" or any(log.series.get(name) for log in logs)]
+    columns = max(len(names) - 1, 1)  # of the panels under the losses
+    heights = [4.2, 2.8][: len(names)]
+    figure = Figure(figsize=(max(3.6 * columns, 8), sum(heights) + 0.5), layout="constrained")
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
     lines = [Line2D([], [], color=f"C{i}", linestyle="--" if i // 10 % 2 else "-") for i in range(len(logs))]
 
-    spare = rows * columns - len(names)  # which the first panel takes
-    for place, name in enumerate(names, 1 + spare):
+    for place, name in enumerate(names):
         first = figure.axes[0] if figure.axes else None
-        axes = figure.add_subplot(rows, columns, (place if first else 1, place), sharex=first)
+        axes = figure.add_subplot(grid[1, place - 1] if place else grid[0, :], sharex=first)
         axes.set(title=_PANELS[name], xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         for log, line in zip(logs, lines, strict=True):
             if points := log.series.get(name):
                 _draw_series(axes, points, line, noisy=name in _NOISY)
         _scale(axes, name)
-    figure.legend(
-        lines, _labels(logs), loc="outside upper center", ncols=min(len(logs), columns), frameon=False
-    )
+    _add_validation(figure.axes[0], logs, lines)
+    figure.legend(lines, _labels(logs), loc="outside upper center", ncols=min(len(logs), 3), frameon=False)
     return figure
+
+
+def _add_validation(axes: Axes, logs: Sequence[RunLog], lines: list[Line2D]) -> None:
+    """With a star at the step that each run's model is from, and a key to both."""
+    key: dict[str, dict[str, Any]] = {"training": {}} if axes.lines else {}
+    for log, line in zip(logs, lines, strict=True):
+        if points := log.series.get("tel", {}):
+            axes.plot(list(points), list(points.values()), color=line.get_color(), **_VALIDATION)
+            key["validation"] = _VALIDATION
+        step = _kept_step(log)
+        # A step's training loss is logged under the number of steps before it.
+        if step and (loss := points.get(step, log.series.get("trl", {}).get(step - 1))) is not None:
+            axes.plot([step], [loss], color=line.get_color(), **_KEPT)
+            key["kept step"] = _KEPT
+    axes.legend(
+        [Line2D([], [], color="grey", **style) for style in key.values()], list(key), loc="upper right"
+    )
+
+
+def _kept_step(log: RunLog) -> int:
+    """Or 0. A run that is still going may remove a checkpoint at any time."""
+    with suppress(UserError, OSError):
+        if log.path.name == LOG_NAME and (model := choose_model(log.path.parent)):
+            return model.step
+    return 0
 
 
 def _draw_series(axes: Axes, points: Series, line: Line2D, *, noisy: bool) -> None:
@@ -88,7 +127,7 @@ def _draw_series(axes: Axes, points: Series, line: Line2D, *, noisy: bool) -> No
     if noisy and reach:
         axes.plot(steps, values, alpha=0.25, linewidth=0.7, **style)  # type: ignore[arg-type]
         values = _moving_mean(values, reach)
-    axes.plot(steps, values, marker="." if len(values) <= 50 else "", zorder=3, **style)  # type: ignore[arg-type]
+    axes.plot(steps, values, marker="." if len(values) <= (1 if noisy else 50) else "", zorder=3, **style)  # type: ignore[arg-type]
 
 
 def _moving_mean(values: Array, reach: int) -> Array:
