@@ -19,11 +19,20 @@ def self_test(device: str) -> None:
     A GPU is compared with the CPU, and a CPU's vector code with its portable code. Needs no files. Exits with
     status 1 if a kernel is off.
     """
+    command = self_test_command(device)
+    sys.stdout.flush()
+    os.execv(command[0], command)
+
+
+def self_test_command(device: str) -> list[str]:
     from llmhip import _build
 
-    trainer = str(_build.trainer(device))
-    sys.stdout.flush()
-    os.execv(trainer, [trainer, "--self-test", "--device", "cpu" if _build.means_cpu(device) else device])
+    return [
+        str(_build.trainer(device)),
+        "--self-test",
+        "--device",
+        "cpu" if _build.means_cpu(device) else device,
+    ]
 
 
 def _descriptor(_ctx: click.Context, _param: click.Parameter, model: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,9 @@ from llmhip._base.errors import UserError
 from llmhip._cli.group import main
 from llmhip._settings import options
 from llmhip._settings.values import COUNT, PATH, PRECISION, Number, picture
+
+if TYPE_CHECKING:
+    from llmhip._parity.comparison import Report
 
 
 @main.command()
@@ -33,14 +36,19 @@ from llmhip._settings.values import COUNT, PATH, PRECISION, Number, picture
 @click.option("-c", "--weight-decay", default=0.0, type=Number(min=0), help="AdamW's decay of the matrices.")
 @click.option("-r", "--recompute", type=click.IntRange(0, 3), help="The trainer's -r.")
 @click.option("--plot", metavar="FILE", type=PATH, callback=picture, help="Draw the result: PNG, SVG or PDF.")
-def parity(
-    trainer: Path | None, model: str | None, data: Path | None, plot: Path | None, **settings: Any
-) -> None:
+def parity(plot: Path | None, **settings: Any) -> None:
     """Check a trainer against PyTorch in float64.
 
     Compares the logits and every gradient of the first step, and the loss of each step. Exits with status 1
     if any is off: by more than 1e-4 in fp32, or more than twice as far as PyTorch's own bf16 in bf16.
     """
+    click.echo(report := compare(**settings))
+    draw(report, plot)
+    if report.failures:
+        raise SystemExit(1)
+
+
+def compare(trainer: Path | None, model: str | None, data: Path | None, **settings: Any) -> Report:
     if importlib.util.find_spec("torch") is None:
         raise UserError("parity needs PyTorch, and any build will do: pip install torch")
     from llmhip import _build
@@ -53,11 +61,11 @@ def parity(
     if settings["learning_rate"] is None:
         settings["learning_rate"] = 1e-4 if model else Recipe.learning_rate
     recipe = Recipe(**settings)
-    report = check_parity(trainer, *load_inputs(model, data, recipe), recipe)
-    click.echo(report)
+    return check_parity(trainer, *load_inputs(model, data, recipe), recipe)
+
+
+def draw(report: Report, plot: Path | None) -> None:
     if plot:
         from llmhip._parity.plot import plot_report
 
         plot_report(report, plot)
-    if report.failures:
-        raise SystemExit(1)

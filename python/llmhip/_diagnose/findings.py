@@ -23,13 +23,20 @@ class Finding:
     fix: str
 
 
-def print_findings(findings: Iterable[Finding], as_json: bool, **extra: object) -> None:
-    """Errors first, and otherwise in the order given. `extra` holds further keys for the JSON object."""
-    ranked = sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+def as_object(findings: Iterable[Finding]) -> dict[str, object]:
+    return {"findings": list(map(asdict, _ranked(findings)))}
+
+
+def print_findings(findings: Iterable[Finding], as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps({"findings": [asdict(finding) for finding in ranked], **extra}, indent=2))
-    elif ranked:
+        click.echo(json.dumps(as_object(findings), indent=2))
+    elif ranked := _ranked(findings):
         click.echo("\n\n".join(map(_paragraph, ranked)))
+
+
+def _ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors first, and otherwise in the order given."""
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
 def _paragraph(finding: Finding) -> str:

@@ -1,5 +1,6 @@
 """Shows what was seen and what follows from it, as text or JSON."""
 
+import json
 from dataclasses import asdict, dataclass
 
 import click
@@ -10,7 +11,7 @@ from llmhip._diagnose.doctor.machine import Gpu, Machine
 from llmhip._diagnose.doctor.override import effective_target
 from llmhip._diagnose.doctor.pytorch import Torch
 from llmhip._diagnose.doctor.toolchain import Rocm, Toolchain
-from llmhip._diagnose.findings import Finding, print_findings
+from llmhip._diagnose.findings import Finding, as_object, print_findings
 
 ATOMICS = {True: "PCIe atomics", False: "no PCIe atomics", None: "PCIe atomics unknown"}
 KINDS = {True: "integrated", False: "discrete", None: "kind unknown"}
@@ -31,7 +32,7 @@ class Report:
 
 def print_report(report: Report, as_json: bool) -> None:
     if as_json:
-        print_findings(report.findings, as_json, **_facts(report))
+        click.echo(json.dumps(report_as_object(report), indent=2))
         return
     for label, lines in _summary(report).items():
         for number, line in enumerate(lines or ["none found"]):
@@ -40,9 +41,10 @@ def print_report(report: Report, as_json: bool) -> None:
     print_findings(report.findings, as_json)
 
 
-def _facts(report: Report) -> dict[str, object]:
+def report_as_object(report: Report) -> dict[str, object]:
     machine, torch, binary = report.machine, report.torch, report.binary
     return {
+        **as_object(report.findings),
         "gpus": [
             {**asdict(gpu), "index": report.index(gpu), "effective_target": effective_target(gpu)}
             for gpu in machine.gpus
