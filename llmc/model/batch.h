@@ -19,8 +19,7 @@ typedef struct {
     const float *weights; // (scored_rows) on the device, each a factor of that row's gradient; or NULL
     float balance;        // the weight of the experts' balancing loss, or 0
     Groups groups;        // if its rows are sorted by expert
-    bool uses_cache;      // then it has one sequence, which follows
-    int cached;           // this many tokens
+    int cached;           // the tokens before a prompt, which the cache holds
 
     // In generating, a pass has one sequence's prompt, or the newest token of each of several sequences.
     const int *slots; // (B) on the host: where the cache holds each sequence; or NULL

@@ -107,11 +107,6 @@ void report_sample(const char *text, const int32_t *tokens, int count, double se
     end_line(as_json ? "\"}" : "\n---");
 }
 
-void report_reply(int tokens, int cached, bool stopped, double seconds) {
-    fprintf(out, "{\"event\":\"reply\",\"tokens\":%d,\"cached\":%d,\"stopped\":%s,\"ms\":%.3f}\n", tokens,
-            cached, stopped ? "true" : "false", 1e3 * seconds);
-}
-
 void report_embedding(const float *values, int count) {
     fputs("{\"event\":\"embedding\",\"values\":[", out);
     for (int i = 0; i < count; i++) fprintf(out, "%s%.9g", i ? "," : "", values[i]);

@@ -51,7 +51,6 @@ void report_validation(int step, Validation result);
 void report_hellaswag(int step, int correct, int total);
 void report_token(int token);
 void report_sample(const char *text, const int32_t *tokens, int count, double seconds);
-void report_reply(int tokens, int cached, bool stopped, double seconds);
 void report_embedding(const float *values, int count);
 void report_saved(const char *path);
 void report_best(const char *path, int step, double loss);

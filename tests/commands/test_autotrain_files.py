@@ -74,6 +74,8 @@ def test_defaults_are_autotrains():
     ("task", "params", "expected"),
     [
         ("llm-sft", "", {"task": None}),
+        ("llm-dpo", "model_ref: model", {"task": "dpo", "beta": 0.1, "chat_template": "none"}),
+        ("llm", "trainer: orpo, chat_template: chatml", {"task": "orpo", "chat_template": "chatml"}),
         ("llm-generic", "trainer: sft", {"task": None}),
         (
             "lm_training",
@@ -118,6 +120,10 @@ def test_a_key_is_honoured(task, params, expected):
         ),
         ("llm", "quantization: int4", "quantization has no effect: all weights are trained"),
         ("llm", "block_size: 4096", "block_size: 4096 is replaced by 2,048, model_max_length"),
+        ("llm-dpo", "", "max_prompt_length: 128, autotrain's default, is replaced by the whole prompt"),
+        ("llm-dpo", "max_completion_length: 9", "max_completion_length: 9 is replaced by the whole reply"),
+        ("llm-dpo", "peft: true, model_ref: other", "model_ref has no effect"),
+        ("llm-orpo", "dpo_beta: 0.2", "dpo_beta has no effect"),
         ("llm", "log: wandb", "log: wandb is replaced by the run's events.log"),
         ("llm", "learning_rate: 1", "learning_rate has no effect: autotrain has no such key, but has lr"),
         ("llm", "scheduler: constant, warmup_ratio: 0.2", "warmup_ratio has no effect"),
@@ -138,9 +144,10 @@ def test_a_file_that_is_all_honoured_has_no_notes():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (job(task="llm-dpo"), "line 1: task: llm-dpo is not supported"),
+        (job(task="llm-reward"), "line 1: task: llm-reward is not supported"),
+        (job("model_ref: other", "llm-dpo"), "model_ref: other would change"),
         (job(task="sentence-transformers:triplet"), "task: sentence-transformers:triplet is not supported"),
-        (job("trainer: orpo"), "trainer: orpo is not supported"),
+        (job("trainer: reward"), "trainer: reward is not supported"),
         (
             job("optimizer: sgd, scheduler: inverse_sqrt"),
             "optimizer: sgd would change .*\n.*scheduler: inverse_sqrt",

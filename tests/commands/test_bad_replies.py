@@ -99,7 +99,6 @@ def test_a_column_of_classes_or_measurements_marks_nothing(key):
         ({"prompt": "q", "completion": "a", "label": 0}, "has '0' in 'label', which may mark a bad reply"),
         ({"prompt": "q", "completion": "a", "weight": 0.5}, "has '0.5' in 'weight'"),
         ({"messages": marked(), "loss_mask": [0, 0, 0, 1]}, "has '[0, 0, 0, 1]' in 'loss_mask'"),
-        ({"chosen": "Human: q", "rejected": "Human: r"}, "has text in 'chosen', but no prompt"),
         (marked(loss_scale=2), "has a 'loss_scale' in message 2"),
         (marked(mask=True), "has a 'mask' in message 2"),
         (marked(train_detail=[[0, 3]]), "has a 'train_detail' in message 2"),
@@ -109,3 +108,8 @@ def test_a_column_of_classes_or_measurements_marks_nothing(key):
 def test_a_mark_that_cannot_be_honoured_is_refused(record, cause):
     write_lines("a.jsonl", [record])
     assert f"a.jsonl: line 1 {cause}" in prepare("a.jsonl", status=1)
+
+
+def test_a_chosen_text_with_no_prompt_is_no_chat():
+    write_lines("a.jsonl", [{"chosen": "Human: q", "rejected": "Human: r"}])
+    assert "line 1 has text in 'chosen', but no prompt" in prepare("a.jsonl", "--task", "chat", status=1)

@@ -87,7 +87,7 @@ def test_each_shape_gives_the_same_chats_in_each_kind_of_file(shape):
     for name, save in SAVERS.items():
         save(pd.DataFrame(SHAPES[shape]), name)
     write({"one.json": json.dumps(SHAPES[shape][0], indent=1)})
-    prepare(*SAVERS, "one.json")
+    prepare(*SAVERS, "one.json", *["--task", "chat"] * ("rejected" in SHAPES[shape][0]))
     assert texts() == [plain(*pair) for pair in PAIRS * len(SAVERS) + PAIRS[:1]]
 
 

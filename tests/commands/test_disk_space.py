@@ -173,6 +173,7 @@ RECORDS = {
     "chat": lambda n: {"messages": turns(f"Say {n}.", f"{n}")},
     "pair-score": lambda n: {"sentence1": f"one {n}", "sentence2": f"two {n}", "score": n % 5 / 4},
     "pair": lambda n: {"anchor": f"one {n}", "positive": f"two {n}"},
+    **dict.fromkeys(["dpo", "orpo"], lambda n: {"prompt": f"Say {n}.", "chosen": f"{n}", "rejected": "No."}),
 }
 
 

@@ -123,7 +123,7 @@ def test_a_run_learns_with_its_defaults_and_reports_sentence_transformers_spearm
 def test_matching_pairs_learn_to_retrieve():
     words = [f"{a}{b}{c}" for a in "abcdefg" for b in "hijklmn" for c in "opqrstu"]
     write_lines("pairs.jsonl", [{"query": word, "answer": word.upper()} for word in words])
-    assert "Its retrieval accuracy is" in train("--init", NEW, task="pair")
+    assert "Its accuracy is" in train("--init", NEW, task="pair")
     assert events("val")[0]["accuracy"] < 0.3 < 0.8 < events("val")[-1]["accuracy"]
 
 

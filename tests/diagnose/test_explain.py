@@ -369,6 +369,8 @@ OUR_JOBS = {
     "pairs.jsonl --init a/Mamba-Codestral-7B --task pair-score --lora 16 -o run": (
         "model: a/Mamba-Codestral-7B\n" + failed_in(COSENT)
     ),
+    "preferences.jsonl --init MODEL --task dpo -o run": TRAINING + failed_in("trl/dpo_trainer.py", LLAMA),
+    "preferences.jsonl --init MODEL --task orpo -o run": TRAINING + failed_in("trl/orpo_trainer.py", LLAMA),
     "--config conf/st.yml": AUTOTRAIN + failed_in("autotrain/trainers/sent_transformers/__main__.py", GEMMA),
     "--config job.yml": failed_in("autotrain/trainers/clm/train_clm_sft.py", "autotrain/trainers/common.py"),
     "pairs.jsonl --init MODEL --task pair-score -o run": failed_in(COSENT, GEMMA),
@@ -381,7 +383,7 @@ OTHER_JOBS = {
     "other experts": f"model: Qwen/Qwen2-57B-A14B\n{TRAINING}{failed_in()}",
     "pictures": f"model: google/gemma-3-4b-it\n{TRAINING}pixel_values=pixel_values,\n{failed_in()}",
     "another family": f"model: microsoft/phi-2\n{TRAINING}{failed_in()}",
-    "preferences": TRAINING + failed_in("trl/trainer/dpo_trainer.py", LLAMA),
+    "rewards": TRAINING + failed_in("trl/trainer/grpo_trainer.py", LLAMA),
     "bert": failed_in(COSENT, "transformers/models/bert/modeling_bert.py"),
     "another loss": TRAINING + failed_in("sentence_transformers/losses/TripletLoss.py", LLAMA),
     "mamba": AUTOTRAIN + failed_in("transformers/models/mamba/modeling_mamba.py"),

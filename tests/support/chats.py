@@ -182,7 +182,8 @@ def records_in(folder, split="train"):
     records = []
     for path in sorted(Path(folder).glob(f"{split}_*.bin")):
         words = np.fromfile(path, "<u4")
-        magic, version, tokens, count, *rest = words[:256].tolist()
+        magic, version, tokens, count, sides, *rest = words[:256].tolist()
+        count *= {0: 1, 2: 2}[sides]  # a preference is two chats
         assert (magic, version, any(rest), len(words)) == (20261230, 1, False, 256 + tokens + count)
         for record in np.split(words[256 : 256 + tokens], np.cumsum(words[256 + tokens :])[:-1]):
             records.append(((record % 2**31).tolist(), (record >= 2**31).tolist()))

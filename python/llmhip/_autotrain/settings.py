@@ -7,6 +7,7 @@ from llmhip._autotrain.keys import Keys
 from llmhip._autotrain.splits import data_settings
 from llmhip._base.errors import UserError
 from llmhip._base.files import as_file_name
+from llmhip._base.tasks import PREFERENCE_TASKS
 from llmhip._models.descriptors import is_descriptor
 from llmhip._models.sources import describe_source
 from llmhip._settings import Settings
@@ -14,7 +15,7 @@ from llmhip._settings import Settings
 # Each spelling of a task, with the trainer that it stands for.
 _TASKS = {
     **dict.fromkeys(["llm", "llm-generic", "lm_training"], "default"),
-    "llm-sft": "sft",
+    **{f"llm-{trainer}": trainer for trainer in ("sft", *PREFERENCE_TASKS)},
     **{
         prefix + suffix: suffix[1:] or "pair_score"
         for prefix in ("sentence-transformers", "sentence_transformers", "st")
@@ -72,7 +73,11 @@ def settings_of(keys: Keys, given: Settings) -> Settings:
     trainer = _trainer(keys)
     is_pairs = trainer in _PAIR_TRAINERS
     settings = _steps(keys, is_pairs) | _optimizer(keys) | _machine(keys) | {"export": "model"}
-    settings |= _pairs(keys, trainer) if is_pairs else _texts(keys, trainer, given) | _adapters(keys, given)
+    if is_pairs:
+        settings |= _pairs(keys, trainer)
+    else:
+        read = _preferences if trainer in PREFERENCE_TASKS else _texts
+        settings |= read(keys, trainer, given) | _adapters(keys, given)
     keys.require_no_refusal()
     for name, key, example in (
         ("out", "project_name", "project_name: run"),
@@ -98,10 +103,10 @@ def _trainer(keys: Keys) -> str:
     if task not in _TASKS:
         raise keys.error(
             "task",
-            "is not supported. Of autotrain's tasks, llmhip has llm, llm-sft, "
+            "is not supported. Of autotrain's tasks, llmhip has llm, llm-sft, llm-dpo, llm-orpo, "
             "sentence-transformers:pair_score and sentence-transformers:pair.",
         )
-    trainers = _PAIR_TRAINERS if _TASKS[task] in _PAIR_TRAINERS else ("default", "sft")
+    trainers = _PAIR_TRAINERS if _TASKS[task] in _PAIR_TRAINERS else ("default", "sft", *PREFERENCE_TASKS)
     if (trainer := keys.word("trainer", _TASKS[task])) not in trainers:
         raise keys.error("trainer", f"is not supported. With this task, choose {' or '.join(trainers)}.")
     return trainer
@@ -177,12 +182,35 @@ def _pairs(keys: Keys, trainer: str) -> Settings:
     return texts | {"task": "pair-score", "score_column": keys.text("target_column")}
 
 
+def _chat_template(keys: Keys) -> str:
+    if (template := keys.word("chat_template")) not in ("none", "tokenizer", "chatml", "zephyr"):
+        keys.refuse("chat_template", "Choose tokenizer, chatml, zephyr or null.")
+    return template
+
+
+def _preferences(keys: Keys, trainer: str, given: Settings) -> Settings:
+    keys.text("max_prompt_length")
+    keys.replace("max_prompt_length", "the whole prompt: only block_size cuts a pair", 128)
+    if trainer == "dpo" and keys.text("max_completion_length"):
+        keys.replace("max_completion_length", "the whole reply: only block_size cuts a pair")
+    if trainer == "dpo" and keys.switch("peft"):
+        keys.idle("model_ref", "with peft, the reference is the base model")
+    elif trainer == "dpo" and keys.text("model_ref") not in (None, keys.text("model")):
+        keys.refuse("model_ref", "The reference is the model that the run starts from. Leave it out.")
+    settings: Settings = {
+        "task": trainer,
+        "chat_template": _chat_template(keys),
+        "prompt_column": keys.text("prompt_text_column"),
+        "chosen_column": keys.text("text_column"),
+        "rejected_column": keys.text("rejected_text_column"),
+    }
+    return settings | ({"beta": keys.number("dpo_beta", 0.1, least=1e-6)} if trainer == "dpo" else {})
+
+
 def _texts(keys: Keys, trainer: str, given: Settings) -> Settings:
     if trainer == "default" and not keys.switch("add_eos_token", True):
         keys.refuse("add_eos_token", "An end-of-text token always parts the texts. Set it to true.")
-    column, template = keys.text("text_column") or "text", keys.word("chat_template")
-    if template not in ("none", "tokenizer", "chatml", "zephyr"):
-        keys.refuse("chat_template", "Choose tokenizer, chatml, zephyr or null.")
+    column, template = keys.text("text_column") or "text", _chat_template(keys)
     if given.get("task") == "chat" or "template" in given:  # each reads the records in its own way
         return {}
     return {"column": column, "chat_template": None if template == "none" else template}

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-TaskName = Literal["text", "chat", "pair-score", "pair"]
+TaskName = Literal["text", "chat", "pair-score", "pair", "dpo", "orpo"]
 
 PAIR_TASKS = ("pair-score", "pair")  # which make an embedder
-# The keys under which the trainer reports how good an embedder is, with their names for the user.
-MEASURES = {"spearman": "Spearman correlation", "accuracy": "retrieval accuracy"}
+PREFERENCE_TASKS = ("dpo", "orpo")
+# The keys under which a validation reports more than its loss, with their names for the user.
+MEASURES = {"spearman": "Spearman correlation", "accuracy": "accuracy"}

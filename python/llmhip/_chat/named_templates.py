@@ -21,7 +21,7 @@ _START, _END = "<|im_start|>", "<|im_end|>"
 
 def to_train_on(tokenizer: Tokenizer, name: str | None, frozen: Path | None) -> tuple[Tokenizer, list[str]]:
     """With the template that chats are written in, and notes. `frozen` is the model's file, under LoRA."""
-    tokenizer, notes = _with_template(tokenizer, name) if name else (tokenizer, [])
+    tokenizer, notes = _with_template(tokenizer, name) if name and name != "none" else (tokenizer, [])
     if frozen:
         tokenizer, replaced = with_learnable_ends(tokenizer, read_model(frozen))
         notes += replaced

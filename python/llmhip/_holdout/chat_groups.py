@@ -133,6 +133,12 @@ def _has_majority(names: Keys) -> bool:
     return bool(2 * np.unique(names, return_counts=True)[1].max() > len(names))
 
 
+def prompt_key(messages: list[Message]) -> int:
+    """The same under any system prompt."""
+    texts = (_text_of(message).encode() for message in messages if message["role"] != "system")
+    return int.from_bytes(_hash(*texts), "little")
+
+
 def _keys_of(chat: Chat) -> list[bytes]:
     """For each reply, its keys in the order of `_Turns`. A chat with no reply is one turn."""
     setting, past, prompt, keys = _hash(repr(chat.tools).encode()), b"", b"", []

@@ -11,6 +11,7 @@ import numpy as np
 from llmhip._base.errors import UserError
 from llmhip._chat.encoder import ChatEncoder
 from llmhip._chat.named_templates import to_train_on
+from llmhip._chat.template import Chat
 from llmhip._formats.record_shards import write_record_shard
 from llmhip._holdout.chat_groups import Relations
 from llmhip._holdout.holding_out import ChatChooser, Part
@@ -65,11 +66,16 @@ class RelatedChatSplitter(Splitter):
 class ChatSplitter(RelatedChatSplitter):
     """Scores only the replies."""
 
+    _is_paired = False
+
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs, "text")
-        self._tallies = [Tally(self._chats, inputs.seq_len) for _ in inputs.corpora]
+        self._tallies = [self._new_tally() for _ in inputs.corpora]
         if self._chats.had_no_template:
             self._notes.append("The model has no chat template, so it gets a plain one, which exports keep.")
+
+    def _new_tally(self) -> Tally:
+        return Tally(self._chats, self._seq_len)
 
     def digest(self) -> str:
         for corpus, tally in zip(self._corpora, self._tallies, strict=True):
@@ -91,11 +97,11 @@ class ChatSplitter(RelatedChatSplitter):
                 removed = [part.span for part in self._hold_out(chats, encoder, chats.size)]
             starts = {span.start for span in removed}
             kept = (span for span in chats.documents() if span.start not in starts)
-            train = _write_split(folder, "train", chats, kept)
+            train = _write_split(folder, "train", chats, kept, self._is_paired)
             if not train[0]:
                 raise UserError(f"{self._names}: holds only the validation data. Give more.")
-            held = (given, given.documents()) if given.size else (chats, removed)
-            val = _write_split(folder, "val", *held)
+            spool, held = (given, given.documents()) if given.size else (chats, removed)
+            val = _write_split(folder, "val", spool, held, self._is_paired)
         template = self._chats.template
         return Summary(
             train[0],
@@ -103,6 +109,7 @@ class ChatSplitter(RelatedChatSplitter):
             tuple(self._notes),
             self._digest_so_far(),
             records=(train[1], val[1]),
+            record="pair" if self._is_paired else "chat",
             has_cut=any(tally.has_cut for tally in self._tallies),
             date=str(template.today) if template.writes_the_date else None,
         )
@@ -111,7 +118,7 @@ class ChatSplitter(RelatedChatSplitter):
         corpus, tally = self._corpora[side], self._tallies[side]
         with progress_bar(corpus) as count:
             for read, records in tally.encoded(corpus.chats()):
-                self._relations.add(read.chat, len(records))
+                self._relate(read.chat, len(records))
                 for tokens in records:
                     spool.append(Chunk(count(tokens), np.zeros(1, np.int64)))
                 corpus.counts[read.record.source] += len(records)
@@ -121,20 +128,26 @@ class ChatSplitter(RelatedChatSplitter):
             reasons = " ".join(corpus.notes() + tally.notes()) or "Give chats in which the assistant replies."
             raise UserError(f"{names}: has no reply to score. {reasons}")
 
+    def _relate(self, chat: Chat, records: int) -> None:
+        self._relations.add(chat, records)
+
     def _digest_so_far(self) -> str:
         return hashlib.sha256(b"".join(tally.digest.digest() for tally in self._tallies)).hexdigest()
 
 
-def _write_split(folder: Path, split: str, spool: Spool, records: Iterable[Span]) -> tuple[int, int]:
-    """Returns the numbers of tokens and of records."""
-    tokens = count = 0
+def _write_split(
+    folder: Path, split: str, spool: Spool, records: Iterable[Span], is_paired: bool
+) -> tuple[int, int]:
+    """Returns the numbers of tokens and of records, or of pairs of them, which are never parted."""
+    tokens = count = start = 0
 
     def place(record: Span) -> int:
-        nonlocal tokens, count
+        nonlocal tokens, count, start
+        start = start if is_paired and count % 2 else tokens
         tokens, count = tokens + record.size, count + 1
-        return (tokens - record.size) // splitting.SHARD_TOKENS
+        return start // splitting.SHARD_TOKENS
 
     for index, (_, spans) in enumerate(groupby(records, place)):
         shard = (spool.read(span.start, span.end).view(np.uint32) for span in spans)
-        write_record_shard(folder / f"{split}_{index:06d}.bin", shard)
-    return tokens, count
+        write_record_shard(folder / f"{split}_{index:06d}.bin", shard, is_paired)
+    return tokens, count // (1 + is_paired)

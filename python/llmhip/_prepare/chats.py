@@ -17,11 +17,11 @@ from llmhip._chat.template import BadChat, Chat, Refused
 from llmhip._chat.workers import encode_ahead
 from llmhip._formats.record_shards import SCORED, Marked, RecordShard
 from llmhip._prepare.tokenizing import CORES, batches
-from llmhip._records.chat_records import ChatRecord, read_chat
+from llmhip._records.chat_records import ChatRecord, Side, read_chat
 
 _SHOWN_CHARACTERS, _SHOWN_PARTS = 400, 8
 _OVERHEAD = 64  # of a chat and of each message, in characters
-_NOTHING_TO_SCORE = "Left out for having no prompt or no reply"
+NOTHING_TO_SCORE = "Left out for having no prompt or no reply"
 
 
 class Remarks:
@@ -62,22 +62,18 @@ class Tally:
 
     def encoded(self, given: Iterable[ChatRecord]) -> Iterator[tuple[Read, list[Marked]]]:
         """Each chat that has something to score, with the records that it became."""
-        failure: list[Exception] = []
-        reads = batches(_read(given, failure), _characters)
-        for read, encoded in encode_ahead(self._encoder, reads, lambda read: read.chat, CORES):
+        for read, encoded in encoded_in_order(self._encoder, map(read_replies, given)):
             with naming(read.record):
                 records, remarks = self._cut(read.chat, read.has_blank, encoded)
             self._remarks.add(remarks, read.record.where)
             if records:
                 yield read, records
-        if failure:
-            raise failure[0]
 
     def _cut(
         self, chat: Chat, has_blank: bool, encoded: EncodedChat | None
     ) -> tuple[list[Marked], list[str]]:
         if not any(message["role"] == "assistant" for message in chat.messages):
-            return [], [_NOTHING_TO_SCORE]
+            return [], [NOTHING_TO_SCORE]
         records, remarks, is_by_turns = encoded or self._encoder.encode(chat)
         if is_by_turns:  # of whose records not all may be made
             self.digest.update(json.dumps(chat).encode())
@@ -100,7 +96,7 @@ class Tally:
                 self._has_skipped = True
                 break
         if not (kept or is_cut):
-            return [], [_NOTHING_TO_SCORE]
+            return [], [NOTHING_TO_SCORE]
         if has_blank:
             remarks.append("A blank reply is not scored")
         if is_cut:
@@ -120,19 +116,31 @@ class Tally:
         return notes
 
 
-def _read(given: Iterable[ChatRecord], failure: list[Exception]) -> Iterator[Read]:
-    """Reading runs ahead, so its error waits in `failure`: an earlier chat's comes first."""
-    try:
-        for record in given:
-            with naming(record):
-                chat = read_chat(record)
-            replies = [each for each in chat.messages if each["role"] == "assistant"]
-            blank = [reply for reply in replies if "tool_calls" not in reply and not reply["content"].strip()]
-            for reply in blank:  # which would teach a model to say nothing
-                reply["weight"] = 0
-            yield Read(record, chat, bool(blank))
-    except UserError as error:
-        failure.append(error)
+def read_replies(record: ChatRecord, side: Side | None = None) -> Read:
+    with naming(record):
+        chat = read_chat(record, side)
+    replies = [each for each in chat.messages if each["role"] == "assistant"]
+    blank = [reply for reply in replies if "tool_calls" not in reply and not reply["content"].strip()]
+    for reply in blank:  # which would teach a model to say nothing
+        reply["weight"] = 0
+    return Read(record, chat, bool(blank))
+
+
+def encoded_in_order(
+    encoder: ChatEncoder, reads: Iterable[Read]
+) -> Iterator[tuple[Read, EncodedChat | None]]:
+    """As `encode_ahead` gives them. Reading runs ahead, so its error waits: an earlier chat's comes first."""
+    failures: list[UserError] = []
+
+    def until_failure() -> Iterator[Read]:
+        try:
+            yield from reads
+        except UserError as error:
+            failures.append(error)
+
+    yield from encode_ahead(encoder, batches(until_failure(), _characters), lambda read: read.chat, CORES)
+    if failures:
+        raise failures[0]
 
 
 def _characters(read: Read) -> int:

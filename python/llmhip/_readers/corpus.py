@@ -87,7 +87,7 @@ class Corpus:
     def short_texts(self) -> Iterator[tuple[str, str]]:
         """Each record, and each line of a text file, after its place. Empty ones count too."""
         for item in self:
-            yield from [(self._place, item)] if isinstance(item, str) else _lines_of(self._place, item)
+            yield from [(self._place, item)] if isinstance(item, str) else lines_of(self._place, item)
 
     def look_ahead(self) -> None:
         """To the first document or chat, which settles the task."""
@@ -215,7 +215,7 @@ class Corpus:
                     self._unused.add_rest(where, fields, columns.names)
                     yield PairRecord(name, where, fields, columns)
             elif (chat := self._chat_in(name, where, fields)) is not None:
-                self._choice.admit("chat", where)
+                self._choice.admit_chat(chat, where)
                 if column := verdicts.condemning(where, chat):
                     self._condemned += 1
                     self._first_condemned = self._first_condemned or f"{column!r} at {where}"
@@ -238,7 +238,11 @@ class Corpus:
             chat = {name: fields[name] for name in extra_columns(fields) if name != column}
             self._unused.add_rest(where, fields, [column, *chat])
             return chat | (record_in(fields[column]) or {"messages": fields[column]})
-        return fields if self._choice.chat_columns(name, fields) else None
+        if not self._choice.chat_columns(name, fields):
+            return None
+        renamed, replaced = self._choice.named.renamed(fields)
+        self._unused.add_rest(where, replaced)
+        return renamed
 
 
 def settle_by_folders(sources: list[Source], settings: Settings, choice: TaskChoice) -> None:
@@ -254,12 +258,12 @@ def settle_by_folders(sources: list[Source], settings: Settings, choice: TaskCho
             ):
                 corpus.look_ahead()
             firsts.setdefault(trial.task or "", str(source))
-    for task in ("text", "chat"):
+    for task in ("text", "chat", "dpo"):
         if task in firsts and not choice.task:
             choice.admit(task, firsts[task])
 
 
-def _lines_of(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, str]]:
+def lines_of(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, str]]:
     number, pending = 1, ""
     for block in blocks:
         *lines, pending = (pending + block).split("\n")
@@ -269,6 +273,9 @@ def _lines_of(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, str]]:
             raise TooLong(f"{name}: line {number}")
     if pending:
         yield f"{name}: line {number}", pending
+
+
+_lines_of = lines_of
 
 
 def _size(source: Source) -> int | None:

@@ -2,7 +2,7 @@
 
 import json
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llmhip._base.decoding import has_surrogate
 from llmhip._chat.template import BadChat, Chat, Message, Tools
@@ -22,6 +22,10 @@ from llmhip._records.verdicts import verdict, verdict_columns
 
 _MODES = ("on", "off", "true", "false", "low", "medium", "high")  # which a 'reasoning' column may hold
 
+Side = Literal["chosen", "rejected"]
+# The columns of its reply, and those of the other one.
+_SIDES = {"chosen": (columns.CHOSEN, columns.REJECTED), "rejected": (columns.REJECTED, columns.CHOSEN)}
+
 
 class ChatRecord(NamedTuple):
     where: str
@@ -31,10 +35,10 @@ class ChatRecord(NamedTuple):
     source: int = 0  # the number of its file
 
 
-def read_chat(record: ChatRecord) -> Chat:
-    """It has no messages if a column that it needs is empty."""
+def read_chat(record: ChatRecord, side: Side | None = None) -> Chat:
+    """It has no messages if a column that it needs is empty. With a `side`, the caller reads both in turn."""
     try:
-        chat = _Reader(record).chat()
+        chat = _Reader(record, side).chat()
         is_whole = not has_surrogate(json.dumps(chat, ensure_ascii=False))
     except RecursionError as error:
         raise BadChat("is nested too deeply. Remove it.") from error
@@ -46,8 +50,9 @@ def read_chat(record: ChatRecord) -> Chat:
 class _Reader:
     """Each step takes the columns that it reads, so that those which are left are the unused ones."""
 
-    def __init__(self, record: ChatRecord) -> None:
-        self._record = record
+    def __init__(self, record: ChatRecord, side: Side | None) -> None:
+        self._record, self._side = record, side
+        self._own, self._other = _SIDES[side or "chosen"]
         self._names = columns.spellings(record.fields)
         self._cells = {
             column: cell for column, name in self._names.items() if not is_blank(cell := record.fields[name])
@@ -66,7 +71,12 @@ class _Reader:
             messages.insert(0, _said("system", "\n\n".join(dict.fromkeys(filter(None, [system, own])))))
         variables = self._variables()
         chat = Chat(messages, self._tools(variables.pop("tools", None)), variables or None)
-        self._left_over({name: cell for name, cell in self._record.fields.items() if name not in self._used})
+        if self._side:
+            self._used.update(self._names[column] for column in self._present(*self._other)[:1])
+        if self._side != "rejected":
+            self._left_over(
+                {name: cell for name, cell in self._record.fields.items() if name not in self._used}
+            )
         return chat
 
     # ---- Taking columns
@@ -130,9 +140,9 @@ class _Reader:
     def _context_and_turns(self) -> tuple[list[Any], list[Any]]:
         """The messages that are only read, and those whose replies may be scored."""
         shape = columns.shape_in(self._cells) or columns.shape_in(self._names)
-        reply = next(iter(self._present(*columns.CHOSEN, *shape[1:])), None)
-        if reply in columns.CHOSEN and _is_whole_chat(messages_in(self._cells[reply])):
-            return self._whole_chosen(reply)
+        reply = next(iter(self._present(*self._own, *shape[1:])), None)
+        if reply in self._own and _is_whole_chat(messages_in(self._cells[reply])):
+            return self._whole_chat(reply)
         if shape[0] in columns.CONVERSATIONS:
             return self._conversation(shape[0], reply)
         if shape[0] in columns.CHOSEN and reply:
@@ -154,12 +164,12 @@ class _Reader:
             return messages, self._reply(replies[0])
         return [], messages
 
-    def _whole_chosen(self, column: str) -> tuple[list[Any], list[Any]]:
-        """As in TRL, its prompt is what it shares with the rejected chat."""
-        chosen = self._reply(column)
-        rejected = messages_in(plain(self._cells.get("rejected"), self._record.is_columnar)) or []
-        shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(chosen[:-1], rejected, strict=False)))
-        return chosen[: len(shared)], chosen[len(shared) :]
+    def _whole_chat(self, column: str) -> tuple[list[Any], list[Any]]:
+        """As in TRL, its prompt is what it shares with the other chat."""
+        own = self._reply(column)
+        other = messages_in(plain(self._cells.get(self._other[0]), self._record.is_columnar)) or []
+        shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(own[:-1], other, strict=False)))
+        return own[: len(shared)], own[len(shared) :]
 
     def _fullest(self, lead: str, reply: str) -> str:
         """Another prompt that goes on from the `lead` holds the question, unless an aside does."""

@@ -1,20 +1,25 @@
-"""Whether the inputs are texts or chats. The first with anything in it decides, and the rest must agree.
+"""Whether the inputs are texts, chats or preferences. The first with anything in it decides.
 
-They are pairs only if the user says so.
+The rest must agree, but a preference also serves as a chat. They are pairs only if the user says so.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 from llmhip._base.errors import UserError
-from llmhip._base.tasks import TaskName
+from llmhip._base.tasks import PREFERENCE_TASKS, TaskName
 from llmhip._records.chat_shapes import SHAPES_IN_WORDS, chat_columns, extra_columns, is_surely_chat, shape_in
 from llmhip._records.messages import record_in
 from llmhip._records.pair_columns import NoPairs, PairColumns
+from llmhip._records.preferences import NamedColumns, has_rejected_column, is_preference
 from llmhip._records.records import MissingColumn, matching
 from llmhip._records.settings import Settings
 
 _AS_CHATS = f"give it {SHAPES_IN_WORDS}; or name its messages with --task chat --column NAME."
+_AS_PREFERENCES = (
+    "Give it 'prompt', 'chosen' and 'rejected', or name those with --prompt-column, --chosen-column and "
+    "--rejected-column."
+)
 
 
 class OtherTask(UserError):
@@ -27,7 +32,9 @@ class TaskChoice:
     def __init__(
         self, settings: Settings, has_template: bool = False, pairs: PairColumns | None = None
     ) -> None:
-        self.task = "chat" if settings.chat_template else settings.task
+        is_whole_chats = settings.chat_template and settings.task not in PREFERENCE_TASKS
+        self.task = "chat" if is_whole_chats else settings.task
+        self.named = NamedColumns(settings)
         self._messages = settings.column if self.task == "chat" else None  # the column that holds them
         if settings.names_columns and not self.task:
             self.task = "text"
@@ -43,6 +50,8 @@ class TaskChoice:
         if self._messages:
             found = matching(self._messages, names := list(names))[:1]
             return found and found + extra_columns(names)
+        if self.task in PREFERENCE_TASKS:
+            return self.named.to_read(names)
         if self._names_columns or not shape_in(names := list(names)):
             return []
         if not matching("text", names):
@@ -71,11 +80,31 @@ class TaskChoice:
         self._has_told |= bool(notes)
         return notes
 
+    def admit_chat(self, fields: dict[str, Any], where: str) -> None:
+        if not self.task and is_preference(fields):
+            self.admit("dpo", where)
+        elif self.task not in PREFERENCE_TASKS:
+            self.admit("chat", where)
+        elif not has_rejected_column(fields):
+            raise OtherTask(
+                f"{where} is a chat with no 'rejected' reply, which --task {self.task} needs. "
+                f"{_AS_PREFERENCES} To learn chats, give --task chat."
+            )
+
     def admit(self, task: TaskName, where: str) -> None:
         if not self.task:
             self.task, self._decided_by = task, where
+            if task == "dpo":
+                self._note = (
+                    f"{where} has a rejected reply, so the task is dpo. "
+                    "To learn only the chosen replies, give --task chat."
+                )
         elif self.pairs:
             raise NoPairs(f"{where} is plain text, not pairs. If it holds a table, name its --format.")
+        elif self.task in PREFERENCE_TASKS:
+            raise OtherTask(
+                f"{where} is plain text, but --task {self.task} needs two replies. {_AS_PREFERENCES}"
+            )
         elif task != self.task:
             what = "a chat" if task == "chat" else "plain text"
             if self._is_given:
@@ -88,6 +117,8 @@ class TaskChoice:
     def reworded(self, error: UserError) -> UserError:
         if isinstance(error, MissingColumn) and self.pairs:
             return self.pairs.lack(error.where, error.names) or error
+        if isinstance(error, MissingColumn) and self.task in PREFERENCE_TASKS:
+            return OtherTask(f"{error.where} is no preference: it has {error.listed}. {_AS_PREFERENCES}")
         if isinstance(error, MissingColumn) and not self.task:
             pairs = "For pairs of texts, give --task pair-score or --task pair."
             error.args = (f"{error} For chats, {_AS_CHATS} {pairs}",)

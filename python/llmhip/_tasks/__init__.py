@@ -13,6 +13,7 @@ from llmhip._records.tasks import TaskChoice
 from llmhip._settings import flag
 from llmhip._tasks.chat import Chat, WholeChats
 from llmhip._tasks.pairs import Pairs
+from llmhip._tasks.preferences import Preferences
 from llmhip._tasks.task import Data, Reading, Start, Task
 from llmhip._tasks.text import Text
 
@@ -20,7 +21,15 @@ __all__ = ["TASKS", "AnyTask", "Data", "Start", "splitter_for", "task_of", "task
 
 AnyTask = Task[Any]
 
-_ALL: list[AnyTask] = [Text(), Chat(), Pairs("pair-score", is_scored=True), Pairs("pair", is_scored=False)]
+_ALL: list[AnyTask] = [
+    Text(),
+    Chat(),
+    Pairs("pair-score", is_scored=True),
+    Pairs("pair", is_scored=False),
+    # Their rates come to about those of their papers for a model of 7B: 1e-6 and 8e-6.
+    Preferences("dpo", rate_factor=0.05),
+    Preferences("orpo", rate_factor=0.4),
+]
 TASKS: dict[str, AnyTask] = {task.name: task for task in _ALL}
 _WHOLE_CHATS = WholeChats()
 
@@ -35,6 +44,8 @@ def task_to_read(reading: Reading) -> AnyTask:
     """The same, after refusing what makes no sense for it."""
     task = task_of(vars(reading))
     task.check_reading(reading)
+    if reading.chat_template == "none" and not isinstance(task, Preferences):
+        raise UserError("--chat-template none is for --task dpo or orpo. Give that, or leave it out.")
     for name in (name for other in _ALL for name in other.columns if name not in task.columns):
         if getattr(reading, name) is not None:
             others = " or ".join(other.name for other in _ALL if name in other.columns)

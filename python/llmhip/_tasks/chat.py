@@ -21,7 +21,7 @@ _MOST_CHATS_PER_STEP, _STEPS_PER_EPOCH = 16, 32
 _ENOUGH_STEPS, _MOST_EPOCHS = 300, 15
 
 
-class _OfChats(Task[Size]):
+class OfChats(Task[Size]):
     holds_out_chats = True
     use, export = ("chat", "chat {path}{device}"), "my-model.gguf"
 
@@ -29,11 +29,11 @@ class _OfChats(Task[Size]):
         return for_chats(to_train_on(tokenizer, reading.chat_template, reading.frozen_model)[0]).tokenizer
 
 
-class WholeChats(_OfChats[int], Text):
+class WholeChats(OfChats[int], Text):
     splitter = WrittenChatSplitter
 
 
-class Chat(_OfChats[Lengths]):
+class Chat(OfChats[Lengths]):
     name = "chat"
     splitter = ChatSplitter
 

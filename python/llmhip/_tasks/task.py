@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from llmhip import _prepare
+from llmhip._base.errors import UserError
 from llmhip._base.tasks import TaskName
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._holdout.holding_out import USUAL_VAL_TOKENS
@@ -93,6 +94,8 @@ class Task(ABC, Generic[Size]):
 
     def check(self, settings: Settings, data: Data | None = None) -> None:
         """Refuses what makes no sense for it: before there is data, and again with it."""
+        if "beta" in settings and (data or "task" in settings):
+            raise UserError(f"--beta is for --task dpo or orpo, not for {self.name}. Leave it out.", 2)
 
     @abstractmethod
     def size(self, shards: list[Path]) -> Size: ...

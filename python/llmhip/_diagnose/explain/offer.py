@@ -2,6 +2,7 @@
 
 import re
 
+from llmhip._base.tasks import PREFERENCE_TASKS
 from llmhip._diagnose.explain.scanning import Seen
 from llmhip._diagnose.findings import Finding
 
@@ -94,9 +95,11 @@ def _plan(seen: Seen, model: str, task: str) -> str:
 
 def _command(seen: Seen, model: str, embedding: str, is_large: bool) -> str:
     data = "pairs.jsonl" if embedding else "chats.jsonl" if seen["chats"] else "DATA"
+    if preference := next((task for task in PREFERENCE_TASKS if seen[f"{task}-loss"]), ""):
+        data = "preferences.jsonl"
     words = ["llmhip train", data, "--init", model]
-    if embedding:
-        words += ["--task", embedding]
+    if embedding or preference:
+        words += ["--task", embedding or preference]
     if is_large or seen["lora"] or seen["four-bit"]:  # a 4-bit model trains only through adapters
         ranks = [rank for rank in _values(seen, "lora-rank", "number") if 1 <= int(rank) <= 1024]
         words += ["--lora", next(iter(ranks), _USUAL_RANK)]
