@@ -98,7 +98,7 @@ def changes(run: RunFolder, settings: Settings, named: Identified) -> list[str]:
     record = _read_record(run)
     pairs = [(record[INPUTS[name]], sources) for name, sources in named.items()]
     if any(STREAM in sources.values() for pair in pairs for sources in pair):  # only its tokens identify it
-        if "chat_template" in settings:  # which the run's tokenizer has already
+        if settings.get("chat_template", "none") != "none":  # which the run's tokenizer has already
             settings = settings | {"chat_template": "tokenizer"}
         reading, tokenizer = _as_read(settings), read_tokenizer(run.data / DATA_TOKENIZER)
         digest = splitter_for(_prepare.sides_of(settings["inputs"], reading), reading, tokenizer)[1].digest()

@@ -150,6 +150,8 @@ def _record_shard(path: Path) -> Facts:
         "scored_tokens": shard.targets,
         "least_seq_len": int(shard.lengths.max()) - 1,
     }
+    if shard.is_paired:
+        facts |= {"pairs": facts.pop("records") // 2, "least_seq_len": int(shard.lengths.max())}
     if path.with_name(DATA_TOKENIZER).exists():
         facts["first_record"] = first_record(shard, read_tokenizer(path.with_name(DATA_TOKENIZER)).pieces)
     return facts

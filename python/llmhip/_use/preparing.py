@@ -19,7 +19,8 @@ def prepare(inputs: Sequence[str], out: Path, settings: Settings, seq_len: int |
     task = task_to_read(settings)
     if seq_len and not task.cuts_texts:
         raise UserError(
-            "--seq-len cuts the texts of pairs. Give --task pair-score or pair, or leave it out.", 2
+            "--seq-len cuts the texts of pairs. Give --task pair-score, pair, dpo or orpo, or leave it out.",
+            2,
         )
     sides, own = sides_of(inputs, settings), OwnFiles(out, "prepare")
     earlier_shards(own, out)  # a refusal is better before an hour of tokenizing
