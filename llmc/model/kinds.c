@@ -23,7 +23,7 @@ Norm declare_norm(Declaring d, const char *weight, const char *bias, int C) {
 }
 
 static bool is_target(const Tensors *tensors, LoraTargets any) {
-    return !tensors->lora.targets || tensors->lora.targets & any;
+    return tensors->lora.targets ? tensors->lora.targets & any : any;
 }
 
 // Counts the values of a linear layer's adapters. Returns a bit for each of them that is no target.
@@ -77,7 +77,7 @@ Linear declare_linear(Declaring d, LinearNames names, LinearShape shape) {
                                         .start = {START_NORMAL, .value = deviation}});
     linear.bias = declare(d, (Tensor){shape.has_bias ? names.bias : NULL, .rows = shape.OC});
     d.tensors->offered |= shape.targets;
-    if (d.tensors->lora.rank && !shape.has_no_adapter && is_target(d.tensors, shape.targets))
+    if (d.tensors->lora.rank && is_target(d.tensors, shape.targets))
         declare_adapter(d, &linear, names, shape);
     linear.rows_for_token = shape.experts ? d.config->experts.k : 1;
     return linear;

@@ -25,7 +25,7 @@ typedef struct {
     int experts;       // that each have such a matrix, or 0
     bool joins_stream; // the outputs of all such add up, so they start smaller
     bool has_no_adapter;
-    LoraTargets targets; // its name, or one for each of its adapters
+    LoraTargets targets; // a name for each of its adapters, which may be none
     const Tensor *down;  // another layer's, if their adapters share it
     int second, third;   // the rows at which it has further adapters, if any
 } LinearShape;

@@ -269,7 +269,7 @@ def test_every_flag_of_the_trainer_is_passed_or_ours_to_set(trainer):
     ours += "ranks rank gpus-per-node rendezvous-folder server port headerless stream self-test "
     ours += "stored-in-bf16 "
     ours += "epochs stop-at earlier-steps markers base converse stop-tokens roofline task embed "
-    ours += "tensors count-rows"
+    ours += "tensors count-rows pooling prompts weights"
     listed = re.findall(
         r"^  (-\w+)? +--([\w-]+)", subprocess.check_output([trainer, "--help"], text=True), re.M
     )

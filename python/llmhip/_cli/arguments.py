@@ -111,7 +111,7 @@ class Call:
         from llmhip._readers.prompts import read_prompts
         from llmhip._records.settings import Settings
 
-        if isinstance(value, str) and not glob.glob(value):  # noqa: PTH207
+        if isinstance(value, str) and " " in value and not glob.glob(value):  # noqa: PTH207
             raise UserError(
                 f"{self._place}: {reprlib.repr(value)} is no file. If it is a prompt, put it in a list."
             )
