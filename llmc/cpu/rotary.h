@@ -15,7 +15,10 @@ static void turn(float *head, const float *angles, Index D, float direction) {
     }
 }
 
-// The values' norm has no weight.
+// Of head h, in either pass. The values' norm has none.
+#define WEIGHT_OF(op, h)                                                                                     \
+    ((h) < (op)->NH ? (op)->q_weight : (h) < (op)->NH + (op)->NKV ? (op)->k_weight : NULL)
+
 INLINE Vec factor_at(const Real *weight, float offset, Index i, Index D) {
     return weight ? offset + load_up_to(weight + i, D - i) : broadcast(1);
 }
@@ -30,7 +33,7 @@ static void rotate_rows(const void *context, int begin, int end) {
             write_row(head, stored, D, false);
             if (op.q_weight) {
                 write_row((Real *)op.raw + (n * heads + h) * D, stored, D, false);
-                const Real *weight = h < op.NH ? op.q_weight : h < turned ? op.k_weight : NULL;
+                const Real *weight = WEIGHT_OF(&op, h);
                 float rstd = row_rstd(stored, D, 0, op.epsilon);
                 for (Index i = 0; i < D; i += LANES)
                     store(head + i, load_up_to(head + i, D - i) * rstd * factor_at(weight, op.offset, i, D));
@@ -70,13 +73,8 @@ static void rotary_backward_row(const void *context, Index n, float *sums) {
         write_row(dhead, stored, D, false);
         if (op->table && h < turned) turn(dhead, op->table + op->positions[n] * D, D, -1);
         if (op->q_weight)
-            head_norm_backward(op, dhead, (const Real *)op->raw + (n * heads + h) * D,
-                               h < op->NH   ? op->q_weight
-                               : h < turned ? op->k_weight
-                                            : NULL,
-                               !sums || h >= turned ? NULL
-                               : h < op->NH         ? sums
-                                                    : sums + D);
+            head_norm_backward(op, dhead, (const Real *)op->raw + (n * heads + h) * D, WEIGHT_OF(op, h),
+                               sums && h < turned ? sums + (h < op->NH ? 0 : D) : NULL);
         write_row(stored, dhead, D, false);
     }
 }
