@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._chat.template import BadChat, Chat
-from llmhip._readers.corpus import Corpus, _lines_of
+from llmhip._readers.corpus import Corpus, lines_of
 from llmhip._readers.inputs import find_sources
 from llmhip._records import chat_shapes as columns
 from llmhip._records.cells import is_blank
@@ -89,7 +89,7 @@ class _Prompts(Corpus):
             elif isinstance(item, str):
                 yield prompt_of_text(self._place, item)
             elif isinstance(item, Iterator):
-                yield from (prompt_of_text(*each) for each in _lines_of(self._place, item))
+                yield from (prompt_of_text(*each) for each in lines_of(self._place, item))
 
     def _chat_in(self, name: str, where: str, fields: dict[str, Any]) -> dict[str, Any] | None:
         """A record that training would leave out as bad is answered like any other."""

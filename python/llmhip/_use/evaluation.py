@@ -177,6 +177,9 @@ def _read_chats(runner: Runner, path: Path, encoding: str, T: int) -> list[Path]
         found, splitter = splitter_for(sides_of([str(path)], settings), settings, runner.tokenizer, T)
     except MissingColumn:
         return []
+    if found is TASKS["dpo"]:  # whose chosen replies are scored
+        settings = Settings(val_fraction=0, encoding=encoding, task="chat")
+        found, splitter = splitter_for(sides_of([str(path)], settings), settings, runner.tokenizer, T)
     if found is not TASKS["chat"]:
         return []
     for note in splitter.write(runner.scratch).notes:
