@@ -31,10 +31,9 @@ static void declare_recurrence(Declaring d, Branch *branch) {
     r->skip = declare(d, (Tensor){is_delta ? NULL : "skip", .rows = H, .start = one});
     r->norm = declare(d, (Tensor){"scannormw", .rows = is_delta ? s->V : I, .start = one});
     // Mamba-2's fused kernels elsewhere read this weight directly, and would skip an adapter.
-    branch->out =
-        declare_linear(d, LINEAR_NAMES("scanout"),
-                       (LinearShape){c->C, I, s->has_bias, .joins_stream = true, .has_no_adapter = !is_delta,
-                                     .targets = is_delta ? OUT_PROJ : 0});
+    branch->out = declare_linear(
+        d, LINEAR_NAMES("scanout"),
+        (LinearShape){c->C, I, s->has_bias, .joins_stream = true, .targets = is_delta ? OUT_PROJ : 0});
 }
 
 // A micro-batch's rows may also come as one long sequence, or as many short ones.

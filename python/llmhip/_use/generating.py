@@ -55,7 +55,7 @@ def generate(
         flags = replier.flags(min(max(map(len, lines), default=0) + tokens, limit), tokens)
         flags |= {"--prompts": min(batch_size, len(lines)), **drawing_flags(temperature, **settings)}
         cut_off = 0
-        for index, (ids, has_stopped) in enumerate(_replies(runner, lines, flags) if lines else ()):
+        for index, (ids, has_stopped) in enumerate(replies_to(runner, lines, flags) if lines else ()):
             _, chat, expected = prompts[index]
             cut_off += not has_stopped
             yield {
@@ -88,7 +88,7 @@ def _require_room(runner: Runner, where: str, ids: list[int], limit: int) -> Non
     runner.require_in_vocabulary(max(ids), where)
 
 
-def _replies(
+def replies_to(
     runner: Runner, lines: list[list[int]], flags: dict[str, object]
 ) -> Iterator[tuple[list[int], bool]]:
     """In order, although short replies end first. Each comes with whether the model ended it."""
