@@ -13,6 +13,7 @@
 
 #include "ops.h"
 #include "pool.h"
+#include "scan_token.h"
 #include "small_product.h"
 
 enum { CHUNK_ROWS = 48, MOST_BUNDLED = 4 };
@@ -124,8 +125,6 @@ static void pack_transposed(float *to, Index stride, const float *from, Index fr
     pack(to, stride, by_columns(from, from_stride), columns, rows);
 }
 
-static float logistic(float x) { return 1 / (1 + expf(-x)); }
-
 // ---- A chunk
 
 static void load_chunk(Chunk *c, Index row, Index end) {
@@ -148,7 +147,7 @@ static void load_decays(Chunk *c, Index head) {
     for (Index i = 0; i < c->n; i++) {
         Index at = (c->row + i) * op->dt_stride + head;
         float x = c->raw_step[i] = get(op->dt, at) + get(op->step_bias, head);
-        c->step[i] = fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+        c->step[i] = softplus(x);
         if (op->beta) c->beta[i] = logistic(get(op->beta, at));
         float decay = op->positions[c->row + i] ? expf(-c->rate * c->step[i]) : 0;
         c->e[i] = i ? decay * c->e[i - 1] : decay;
@@ -222,5 +221,8 @@ static void scan_items(const void *context, int begin, int end) {
 }
 
 static void scan_forward(const ScanForward *op) {
-    parallel_for((int)(op->scan.B * count_bundles(&op->scan)), scan_items, op);
+    if (op->state && op->scan.T == 1)
+        parallel_for(op->scan.H, scan_token, op);
+    else
+        parallel_for((int)(op->scan.B * count_bundles(&op->scan)), scan_items, op);
 }
