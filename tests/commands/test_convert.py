@@ -215,7 +215,7 @@ def test_a_missing_shard_is_named():
 @pytest.mark.parametrize(
     ("setting", "value", "named"),
     [
-        ("model_type", "bert", "'bert'"),
+        ("model_type", "mpnet", "'mpnet'"),
         ("activation_function", "gelu", "activation_function"),
         ("layer_norm_epsilon", 1e-6, "layer_norm_epsilon"),
         ("n_inner", 50, "n_inner"),

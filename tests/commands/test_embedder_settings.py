@@ -171,10 +171,8 @@ def test_an_embedder_that_llmhip_cannot_run_converts_whole():
     api.convert("model", "file.safetensors")
     exported = theirs(api.convert("file.safetensors", "export"))
     assert_close(exported.encode_query(FIRST), model.encode_query(FIRST))
-
-    train()
-    exported = theirs(api.convert("run", "trained"))
-    assert (len(exported), exported.prompts) == (2, PROMPTS)
+    assert "the modules Transformer, Pooling, Dense" in train(status=1)
+    assert not Path("run").exists()
 
 
 def test_modules_are_found_by_their_paths():
@@ -197,7 +195,7 @@ def test_modules_are_found_by_their_paths():
             "'custom_st.Transformer', which is custom code",
         ),
         (lambda: move_module(1, path="../base"), "outside its folder"),
-        (lambda: update("model/config.json", is_causal=False), "is_causal"),
+        (lambda: update("model/config.json", is_causal=None), "is_causal"),
         (lambda: update(READING, config_args={"is_causal": False}), "config_args to {'is_causal': False}"),
         (lambda: update(READING, query_length=4), "embeds with query_length"),
         (lambda: update(READING, tokenizer_args={"add_eos_token": True}), "embeds with tokenizer_args"),

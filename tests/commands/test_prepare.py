@@ -73,7 +73,7 @@ def test_a_folders_own_tokenizer(form):
 
 def test_a_tokenizer_that_cannot_end_a_text_is_refused():
     other = tokenizers.BertWordPieceTokenizer()
-    other.train_from_iterator([TEXT])
+    other.train_from_iterator([TEXT], special_tokens=["[UNK]"])
     other.save("tokenizer.json")
     assert "has no end-of-text token" in prepare("a.txt", tokenizer=".", status=1)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._families import (
+    bert,
     gemma,
     gemma4,
     granite,
@@ -22,7 +23,8 @@ from llmhip._families.family import Family, Wrapper
 from llmhip._families.gpt2 import read_gpt2
 from llmhip._families.reader import Reader, Settings
 from llmhip._families.refusals import require_plain
-from llmhip._formats.model import Config
+from llmhip._families.transformer import in_both_directions
+from llmhip._formats.model import ATTENTION, Config
 
 # By model_type. A new model exports as the first that computes it.
 FAMILIES = {
@@ -44,6 +46,9 @@ FAMILIES = {
     "granitemoe": granite.GRANITE_MOE,
     "gemma4_text": gemma4.GEMMA4_TEXT,
     "gemma4_unified_text": gemma4.GEMMA4_UNIFIED_TEXT,
+    "bert": bert.BERT,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.XLM_ROBERTA,
 }
 WRAPPERS = {
     "gemma3": gemma.GEMMA3,
@@ -107,8 +112,13 @@ def config_from(source: str, settings: Settings) -> Config:
         return read_gpt2(read)
     family, _, read = text_model_in(source, settings)
     read = read.with_defaults(family.defaults)
-    require_plain(read, family.known_code)
-    config = Config(**family.read(read))
+    require_plain(read, family.known_code, takes_is_causal=True)
+    features = family.read(read)
+    if read.settings.get("is_causal") is False and not features.get("bidirectional"):
+        if set(features.get("mixers", "")) - {ATTENTION}:
+            raise read.lacks("is_causal", "bidirectional attention beside recurrent layers")
+        features = in_both_directions(features, features.get("window") or 0)
+    config = Config(**features)
     if config.fault:
         raise UserError(f"{source}: is past the trainer's limits: {config.fault}")
     return config
@@ -133,7 +143,8 @@ def settings_for(config: Config, origin: Settings | None) -> Settings | None:
         return origin
     is_whole = config.channels % config.heads == 0
     spellings = (
-        {"model_type": name, "architectures": [family.architecture], **family.spell(config)}
+        {"model_type": name, "architectures": [family.architecture], **family.spell(config), **masking}
+        for masking in ({}, {"is_causal": False})[: 1 + config.bidirectional]
         for name, family in FAMILIES.items()
         if is_whole or not family.needs_whole_heads
     )

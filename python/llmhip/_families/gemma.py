@@ -7,6 +7,7 @@ from llmhip._families.transformer import (
     DEFAULTS,
     FULL,
     SLIDING,
+    in_both_directions,
     read_attention_bias,
     read_transformer,
     read_window,
@@ -51,6 +52,8 @@ def _read_3(read: Reader) -> Settings:
     read.require_unset("attn_logit_softcapping", "a cap on attention that Transformers does not apply")
     read.choice("partial_rotary_factor", {1: 1, None: 1})
     features = _read_either(read, read.count("sliding_window_pattern")) | {"qk_norm": 1}
+    if read.flag("use_bidirectional_attention"):
+        features = in_both_directions(features, read.count("sliding_window", 2**63, 0) // 2)
     ropes, older = read.inner("rope_parameters", {}), read.inner("rope_scaling", {}).settings
     context = read.settings["max_position_embeddings"]
     full = ropes.inner(FULL, {"rope_theta": read.settings["rope_theta"], ORIGINAL: context})
@@ -77,6 +80,9 @@ def _spell_3(config: Config) -> Settings:
     settings, factor = _spell_2(config), config.window_rope_factor
     scaling: Settings = {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
     ropes = {FULL: settings["rope_parameters"], SLIDING: scaling | {"rope_theta": config.window_rope}}
+    if config.bidirectional:
+        settings["use_bidirectional_attention"] = True
+        settings["sliding_window"] = 2 * (settings["sliding_window"] - 1)
     return settings | {"rope_parameters": ropes, "rope_local_base_freq": config.window_rope}
 
 

@@ -13,17 +13,20 @@ _FEATURES = {
 }
 
 
-def _is_gemma4s_own(read: Reader, key: str) -> bool:
-    """Its reader honours the first. The second is for a picture's tokens, and leaves text causal."""
+def _is_gemmas_own(read: Reader, key: str) -> bool:
+    """Their readers honour these. "vision" is for a picture's tokens, and leaves text causal."""
+    if read.settings.get("model_type") == "gemma3_text":
+        return key == "use_bidirectional_attention"
     is_gemma4 = str(read.settings.get("model_type")).startswith("gemma4")
     return is_gemma4 and (key == "per_layer_config" or read.settings[key] == "vision")
 
 
-def require_plain(read: Reader, known_code: tuple[str, ...] = ()) -> None:
-    if not read.settings.get("is_causal", True):  # null too, as Transformers reads it
+def require_plain(read: Reader, known_code: tuple[str, ...] = (), *, takes_is_causal: bool = False) -> None:
+    is_causal = read.settings.get("is_causal", True)
+    if not is_causal and not (takes_is_causal and is_causal is False):  # Transformers half heeds a null
         raise read.lacks("is_causal", "bidirectional attention")
     for key, what in _FEATURES.items():
-        if read.settings.get(key) and not _is_gemma4s_own(read, key):
+        if read.settings.get(key) and not _is_gemmas_own(read, key):
             raise read.lacks(key, what)
     if read.settings.get("quantization_config"):
         method = read.inner("quantization_config", {}).settings.get("quant_method", "bitsandbytes")

@@ -56,19 +56,22 @@ def read_kv_heads(read: Reader) -> int:
     return kv_heads
 
 
+def read_pad_token(read: Reader, vocab: int) -> int | None:
+    pad = read.count("pad_token_id", vocab - 1, vocab, -vocab)
+    return None if pad == vocab else pad % vocab
+
+
 def read_transformer(
     read: Reader, activation_key: str = "hidden_act", mlp_key: str = "intermediate_size"
 ) -> Settings:
     """All but RoPE, and with no biases."""
     stack, heads = read_stack(read), read.count("num_attention_heads", 2**14)
-    vocab, kv_heads = stack["vocab"], read_kv_heads(read)
-    pad = read.count("pad_token_id", vocab - 1, vocab, -vocab)
     return stack | {
-        **{"heads": heads, "kv_heads": kv_heads, "head_size": read_head_size(read)},
+        **{"heads": heads, "kv_heads": read_kv_heads(read), "head_size": read_head_size(read)},
         **{"mlp": read.count(mlp_key, LIMITS["mlp"]), "gated": 1},
         **{"qkv_bias": 0, "out_bias": 0, "mlp_bias": 0},
         "activation": read.choice(activation_key, _ACTIVATIONS),
-        "pad_token": None if pad == vocab else pad % vocab,
+        "pad_token": read_pad_token(read, stack["vocab"]),
     }
 
 
@@ -77,7 +80,7 @@ def spell_transformer(config: Config, activation_key: str = "hidden_act") -> Set
     return spell_stack(config) | spell_rope(config) | {
         "intermediate_size": config.mlp, "head_dim": config.head_size,
         "num_attention_heads": config.heads, "num_key_value_heads": config.kv_heads,
-        activation_key: {"silu": "silu", "gelu": "gelu_pytorch_tanh"}[config.activation],
+        activation_key: "silu" if config.activation == "silu" else "gelu_pytorch_tanh",
         "attention_bias": bool(config.out_bias), "mlp_bias": bool(config.mlp_bias),
         "pad_token_id": config.pad_token if config.pad_token >= 0 else None,
     }  # fmt: skip
@@ -100,6 +103,12 @@ def read_window(read: Reader, is_sliding: Callable[[int], object], is_used: int 
 def read_window_of_all(read: Reader) -> Settings:
     read.require_unset("layer_types", "a kind for each layer, in a family whose layers are alike")
     return read_window(read, lambda _: True)
+
+
+def in_both_directions(features: Settings, reach: int) -> Settings:
+    """In a layer with a window, a token then sees `reach` tokens on either side."""
+    window = features.get("window") and min(reach + 1, LIMITS["context"])
+    return features | {"bidirectional": 1, "window": window}
 
 
 def spell_window(config: Config) -> Settings:

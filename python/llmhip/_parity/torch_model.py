@@ -62,7 +62,8 @@ def forward(config: Config, weights: Weights, tokens: Tensor) -> Tensor:
         return linear(y, "scanout", layer)
 
     def activate(x: Tensor) -> Tensor:
-        return F.silu(x) if config.activation == "silu" else F.gelu(x, approximate="tanh")
+        form = "none" if config.activation == "exact_gelu" else "tanh"
+        return F.silu(x) if config.activation == "silu" else F.gelu(x, approximate=form)
 
     def mlp(x: Tensor, layer: str) -> Tensor:
         hidden = activate(linear(x, "gate" if config.gated else "fc", layer))
@@ -93,17 +94,22 @@ def forward(config: Config, weights: Weights, tokens: Tensor) -> Tensor:
         own = (projected + embedding(f"inputtable{layer}")) * 0.5**0.5
         return linear(activate(linear(x, "inputgate", layer)) * own, "inputproj", layer)
 
+    def added(x: Tensor, normed: Tensor, branch: Tensor) -> Tensor:
+        return (normed if config.normed_residual else x) + _scaled(branch, config.branch_scale)
+
     x = embedded = _scaled(embedding("wte"), config.embedding_scale)
     if not config.rope:
-        x = embedded = x + weights["wpe"][:T]
+        x = embedded = x + weights["wpe"][config.first_position :][:T]
+    if config.token_types:
+        x = embedded = x + weights["wtt"][0]
     for index in range(config.layers):
         layer = f"[{index}]"
         mixer = attention if config.mixer_of(index) == ATTENTION else recurrence
-        x = x + _scaled(
-            norm(mixer(norm(x, "ln1", layer), index, layer), "ln1post", layer), config.branch_scale
-        )
+        normed = norm(x, "ln1", layer)
+        x = added(x, normed, norm(mixer(normed, index, layer), "ln1post", layer))
         if second := {DENSE: mlp, EXPERTS: experts}.get(config.mlp_of(index)):
-            x = x + _scaled(norm(second(norm(x, "ln2", layer), layer), "ln2post", layer), config.branch_scale)
+            normed = norm(x, "ln2", layer)
+            x = added(x, normed, norm(second(normed, layer), "ln2post", layer))
         if config.mlp_of(index) == BOTH:
             x = x + norm(both(x, layer), "ln2post", layer)
         if config.layer_input:

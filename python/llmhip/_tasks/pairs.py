@@ -9,23 +9,19 @@ from llmhip._formats.tokenizer import Tokenizer, read_tokenizer
 from llmhip._holdout.pair_groups import USUAL_VAL_PAIRS
 from llmhip._prepare.pair_splitting import PairSplitter, for_pairs
 from llmhip._records.pair_columns import PairColumns
-from llmhip._settings import Settings, flag
-from llmhip._tasks.task import LEAST_STEPS_PER_EPOCH, Data, Reading, Start, Task, power_of_two_within
+from llmhip._settings import Settings
+from llmhip._tasks.in_pairs import InPairs
+from llmhip._tasks.task import LEAST_STEPS_PER_EPOCH, Data, Reading, Start, power_of_two_within
 from llmhip._tokenizers.embedders import LONGEST_TEXT, Embedder, embedder_of
 
 _LEAST_BATCH = 8
-_FOR_TEXT = (
-    "pack", "date", "hellaswag", "sample_every", "sample_length", "prompt", "prompt_tokens", "temperature",
-    "top_k", "top_p",
-)  # fmt: skip
 
 
-class Pairs(Task[int]):
+class Pairs(InPairs):
     """With scores, or else pairs that match."""
 
     splitter = PairSplitter
     usual_batch = 32
-    cuts_texts = True
     use, export = ("embed", "embed {path} texts.txt{device}"), "my-embedder"
 
     def __init__(self, name: TaskName, is_scored: bool) -> None:
@@ -49,7 +45,9 @@ class Pairs(Task[int]):
         return tokenizer
 
     def changes_to(self, tokenizer: Tokenizer | None) -> list[str]:
-        return embedder.changes_in_training() if (embedder := embedder_of(tokenizer)) else []
+        embedder = embedder_of(tokenizer) or Embedder()
+        embedder.require_supported("--init")
+        return embedder.changes_in_training()
 
     def data_tokenizer(self, tokenizer: Tokenizer, reading: Reading, longest: int) -> Tokenizer:
         return for_pairs(tokenizer, reading, longest)
@@ -62,10 +60,8 @@ class Pairs(Task[int]):
         return f"its texts were made to fit --seq-len {own}" * (seq_len != own)
 
     def check(self, settings: Settings, data: Data | None = None) -> None:
-        for name in filter(settings.get, _FOR_TEXT):
-            raise UserError(
-                f"{flag(name)} is for texts and chats, not for --task {self.name}. Leave it out.", 2
-            )
+        super().check(settings, data)
+        self._refuse_what_is_for_text(settings, "date")
         if settings.get("batch_size") != 1:
             return
         # Only the data tells whether a pair has hard negatives of its own.
@@ -82,15 +78,5 @@ class Pairs(Task[int]):
         size = max(power_of_two_within(train // LEAST_STEPS_PER_EPOCH), _LEAST_BATCH)
         return {"batch_size": min(size, self.usual_batch), "seq_len": self.longest(given, start)}
 
-    def steps_per_epoch(self, settings: Settings, size: int) -> int:
-        return -(-size // int(self._step_tokens(settings) // settings["seq_len"]))
-
     def steps_worth(self, settings: Settings, val: int) -> int:
         return self.steps_per_epoch(settings, val) if val > USUAL_VAL_PAIRS else 0
-
-    def batch_tokens(self, settings: Settings) -> int:
-        """The ranks share a batch."""
-        return int(settings["batch_size"] * settings["seq_len"])
-
-    def step_in_words(self, tokens: int, seq_len: int) -> str:
-        return f"{tokens // seq_len:,} pairs"

@@ -17,6 +17,14 @@ MODULES = "modules.json"
 _READING, _GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
 _TASK_KEY = "llmhip_task"
 _USUAL_PATHS = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+# Ours, by the library's names. Its older files have a key of _POOLING_KEYS for each, which all versions read.
+_POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first", "lasttoken": "last"}
+_POOLING_KEYS = {
+    "mean": "pooling_mode_mean_tokens",
+    "first": "pooling_mode_cls_token",
+    "last": "pooling_mode_lasttoken",
+}
+_USUAL_PADS = ("[PAD]", "<pad>")  # which the classes of BERT and RoBERTa need no setting to name
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 
 # Keys of _READING whose arguments go to Transformers, where they override config.json.
@@ -125,6 +133,7 @@ def read_embedder_files(source: str, files: dict[str, bytes], context: object) -
         default_prompt_name=general.get("default_prompt_name"),
         skips_prompt=not pooling.get("include_prompt", True) and not unsupported,
         similarity=similarity if similarity in _SIMILARITIES else "cosine",
+        pooling=_POOLINGS.get(_pooling_mode(pooling), "mean"),
     )
     return {EMBEDDER: embedder.stored} | (_originals(layout) if unsupported else {})
 
@@ -138,10 +147,16 @@ def _prompts(path: Path, general: dict[str, Any]) -> dict[str, str] | None:
     return {name: text or "" for name, text in prompts.items()} or None
 
 
+def _pooling_mode(pooling: dict[str, Any]) -> str:
+    """With + between several, whose vectors would be joined."""
+    older = [key.removeprefix("pooling_mode_") for key in pooling if "_mode_" in key and pooling[key]]
+    mode = pooling.get("pooling_mode") or older or "mean"
+    return "+".join(map(str, mode)) if isinstance(mode, list) else str(mode)
+
+
 def _unsupported(layout: Layout, pooling: dict[str, Any]) -> str:
     kinds, general = [module.kind for module in layout.modules], layout.general
-    older = [key.removeprefix("pooling_mode_") for key in pooling if "_mode_" in key and pooling[key]]
-    mode = pooling.get("pooling_mode") or "+".join(older) or "mean"
+    mode = _pooling_mode(pooling)
     reading = {
         key: _without_idle_arguments(value) if key in _TOKENIZER_ARGUMENTS else value
         for key, value in layout.reading.items()
@@ -151,7 +166,7 @@ def _unsupported(layout: Layout, pooling: dict[str, Any]) -> str:
     found = {
         f"the modules {', '.join(kinds)}": kinds not in (list(_USUAL_PATHS)[:2], list(_USUAL_PATHS)),
         f"the class {model_type}": model_type != "SentenceTransformer",
-        f"{mode} pooling": mode not in ("mean", ["mean"], "mean_tokens"),
+        f"{mode} pooling": mode not in _POOLINGS,
         "a chat template around each text": "message" in str(reading.get("modality_config")),
         **reading,
         "truncate_dim": general.get("truncate_dim"),
@@ -188,7 +203,8 @@ def write_embedder_files(folder: Path, tokenizer: Tokenizer, config: Config) -> 
         _TASK_KEY: embedder.task,
     }
     write_json(folder / _GENERAL, general)
-    pooling = {"word_embedding_dimension": config.channels, "pooling_mode_mean_tokens": True}
+    pooling = {"word_embedding_dimension": config.channels, _POOLING_KEYS["mean"]: False}
+    pooling[_POOLING_KEYS[embedder.pooling]] = True
     if embedder.skips_prompt:  # older versions refuse the key
         pooling["include_prompt"] = False
     (folder / _USUAL_PATHS["Pooling"]).mkdir()
@@ -209,7 +225,8 @@ def _fit_tokenizer(folder: Path, tokenizer: Tokenizer, embedder: Embedder, longe
     read, settings = TokenizerFiles(tokenizer.files), read_json(folder / SETTINGS)
     settings |= {"model_max_length": longest, "padding_side": "right", "truncation_side": read.cut_side}
     if read.named_id("pad_token") is None:
-        settings["pad_token"] = read.backend.id_to_token(tokenizer.end_of_text)
+        usual = [token for token in _USUAL_PADS if read.backend.token_to_id(token) is not None]
+        settings["pad_token"] = usual[0] if usual else read.backend.id_to_token(tokenizer.end_of_text)
     if embedder.spells_markers:
         settings["split_special_tokens"] = True
     settings.pop("chat_template", None)

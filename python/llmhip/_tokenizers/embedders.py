@@ -24,11 +24,12 @@ class Embedder(NamedTuple):
     task: TaskName | None = None  # that llmhip trained it on
     spells_markers: bool = False
     normalizes: bool = False
-    unsupported: str = ""  # what it has beyond a mean over plain text
+    unsupported: str = ""  # what it has that llmhip cannot compute
     prompts: dict[str, str] | None = None  # by name. One goes before each text.
     default_prompt_name: str | None = None
-    skips_prompt: bool = False  # its mean leaves the prompt's tokens out
+    skips_prompt: bool = False  # its pooling leaves the prompt's tokens out
     similarity: str = "cosine"
+    pooling: str = "mean"  # or the first or the last token
 
     def longest(self, context: int) -> int:
         return self.max_length or min(context, LONGEST_TEXT)
@@ -45,7 +46,7 @@ class Embedder(NamedTuple):
         text = self.used_prompts.get(name or self.default_prompt_name or "", "")
         if text and self.skips_prompt:
             raise UserError(
-                f"The model's pooling sets include_prompt to false, but llmhip's mean would include "
+                f"The model's pooling sets include_prompt to false, but llmhip's pooling would include "
                 f"the prompt {text[:60]!r}. Use it in sentence-transformers, or set include_prompt to true."
             )
         return text
@@ -75,7 +76,7 @@ class Embedder(NamedTuple):
             task=task,
             spells_markers=spells_markers,
             normalizes=self.normalizes or self.similarity != "cosine",  # so that a dot product is the cosine
-            unsupported="",
+            unsupported="",  # only a run that an earlier release began gets here with any
         )
         trained.require_cosine()
         _, document = trained.pair_prompts()
@@ -83,18 +84,19 @@ class Embedder(NamedTuple):
             return trained._replace(prompts={**(self.prompts or {}), "document": document})
         return trained
 
+    def require_supported(self, name: str) -> None:
+        if self.unsupported:
+            raise UserError(
+                f"{name}: embeds with {self.unsupported}, which llmhip cannot compute. Use it in "
+                "sentence-transformers. To do without that part, save the model there with only a "
+                "Transformer, a Pooling by mean, cls or lasttoken, and perhaps a Normalize module."
+            )
+
     def changes_in_training(self) -> list[str]:
         """For the user: how `trained` differs."""
-        changes = []
-        if self.unsupported:
-            changes.append(
-                f"It embeds with {self.unsupported}. This run teaches it a mean over plain text instead."
-            )
-        if self.similarity != "cosine" and not self.normalizes:
-            changes.append(
-                f"Its vectors will be normalized, so that {self.similarity} ranks them as the cosine does."
-            )
-        return changes
+        if self.similarity == "cosine" or self.normalizes:
+            return []
+        return [f"Its vectors will be normalized, so that {self.similarity} ranks them as the cosine does."]
 
     @property
     def stored(self) -> bytes:
@@ -110,6 +112,11 @@ class Embedder(NamedTuple):
 def embedder_of(tokenizer: Tokenizer | None) -> Embedder | None:
     stored = tokenizer and tokenizer.files.get(EMBEDDER)
     return Embedder(**json.loads(stored)) if stored else None
+
+
+def pooling_flags(tokenizer: Tokenizer) -> list[str]:
+    """For the trainer."""
+    return ["--pooling", embedder.pooling] if (embedder := embedder_of(tokenizer)) else []
 
 
 def marked(tokenizer: Tokenizer, embedder: Embedder | None) -> Tokenizer:

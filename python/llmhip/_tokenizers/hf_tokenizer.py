@@ -24,6 +24,7 @@ from llmhip._tokenizers.tokenizer_files import (
     PATTERNS,
     PLAIN_MODELS,
     SETTINGS,
+    VOCABULARIES,
     TokenizerFiles,
 )
 
@@ -65,7 +66,7 @@ def _files_in(folder: Path) -> dict[str, bytes]:
 def read_hf_tokenizer(source: str) -> Tokenizer | None:
     folder = fetch_folder(source, MODEL_IDS, *PATTERNS)
     files = _files_in(folder)
-    if "tokenizer.json" not in files and "vocab.json" not in files:
+    if not files.keys() & VOCABULARIES:
         return None
     config = {}
     if (folder / MODEL_IDS).exists():

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from llmhip._formats.tokenizer import END_OF_TEXT
 
@@ -16,22 +16,24 @@ MODEL_IDS = "config.json"  # cut down to ID_KEYS, and a model_type of PLAIN_MODE
 ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Transformers ignores their tokenizer_class.
 PLAIN_MODELS = ("mistral", "mistral3", "ministral3", "phi3", "granite", "granitemoehybrid")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt")  # a tokenizer has at least one
 # The files that are carried through runs and exports.
 PATTERNS = (
-    "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
+    "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json",
     "special_tokens_map.json", TEMPLATE, "chat_template.json",
     "additional_chat_templates/*.jinja", SETTINGS, GENERATION,
     "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
 )  # fmt: skip
 
 _OF_BACKEND = {
-    "tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json",
+    "tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json", "special_tokens_map.json",
     SETTINGS, MODEL_IDS,
 }  # fmt: skip
-_USUAL_ENDS = (END_OF_TEXT, "</s>", "<eos>", "<|end_of_text|>", "[EOS]")
+_USUAL_ENDS = (END_OF_TEXT, "</s>", "<eos>", "<|end_of_text|>", "[EOS]", "[SEP]")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _GPT2_CLASSES = ("GPT2Tokenizer", "GPT2TokenizerFast")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+_BERT_CLASSES = ("BertTokenizer", "BertTokenizerFast")
 _NAMED = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _EXTRA_TEMPLATE = re.compile(r"additional_chat_templates/(.*)\.jinja")
 _WRITES_BOS = re.compile(r"\{\{-?\s*bos_token\b")
@@ -66,7 +68,7 @@ class TokenizerFiles:
         if "tokenizer.json" in self._files:
             backend = tokenizers.Tokenizer.from_buffer(self._files["tokenizer.json"])
         else:
-            backend = self._gpt2_pipeline()
+            backend = self._gpt2_pipeline() if "vocab.json" in self._files else self._bert_pipeline()
         backend.no_truncation()  # these three are left over from how it was last used
         backend.no_padding()
         if isinstance(backend.model, models.BPE):
@@ -150,7 +152,7 @@ class TokenizerFiles:
     @cached_property
     def added_opening(self) -> list[int]:
         """What Transformers puts before any text."""
-        if "tokenizer.json" not in self._files:
+        if "tokenizer.json" not in self._files and "vocab.json" in self._files:
             start = self.named_id("bos_token")
             return [self.end_of_text if start is None else start] * bool(self.settings.get("add_bos_token"))
         encoding = self.backend.encode("a")
@@ -191,6 +193,29 @@ class TokenizerFiles:
             scheme = "never" if prefix is False else "always" if self.settings.get("legacy") else "first"
             backend.normalizer = None
             backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        elif kind in _BERT_CLASSES and isinstance(backend.model, models.WordPiece):
+            backend.normalizer = self._bert_normalizer()
+
+    def _bert_normalizer(self) -> normalizers.BertNormalizer:
+        return normalizers.BertNormalizer(
+            handle_chinese_chars=self.settings.get("tokenize_chinese_chars", True),
+            strip_accents=self.settings.get("strip_accents"),
+            lowercase=self.settings.get("do_lower_case", True),
+        )
+
+    def _bert_pipeline(self) -> tokenizers.Tokenizer:
+        if (kind := self.settings.get("tokenizer_class")) not in (None, *_BERT_CLASSES):
+            raise ValueError(f"it has no tokenizer.json, and its class is {repr(kind)[:60]}")
+        words = self._files["vocab.txt"].decode().replace("\r\n", "\n").removesuffix("\n").split("\n")
+        vocab = {word: id_ for id_, word in enumerate(words)}
+        names = ("unk", "sep", "cls", "pad", "mask")
+        unk, sep, cls, *others = (self.named_tokens.get(f"{x}_token", f"[{x.upper()}]") for x in names)
+        backend = tokenizers.Tokenizer(models.WordPiece(vocab, unk_token=unk))
+        backend.normalizer, backend.pre_tokenizer = self._bert_normalizer(), pre_tokenizers.BertPreTokenizer()
+        backend.post_processor = processors.BertProcessing((sep, vocab[sep]), (cls, vocab[cls]))
+        backend.decoder = decoders.WordPiece()
+        backend.add_special_tokens([token for token in (unk, sep, cls, *others) if token in vocab])
+        return backend
 
     def _gpt2_pipeline(self) -> tokenizers.Tokenizer:
         lines = self._files["merges.txt"].decode("utf-8-sig").splitlines()

@@ -1,4 +1,4 @@
-"""`llmhip embed`: a vector for each text, which is the mean of the last layer's outputs over its tokens."""
+"""`llmhip embed`: a vector for each text, pooled from the last layer's outputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -53,7 +53,7 @@ def embed(
         if not batch:
             yield np.zeros((0, runner.config.channels), np.float32)
             return
-        command = runner.command({"-b": _BATCH, "-t": embedder.max_length}, "--embed")
+        command = runner.command({"-b": _BATCH, **_flags_of(embedder)}, "--embed")
         with runner.naming_the_origin(), closing(Dialogue(command, runner.scratch)) as trainer:
             while batch:
                 places = [place for place, _ in batch]
@@ -95,7 +95,7 @@ def score_pairs(runner: Runner, path: Path, reading: Settings, seq_len: int | No
         )
         shards, count = "val_*.bin", summary.records[1]
         print_note("\n".join(summary.notes))
-    flags = {"--task": task.name, "-j": shards, "-m": -1, "-b": task.usual_batch, "-t": longest}
+    flags = {"--task": task.name, "-j": shards, "-m": -1, "-b": task.usual_batch, **_flags_of(embedder)}
     event = select(list(runner.events(flags)), "val")[0]
     scores = {key: event[key] for key in ("loss", *MEASURES) if key in event}
     return {"model": runner.origin, "seq_len": longest, "pairs": count, **scores}
@@ -104,16 +104,16 @@ def score_pairs(runner: Runner, path: Path, reading: Settings, seq_len: int | No
 def _usable_embedder(runner: Runner, seq_len: int | None) -> Embedder:
     """With the length that texts are cut to. A language model passes for one."""
     embedder = embedder_of(runner.tokenizer) or Embedder()
-    if embedder.unsupported:
-        raise UserError(
-            f"{runner.origin}: embeds with {embedder.unsupported}, and llmhip only with a mean over plain "
-            "text. Use it in sentence-transformers, or train it on pairs with --init."
-        )
+    embedder.require_supported(runner.origin)
     runner.require_context(seq_len)
     own = embedder.longest(runner.config.context)
     return embedder._replace(
         max_length=seq_len or (min(own, runner.config.context) if runner.config.is_held_to_context else own)
     )
+
+
+def _flags_of(embedder: Embedder) -> dict[str, object]:
+    return {"-t": embedder.max_length, "--pooling": embedder.pooling}
 
 
 def _vectors(

@@ -15,7 +15,7 @@ HEAD = "lm_head.weight"
 # Transformers and nanoGPT share GPT-2's. A family may change some of the others.
 _GPT2 = {
     "wte": "wte", "wpe": "wpe", "ln1": "ln_1", "qkv": "attn.c_attn", "attproj": "attn.c_proj", "ln2": "ln_2",
-    "fc": "mlp.c_fc", "fcproj": "mlp.c_proj", "lnf": "ln_f",
+    "fc": "mlp.c_fc", "fcproj": "mlp.c_proj", "lnf": "ln_f", "layers": "h",
 }  # fmt: skip
 _USUAL = {
     "wte": "embed_tokens", "wpe": "embed_positions", "ln1": "input_layernorm", "qkv": "self_attn.qkv_proj",
@@ -25,6 +25,8 @@ _USUAL = {
     "mamba2": "mamba", "deltanet": "linear_attn", "experts": "mlp.experts", "router": "mlp.gate",
     "shared_gate": "mlp.shared_expert_gate", "inputgate": "per_layer_input_gate",
     "inputproj": "per_layer_projection", "inputnorm": "per_layer_projection_norm",
+    "q": "self_attn.q_proj", "k": "self_attn.k_proj", "v": "self_attn.v_proj", "wtt": "embed_token_types",
+    "layers": "layers",
 }  # fmt: skip
 _WITH_POST_NORMS = {
     "ln1post": "post_attention_layernorm", "ln2": "pre_feedforward_layernorm",
@@ -43,7 +45,7 @@ _IN_A_SCAN = {
     "scanoutw": "out_proj.weight", "scanoutb": "out_proj.bias",
 }  # fmt: skip
 # Left by DistributedDataParallel, by torch.compile, and by the classes that add a head or a vision tower.
-_PREFIXES = re.compile(r"^((module|_orig_mod|transformer|model|backbone|language_model)\.)+")
+_PREFIXES = re.compile(r"^((module|_orig_mod|transformer|model|backbone|language_model|bert|roberta)\.)+")
 _KEYS_AND_VALUES = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
@@ -96,7 +98,14 @@ class Names:
     def in_file(self, key: str) -> str:
         if self.wrapper:
             return f"{self.wrapper.head}.weight" if key == HEAD else f"{self.wrapper.body}.{key}"
-        return key if key == HEAD else f"{self.body}.{key}"
+        return key if key == HEAD or self._is_bare_encoder else f"{self.body}.{key}"
+
+    @property
+    def _is_bare_encoder(self) -> bool:
+        """Unlike a language model, it is usually saved from the class that has no head."""
+        if not self.text or not self.config.normed_residual:
+            return False
+        return self.text.read.settings.get("architectures") in (None, [self.text.family.architecture])
 
     def passes_through(self, key: str) -> bool:
         # Released models keep tensors for the keys and values of layers that read another layer's.
@@ -136,7 +145,7 @@ class Names:
 
     def _parts_of(self, tensor: Tensor) -> list[Part]:
         config, (kind, layer, shape, _) = self.config, tensor
-        block = "" if layer is None else f"{'h' if config.is_gpt2 else 'layers'}.{layer}."
+        block = "" if layer is None else self._block(layer)
         if layer is not None and kind in (*_IN_A_SCAN, "scangatesw"):
             return self._of_scan(tensor, block, config.mixer_of(layer) == MAMBA2)
         if kind in _SCALES:
@@ -145,18 +154,31 @@ class Names:
             return [self._of_layer_input(tensor, layer)]
         if kind.startswith(("expert", "router")):
             return self._of_experts(tensor, block)
-        module = kind if kind in ("wte", "wpe") else kind[:-1]
+        module = kind if kind in ("wte", "wpe", "wtt") else kind[:-1]
         field = "bias" if kind.endswith("b") else "weight"
         if module in ("gate", "fc") and config.fused_mlp:
             key, first = f"{block}{self._modules['gate_up']}.{field}", shape[0] if module == "fc" else 0
             return [Part(key, (2 * shape[0], *shape[1:]), first + np.arange(shape[0]))]
+        if module in ("ln1", "lnf") and "output_norm" in self._modules:
+            return [Part(f"{self._norm_before(config.layers if layer is None else layer)}.{field}", shape)]
         key = f"{block}{self._modules[module]}.{field}"
         if module == "qkv" and not config.is_gpt2:
-            return self._of_attention(key, shape, layer or 0)
+            return self._of_attention(key, field, shape, layer or 0)
         is_of_head = module in ("qnorm", "knorm")
         return [Part(key, shape, _unless_plain(self._channels(shape[0])) if is_of_head else None)]
 
-    def _of_attention(self, key: str, shape: tuple[int, ...], layer: int) -> list[Part]:
+    def _block(self, layer: int) -> str:
+        return f"{self._modules['layers']}.{layer}."
+
+    def _norm_before(self, layer: int) -> str:
+        """The norm that starts one of our layers ends the one before it in BERT."""
+        return (
+            self._block(layer - 1) + self._modules["output_norm"]
+            if layer
+            else self._modules["embedding_norm"]
+        )
+
+    def _of_attention(self, key: str, field: str, shape: tuple[int, ...], layer: int) -> list[Part]:
         """Ours has all gates and then all queries. Theirs has each head's gate after its query."""
         config, size, kv_heads = self.config, self.config.head_size_of(layer), self.config.kv_heads_of(layer)
         starts = np.arange(config.heads)[:, None] * size * (1 + config.output_gate)
@@ -170,7 +192,11 @@ class Names:
             q, k, v = orders.values()
             return [Part(key, shape, _unless_plain(np.concatenate([q, len(q) + k, len(q) + len(k) + v])))]
         return [
-            Part(key.replace("qkv_", f"{name}_"), (len(order), *shape[1:]), _unless_plain(order))
+            Part(
+                f"{self._block(layer)}{self._modules[name]}.{field}",
+                (len(order), *shape[1:]),
+                _unless_plain(order),
+            )
             for name, order in orders.items()
             if name in config.projections_of(layer)
         ]

@@ -12,8 +12,14 @@ from llmhip._formats.safetensors_file import Stored
 from llmhip._weights.expert_layouts import fused, read_rows
 from llmhip._weights.names import HEAD, Names, Part, unwrapped
 
-_DERIVED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq")
-_OLDER_KEYS = {"embedding.weight": "embeddings.weight"}  # mamba_ssm's
+_DERIVED = re.compile(
+    r"h\.\d+\.attn\.(masked_)?bias|(.*\.)?rotary_emb\.inv_freq|embeddings\.(position|token_type)_ids"
+)
+_OLDER_KEYS = {  # mamba_ssm's, and the first BERTs'
+    r"^embedding\.weight$": "embeddings.weight",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+}
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _RowReader = Callable[[Array | slice], Array]
 
@@ -117,7 +123,9 @@ def take_apart(model: Model, names: Names, type_: str) -> dict[str, Stored]:
 
 def _of_the_text_model(names: Names, state: dict[str, Stored]) -> dict[str, Stored]:
     own = {unwrapped(key): tensor for key, tensor in state.items() if not names.passes_through(key)}
-    return {_OLDER_KEYS.get(key, key): tensor for key, tensor in own.items()}
+    for older, newer in _OLDER_KEYS.items():
+        own = {re.sub(older, newer, key): tensor for key, tensor in own.items()}
+    return own
 
 
 def _embedding_key(names: Names) -> str:
