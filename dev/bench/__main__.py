@@ -1,8 +1,8 @@
 """Times a trainer beside its peers.
 
 For GPT-2, from random weights, the parts are a training step, each matrix product in that step, and greedy
-sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch of chats, an
-epoch of scored pairs, decoding, a batch of replies, and scoring a text. Each newer architecture has a part
+sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch each of chats,
+DPO and scored pairs, decoding, a batch of replies, and scoring a text. Each newer architecture has a part
 too: a step with all weights.
 """
 
@@ -66,6 +66,7 @@ PARTS = GPT2_PARTS | {
     "full": Part("peft", lambda job, B, T: job.pretrained.step(B, T, 0, job.modes), TUNING_SHAPES),
     "lora": Part("peft", lambda job, B, T: job.pretrained.step(B, T, RANK, job.modes), TUNING_SHAPES),
     "chats": Part("trl", lambda job: job.pretrained.chats()),
+    "dpo": Part("trl", lambda job: job.pretrained.preferences()),
     "pairs": Part("sentence_transformers", lambda job: job.pretrained.pairs()),
     "decoding": Part("llama_cpp", lambda job: job.pretrained.decoding()),
     "generate": Part("transformers", lambda job: using.generate(job.pretrained)),

@@ -16,7 +16,14 @@ from llmhip._formats.model_file import read_model
 
 RANK = 16
 CHATS, CHAT_WORDS, CHAT_BATCH = 64, 60, (2, 512)  # about eight chats, as in TRL's steps
+PREFERENCES, PREFERENCE_BATCH = 64, 8
 PAIRS, PAIR_WORDS, PAIR_BATCH = 64, 15, 16  # words in a text, at the median
+DPO_WAYS = {  # TRL's, by the pairs in a micro-batch
+    "by 1": "--at-once=1",
+    "by 4": "--at-once=4",
+    "by 2, precomputed": "--at-once=2 --precompute",
+    "by 4, precomputed": "--at-once=4 --precompute",
+}
 DECODED_TOKENS = 128
 GgufPrecision = Literal["fp32", "fp16", "bf16", "q8_0", "q4_0"]
 # Our flags, and llama.cpp's files of about that size.
@@ -68,6 +75,18 @@ class Pretrained:
         contenders = [Contender(OURS, bench.command(flags)), *peers]
         return self._race_epochs(f"An epoch of {CHATS} chats", tokens, contenders)
 
+    def preferences(self) -> bool:
+        bench, data = self.bench, self.bench.scratch / "preferences"
+        write_chats(pairs := bench.scratch / "preferences.jsonl", PREFERENCES, ("chosen", "rejected"))
+        tokens, _ = llmhip.prepare(pairs, data, task="dpo", tokenizer=self.name, val_fraction=0)
+        flags = {"-e": self.file, "-i": data / "train_*.bin", "--task": "dpo", "-b": PREFERENCE_BATCH}
+        run = f"--model={self.name}", f"--pairs={pairs}", f"--lora={RANK}", f"--step={PREFERENCE_BATCH}"
+        peers = [
+            bench.peer(f"TRL {way}", "preferences", *run, *words.split()) for way, words in DPO_WAYS.items()
+        ]
+        contenders = [Contender(OURS, bench.command(flags | {"--lora": RANK})), *peers]
+        return self._race_epochs(f"DPO on {PREFERENCES} pairs", tokens, contenders)
+
     def pairs(self) -> bool:
         bench, T = self.bench, min(self.config.context, 512)
         write_pairs(pairs := bench.scratch / "pairs.jsonl")
@@ -84,7 +103,7 @@ class Pretrained:
     def _race_epochs(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
         finished = race(contenders, self.bench.rounds)
         times = [
-            (each, [sum(step["ms"] for step in turn if step["event"] == "step") for turn in each.turns])
+            (each, [sum(e["ms"] for e in turn if e["event"] in ("reference", "step")) for turn in each.turns])
             for each in contenders
         ]
         print_rates(title, tokens, times, self.bench.on_gpu)
@@ -121,12 +140,15 @@ def write_pairs(path: Path) -> None:
     )
 
 
-def write_chats(path: Path) -> None:
+def write_chats(path: Path, count: int = CHATS, replies: tuple[str, ...] = ("completion",)) -> None:
     """Of one turn each, and as a prompt and its completion, for which TRL too scores only the reply."""
     generator = np.random.default_rng(0)
 
     def turn(role: str, share: float) -> list[dict[str, str]]:
         return [{"role": role, "content": random_text(generator, share * CHAT_WORDS)}]
 
-    chats = ({"prompt": turn("user", 1 / 3), "completion": turn("assistant", 2 / 3)} for _ in range(CHATS))
+    chats = (
+        {"prompt": turn("user", 1 / 3), **{key: turn("assistant", 2 / 3) for key in replies}}
+        for _ in range(count)
+    )
     path.write_text("".join(json.dumps(chat) + "\n" for chat in chats), "utf-8")
