@@ -21,6 +21,7 @@ from llmhip._models.sources import Loaded, load
 from llmhip._prepare.hellaswag import read_hellaswag
 from llmhip._settings import Settings, Use, flag, names_for, overlay, stages, trainer_flags
 from llmhip._tasks import task_of
+from llmhip._tokenizers.embedders import pooling_flags
 from llmhip._tokenizers.encoder import Encoder
 from llmhip._train import data, export, logs, recipe, resuming, start, summary
 from llmhip._train.folder import RunFolder
@@ -189,7 +190,12 @@ class Job:
             settings["prompt_tokens"] = ",".join(map(str, encoder.encode_prompt(settings.pop("prompt"))))
         if "lora_targets" in settings:
             settings["lora_targets"] = start.trainers_targets(settings, folder)
-        return [*command, *task_of(settings).flags, *trainer_flags(settings)]
+        return [
+            *command,
+            *task_of(settings).flags,
+            *pooling_flags(self._tokenizer()),
+            *trainer_flags(settings),
+        ]
 
     def _train(self, trainer: Path) -> None:
         """Through the stages that the run has yet to repeat, if any, and then as the settings are now."""
