@@ -22,9 +22,8 @@ typedef struct {
 typedef struct {
     int OC, C;
     bool has_bias;
-    int experts;       // that each have such a matrix, or 0
-    bool joins_stream; // the outputs of all such add up, so they start smaller
-    bool has_no_adapter;
+    int experts;         // that each have such a matrix, or 0
+    bool joins_stream;   // the outputs of all such add up, so they start smaller
     LoraTargets targets; // a name for each of its adapters, which may be none
     const Tensor *down;  // another layer's, if their adapters share it
     int second, third;   // the rows at which it has further adapters, if any

@@ -326,7 +326,9 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
                 shown += block
     os.close(ours)
     assert job.returncode == 0
-    assert re.search(r"━.*step 20/20 \| loss \d\.\d+ \| [\d,]+ tokens/s \| 0:00:00 left", shown.decode())
+    assert re.search(
+        r"━.*epoch \d+\.\d\d \| step 20/20 \| loss \d\.\d+ \| [\d,]+ tokens/s \| 0:00:00 left", shown.decode()
+    )
     assert rb"[red]\x1b[31m/settings.yaml" in shown
 
 

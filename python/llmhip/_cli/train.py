@@ -127,6 +127,7 @@ def start(
         job = Job(settings, lambda path: read_config(path, train), report)
         if isinstance(report, Display):
             job.on_signal, report.epochs_at = report.stopping, lambda step: job.epochs_at(step)
+            job.shows_replies = True
         return job.run(), job.signal
 
 

@@ -23,7 +23,7 @@ from llmhip._settings import Settings, Use, flag, names_for, overlay, stages, tr
 from llmhip._tasks import task_of
 from llmhip._tokenizers.embedders import pooling_flags
 from llmhip._tokenizers.encoder import Encoder
-from llmhip._train import data, export, logs, recipe, resuming, start, summary
+from llmhip._train import data, export, logs, recipe, replies, resuming, start, summary
 from llmhip._train.folder import RunFolder
 from llmhip._train.launch import Launcher
 from llmhip._train.result import Run
@@ -44,6 +44,7 @@ class Job:
         self.settings: Settings = {}
         self.trained_with: Settings = {}  # before this command
         self.on_signal: Callable[[], None] = lambda: None
+        self.shows_replies = False  # which are for a person to read
         self.step = 0
         self.first_step: int | None = None  # of this command
         self.epochs_at: Callable[[int], Fraction | None] = lambda _: None  # of a step, once the trainer runs
@@ -285,12 +286,24 @@ class Job:
             self._note(export.export(folder, model.path, adapter))
         for line in summary.verdict(folder, model):
             self._note(line)
+        if self.shows_replies and steps and not self.signal:
+            self._show_replies(model.path)
         if self.signal and model.path == folder.best and (latest := folder.latest_step()):
             self._note(f"The latest checkpoint is {folder.path}/model_{latest:08d}{model.path.suffix}.")
         for line in summary.next_commands(folder, settings):
             self._note(line)
         loss = summary.logged_at(folder, model.step).get("tel") if model.val_loss is None else model.val_loss
         return Run(folder.path, model.path, self.step, loss)
+
+    def _show_replies(self, model: Path) -> None:
+        """The run is finished, so nothing here may fail it, and Ctrl-C only skips this."""
+        try:
+            for text in replies.before_and_after(self.folder, model, self.settings):
+                self._note(text)
+        except KeyboardInterrupt:
+            self._note("The replies were skipped.")
+        except Exception as error:
+            self._note(f"The run is complete, but no replies can be shown: {error}")
 
 
 def _validation_chooses_the_model(folder: RunFolder, settings: Settings) -> bool:
