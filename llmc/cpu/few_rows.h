@@ -5,7 +5,7 @@
 
 #include "gemm.h"
 
-enum { FEW_ROWS = 32, WEIGHT_STREAMS = 4, ROWS_TOGETHER = LANES / WEIGHT_STREAMS, BYTES_AHEAD = 1024 };
+enum { FEW_ROWS = 32, COLUMNS_TOGETHER = 4, ROWS_TOGETHER = LANES / COLUMNS_TOGETHER, BYTES_AHEAD = 1024 };
 _Static_assert((int)ROWS_TOGETHER <= (int)MOST_NF4_ROWS, "NF4 must take as many rows");
 
 // Up to LANES elements of the output, each summed in a vector of its own: `rows` from i, by `columns` that
@@ -14,76 +14,86 @@ typedef struct {
     Index i, rows, j, columns, step;
 } Elements;
 
-INLINE Index row_in(const Gemm *g, Elements p, Index r) { return min(p.i + r, g->M - 1); }
-INLINE Index column_in(const Gemm *g, Elements p, Index c) { return min(p.j + c * p.step, g->N - 1); }
+// Where in each column to prefetch, and how far that moves with each vector of terms. Both are in bytes.
+typedef struct {
+    Index offset, pace;
+} Ahead;
 
-// `count` terms from k on. Each column is prefetched `ahead` bytes from its start.
-INLINE void add_terms(Vec *sums, const Gemm *g, Elements p, Matrix a, Matrix weights, Index k, Index count,
-                      Index ahead) {
+INLINE Index row_in(const Gemm *g, Elements e, Index r) { return min(e.i + r, g->M - 1); }
+INLINE Index column_in(const Gemm *g, Elements e, Index c) { return min(e.j + c * e.step, g->N - 1); }
+
+// `count` terms from k on.
+INLINE void add_terms(Vec *sums, const Gemm *g, Elements e, Factors f, Index k, Index count, Index ahead) {
     Vec x[ROWS_TOGETHER];
-    UNROLL for (Index r = 0; r < p.rows; r++) x[r] = load_words(TERMS, a, row_in(g, p, r), k, count);
-    UNROLL for (Index c = 0; c < p.columns; c++) {
-        Matrix column = from(weights, column_in(g, p, c), 0);
+    UNROLL for (Index r = 0; r < e.rows; r++) x[r] = load_words(TERMS, f.a, row_in(g, e, r), k, count);
+    UNROLL for (Index c = 0; c < e.columns; c++) {
+        Matrix column = from(f.b, column_in(g, e, c), 0);
         prefetch_byte(column.data, ahead);
         Vec w = load_words(TERMS, column, 0, k, count);
-        UNROLL for (Index r = 0; r < p.rows; r++) sums[r * p.columns + c] =
-            multiply_add(sums[r * p.columns + c], x[r], w);
+        UNROLL for (Index r = 0; r < e.rows; r++) sums[r * e.columns + c] =
+            multiply_add(sums[r * e.columns + c], x[r], w);
     }
 }
 
-// The groups of rows share the prefetching of the next column, so that it arrives during all their
-// arithmetic.
-INLINE void add_products(Vec *sums, const Gemm *g, Elements p, Factors f, Index weight_size) {
-    Matrix a = rows_of(f.a.data, f.K), weights = {f.b.data, f.K, 1, weight_size};
-    Index pace = ceil_div(VECTOR_TERMS * weight_size, ceil_div(g->M, ROWS_TOGETHER)), k = 0;
-    Index ahead = (g->M > ROWS_TOGETHER) * f.K * weight_size + BYTES_AHEAD +
-                  p.i / ROWS_TOGETHER * pace * f.K / VECTOR_TERMS;
-    for (; k + VECTOR_TERMS <= f.K; k += VECTOR_TERMS, ahead += pace)
-        add_terms(sums, g, p, a, weights, k, VECTOR_TERMS, ahead);
-    if (k < f.K) add_terms(sums, g, p, a, weights, k, f.K - k, ahead);
+INLINE void add_products(Vec *sums, const Gemm *g, Elements e, Factors f, Index weight_size, Ahead ahead) {
+    f.a = rows_of(f.a.data, f.K), f.b = (Matrix){f.b.data, f.K, 1, weight_size};
+    Index k = 0;
+    for (; k + VECTOR_TERMS <= f.K; k += VECTOR_TERMS, ahead.offset += ahead.pace)
+        add_terms(sums, g, e, f, k, VECTOR_TERMS, ahead.offset);
+    if (k < f.K) add_terms(sums, g, e, f, k, f.K - k, ahead.offset);
 }
 
 // From the main sums.
-INLINE void finish_elements(Vec *sums, const Gemm *g, Elements p) {
-    if (g->adapter.K) add_products(sums, g, p, g->adapter, sizeof(Real));
-    float totals[LANES];
+INLINE void finish_elements(Vec *sums, const Gemm *g, Elements e) {
+    if (g->adapter.K) add_products(sums, g, e, g->adapter, sizeof(Real), (Ahead){BYTES_AHEAD, sizeof(Vec)});
+    float totals[2 * LANES] = {0};
     store(totals, sum_each(sums));
-    for (Index r = 0, i = p.i; r < p.rows && i < g->M; r++, i++) {
-        for (Index c = 0, j = p.j; c < p.columns && j < g->N; c++, j += p.step) {
-            float sum = totals[r * p.columns + c];
-            if (g->bias.data) sum += get(g->bias.data, j);
-            if (g->addend.data) sum += get(g->addend.data, i * g->N + j);
-            set(g->out.data, i * g->N + j, g->scale ? sum * *g->scale : sum);
-        }
-    }
+    Index run = e.step == 1 ? e.columns : 1;
+    for (Index r = 0; r < min(e.rows, g->M - e.i); r++)
+        for (Index c = 0, j = e.j; c < e.columns && j < g->N; c += run, j += run * e.step)
+            finish_vector(g, load(totals + r * e.columns + c), e.i + r, j, min(run, g->N - j));
 }
 
-INLINE void multiply_elements(const Gemm *g, Elements p, Index weight_size) {
+INLINE void multiply_elements(const Gemm *g, Elements e, Index weight_size, Ahead ahead) {
     Vec sums[LANES] = {0};
-    add_products(sums, g, p, g->main, weight_size);
-    finish_elements(sums, g, p);
+    add_products(sums, g, e, g->main, weight_size, ahead);
+    finish_elements(sums, g, e);
 }
 
-// A range of columns is read as several long streams side by side, which keeps the most loads in flight. An
-// item is one column for each stream.
-INLINE void multiply_streams(const Gemm *g, int begin, int end, Index weight_size) {
-    Index length = end - begin, first = (Index)begin * WEIGHT_STREAMS;
-    for (Index j = first; j < first + length; j++) {
-        for (Index i = 0; i < g->M; i += ROWS_TOGETHER) {
-            if (i + 1 < g->M)
-                multiply_elements(g, (Elements){i, ROWS_TOGETHER, j, WEIGHT_STREAMS, length}, weight_size);
-            else
-                multiply_elements(g, (Elements){i, 1, j, WEIGHT_STREAMS, length}, weight_size);
-        }
-    }
+// One row reads its columns as several long streams side by side, which keeps the most loads in flight.
+INLINE void multiply_row(const Gemm *g, Index first, Index end, Index weight_size) {
+    Index length = (end - first) / COLUMNS_TOGETHER;
+    for (Index j = first; j < first + length; j++)
+        multiply_elements(g, (Elements){0, 1, j, COLUMNS_TOGETHER, length}, weight_size,
+                          (Ahead){BYTES_AHEAD, VECTOR_TERMS * weight_size});
 }
 
+// Each group of rows prefetches its share of the next columns, so that those arrive during all the
+// arithmetic.
+INLINE void multiply_rows(const Gemm *g, Index first, Index end, Index weight_size) {
+    Index groups = ceil_div(g->M, ROWS_TOGETHER), bytes = g->main.K * weight_size;
+    Index share = bytes / groups, pace = ceil_div(VECTOR_TERMS * weight_size, groups);
+    for (Index j = first; j < end; j += COLUMNS_TOGETHER)
+        for (Index group = 0; group < groups; group++)
+            multiply_elements(g, (Elements){group * ROWS_TOGETHER, ROWS_TOGETHER, j, COLUMNS_TOGETHER, 1},
+                              weight_size, (Ahead){2 * bytes * COLUMNS_TOGETHER + group * share, pace});
+}
+
+INLINE void multiply_columns_of(const Gemm *g, Index first, Index end, Index weight_size) {
+    if (g->M == 1)
+        multiply_row(g, first, end, weight_size);
+    else
+        multiply_rows(g, first, end, weight_size);
+}
+
+// An item is the columns that are taken together.
 static void multiply_few_rows(const void *context, int begin, int end) {
-    const Gemm g = *(const Gemm *)context;
+    const Gemm g = *(const Gemm *)context; // a copy, which the stores cannot alias
+    Index first = (Index)begin * COLUMNS_TOGETHER, stop = (Index)end * COLUMNS_TOGETHER;
     if (g.main.b.size == sizeof(Real))
-        multiply_streams(&g, begin, end, sizeof(Real));
+        multiply_columns_of(&g, first, stop, sizeof(Real));
     else if (TERMS == 1)
-        multiply_streams(&g, begin, end, sizeof(Bf16));
+        multiply_columns_of(&g, first, stop, sizeof(Bf16));
 }
 
 INLINE void multiply_elements_by_nf4(const Gemm *g, Elements p) {
@@ -102,8 +112,8 @@ static void multiply_few_rows_by_nf4(const void *context, int begin, int end) {
     for (Index first = (Index)begin * LANES; first < (Index)end * LANES; first += LANES) {
         for (Index i = 0; i < g.M; i += ROWS_TOGETHER) {
             if (i + 1 == g.M) multiply_elements_by_nf4(&g, (Elements){i, 1, first, LANES, 1});
-            for (Index j = first; j < first + LANES && i + 1 < g.M; j += WEIGHT_STREAMS)
-                multiply_elements_by_nf4(&g, (Elements){i, ROWS_TOGETHER, j, WEIGHT_STREAMS, 1});
+            for (Index j = first; j < first + LANES && i + 1 < g.M; j += COLUMNS_TOGETHER)
+                multiply_elements_by_nf4(&g, (Elements){i, ROWS_TOGETHER, j, COLUMNS_TOGETHER, 1});
         }
     }
 }
@@ -114,5 +124,5 @@ static void multiply_by_weights(const Gemm *g) {
     else if (g->main.nf4.scales)
         parallel_for((int)ceil_div(g->N, LANES), multiply_few_rows_by_nf4, g);
     else
-        parallel_for((int)ceil_div(g->N, WEIGHT_STREAMS), multiply_few_rows, g);
+        parallel_for((int)ceil_div(g->N, COLUMNS_TOGETHER), multiply_few_rows, g);
 }

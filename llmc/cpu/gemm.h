@@ -95,17 +95,19 @@ static Gemm slice_of(const Gemm *g, Index first, Index words, Matrix sums) {
 
 // ---- A tile
 
+// The sums of `count` elements from (i, j) on, or of a whole vector.
+INLINE void finish_vector(const Gemm *g, Vec out, Index i, Index j, Index count) {
+    if (g->bias.data) out += load_from(g->bias, 0, j, count);
+    if (g->addend.data) out += load_from(g->addend, i, j, count);
+    if (g->scale) out *= *g->scale;
+    store_sized(from(g->out, i, j).data, g->out.size, out, count);
+}
+
 // Of any size, at (i, j).
 static void finish_tile(const Gemm *g, Tile tile, Index i, Index j) {
-    for (Index r = 0; r < min(g->M - i, TILE_ROWS); r++) {
-        for (Index v = 0, c = j; c < min(g->N, j + TILE_COLUMNS); v++, c += LANES) {
-            Vec out = tile[r][v];
-            if (g->bias.data) out += load_from(g->bias, 0, c, g->N - c);
-            if (g->addend.data) out += load_from(g->addend, i + r, c, g->N - c);
-            if (g->scale) out *= *g->scale;
-            store_sized(from(g->out, i + r, c).data, g->out.size, out, g->N - c);
-        }
-    }
+    for (Index r = 0; r < min(g->M - i, TILE_ROWS); r++)
+        for (Index v = 0, c = j; c < min(g->N, j + TILE_COLUMNS); v++, c += LANES)
+            finish_vector(g, tile[r][v], i + r, c, g->N - c);
 }
 
 INLINE void prefetch_tile_row(Matrix m, Index i, Index j) {

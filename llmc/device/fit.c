@@ -122,7 +122,7 @@ static bool make_leaner(const Request *request, Fit *fit) {
     } else if (options->head_rows == UNSET && fit->head_rows > LEAST_HEAD_ROWS) {
         fit->head_rows = (fit->head_rows + 1) / 2;
     } else if (fit->prompts > 1) {
-        fit->prompts -= (fit->prompts + 3) / 4;
+        fit->prompts -= (fit->prompts + 7) / 8;
     } else if (tables_are_next && can_move_tables(request, *fit)) {
         *fit = with_host_tables(request, *fit);
     } else if (can_recompute) {

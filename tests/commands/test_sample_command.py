@@ -114,7 +114,7 @@ def test_the_trainers_own_error_is_shown_once(run):
 
 
 def test_a_hugging_face_model_is_not_copied_to_disk(tmp_path):
-    save_family(tmp_path / "model", "llama", hidden_size=256)
+    save_family(tmp_path / "model", "llama", hidden_size=192)
     assert (tmp_path / "model/model.safetensors").stat().st_size > 2**18
     command = f"ulimit -f 128; {sys.executable} -m llmhip sample model --tokens 1"
     subprocess.run(["bash", "-c", command], cwd=tmp_path, check=True)
