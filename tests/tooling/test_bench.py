@@ -9,6 +9,7 @@ import pytest
 
 from dev.bench.muon import Run
 from tests.conftest import ROOT
+from tests.support.families import save_family
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +56,18 @@ def test_bench_has_the_three_products_of_every_linear_layer(make):
     assert sorted(row[:2] for row in rows) == sorted([name, shape] for name in operations for shape in shapes)
     for _, _, ours, theirs, ratio in rows:
         assert_ratio(ratio, ours, theirs)
+
+
+@pytest.mark.parametrize(("part", "contenders"), [("generate", 3), ("eval", 2), ("lora", 2)])
+def test_bench_times_a_pretrained_model(make, tmp_path, part, contenders):
+    save_family(tmp_path, "llama")
+    _, (ours, *others, verdict) = bench_tables(
+        make, f"--parts={part}", f"--pretrained={tmp_path}", "--modes=eager"
+    )
+    assert len(others) + 1 >= contenders  # llama.cpp joins in if it is installed
+    for theirs in others:
+        assert_ratio(theirs[-2], ours[-5], theirs[-5])
+    assert verdict[-1] in [row[-2] for row in others if not row[0].startswith("llmhip")]
 
 
 def test_a_run_reaches_a_loss_at_the_first_validation_that_meets_it():

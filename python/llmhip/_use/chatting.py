@@ -1,6 +1,6 @@
 """`llmhip chat`: a conversation with one trainer, which keeps the keys and values of what has been said."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,8 @@ class Conversation:
         """Yields the reply to a message, or to a list of them, as it is drawn."""
         if not self.is_open:
             raise UserError("the conversation is closed. Start another.")
+        if not isinstance(prompt, Iterable):
+            raise UserError(f"the message is {prompt!r:.40}. Give a string, or a list of messages.")
         asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         try:
             chat = read_chat(ChatRecord("", {"messages": self.messages + asked}, is_columnar=False))
