@@ -67,7 +67,7 @@ def test_a_seed_gives_the_same_replies_in_any_batch_and_each_prompt_its_own():
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("p.txt", "\ufeffHi\r\n\r\nWhy not?\r\n", None),
+        ("p.txt", "\ufeffHi \r\n\r\nWhy not?\r\n", None),
         ("p.jsonl", '{"prompt": "Hi", "label": 0}\n\n{"prompt": "Why not?", "label": 1}', None),
         ("p.json", '["Hi", "Why not?"]', None),
         ("p.jsonl", '{"text": "Hi"}\n{"text": "Why not?"}', None),
@@ -88,6 +88,14 @@ def test_prompts_may_come_in_any_shape(name, text, expected):
     replies = generate(name, "--temperature", 0)
     assert [each.pop("expected", None) for each in replies] == [None, expected]
     assert replies == generate("clean.txt", "--temperature", 0)
+
+
+def test_a_row_with_no_prompt_is_named():
+    save_family("model", "llama")
+    Path("p.csv").write_text("id,prompt\n1,\n2,Hi\n")
+    result = invoke("generate", "model", "p.csv", "--tokens", 1)
+    assert "Skipped 1 with no prompt, such as p.csv: line 2." in result.stderr
+    assert json.loads(result.stdout)["prompt"] == "Hi"
 
 
 def test_a_records_own_system_message_comes_before_the_option():

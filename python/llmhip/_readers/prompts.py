@@ -28,12 +28,18 @@ class Prompt(NamedTuple):
 def read_prompts(inputs: Sequence[str], settings: Settings, note: Callable[[str], None]) -> list[Prompt]:
     """Empty lines and rows are no prompts."""
     corpus = _Prompts(find_sources(inputs), settings, _AnyShape(settings))
-    prompts = [each for each in corpus.prompts() if each.chat.messages]
+    found = list(corpus.prompts())
+    prompts, empty = (
+        [each for each in found if each.chat.messages],
+        [each for each in found if not each.chat.messages],
+    )
     if corpus.unread_tables and not prompts:
         raise corpus.unread_tables[0]
     if not prompts:
         raise UserError(f"{', '.join(inputs)}: holds no prompt. Give a line of text, or a record, for each.")
-    for text in corpus.notes():
+    for text in corpus.notes(skips_empty=False) + [
+        f"Skipped {len(empty):,} with no prompt, such as {each.where}." for each in empty[:1]
+    ]:
         note(text)
     return prompts
 
@@ -89,7 +95,8 @@ class _Prompts(Corpus):
             elif isinstance(item, str):
                 yield prompt_of_text(self._place, item)
             elif isinstance(item, Iterator):
-                yield from (prompt_of_text(*each) for each in lines_of(self._place, item))
+                lines = lines_of(self._place, item)
+                yield from (prompt_of_text(where, line.rstrip()) for where, line in lines if line.strip())
 
     def _chat_in(self, name: str, where: str, fields: dict[str, Any]) -> dict[str, Any] | None:
         """A record that training would leave out as bad is answered like any other."""
