@@ -55,7 +55,7 @@ static void read_pairs(Loader *loader) {
         for (int i = 0, batches = loader_begin_pairs(loader); i < batches; i++) {
             const Texts *texts = &loader_pairs(loader, i)->texts;
             int last = texts->count - 1, length = text_length(texts, last);
-            if (length > T || (uint32_t)text_tokens(texts, last)[length - 1] >= V) abort();
+            if (length > T || (text_tokens(texts, last)[length - 1] & ~SCORED) >= V) abort();
         }
 }
 

@@ -196,7 +196,7 @@ static double idle_weights(const Config *c, int layer) {
 }
 
 // llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two products, not
-// three. On pairs, the head and attention are left out, as not all tokens reach the one, and texts may be far
+// three. On pairs it leaves out the head, which few tokens reach or none, and attention, as texts may be far
 // shorter than -t.
 static double percent_of_peak(double tokens_per_second) {
     if (run.backend->peak_flops == 0) return -100;
