@@ -74,6 +74,7 @@ def test_defaults_are_autotrains():
     ("task", "params", "expected"),
     [
         ("llm-sft", "", {"task": None}),
+        ("llm", "peft: true, target_modules: 'q_proj, v_proj'", {"lora_targets": "q_proj,v_proj"}),
         ("llm-dpo", "model_ref: model", {"task": "dpo", "beta": 0.1, "chat_template": "none"}),
         ("llm", "trainer: orpo, chat_template: chatml", {"task": "orpo", "chat_template": "chatml"}),
         ("llm-generic", "trainer: sft", {"task": None}),
@@ -83,6 +84,9 @@ def test_defaults_are_autotrains():
             {"epochs": 2, "batch_size": 10, "seed": 42},
         ),
         ("sentence-transformers:pair", "sentence3_column: c", {"task": "pair", "negative_column": "c"}),
+        ("st:triplet", "sentence3_column: c", {"task": "pair", "negative_column": "c"}),
+        ("st:triplet", "sentence1_column: a", {"first_column": "a", "negative_column": "negative"}),
+        ("st:qa", "sentence2_column: b", {"task": "pair", "second_column": "b", "negative_column": ""}),
         ("st:pair", "trainer: pair_score, target_column: y", {"task": "pair-score", "score_column": "y"}),
         (
             "st:pair",
@@ -146,13 +150,12 @@ def test_a_file_that_is_all_honoured_has_no_notes():
     [
         (job(task="llm-reward"), "line 1: task: llm-reward is not supported"),
         (job("model_ref: other", "llm-dpo"), "model_ref: other would change"),
-        (job(task="sentence-transformers:triplet"), "task: sentence-transformers:triplet is not supported"),
+        (job(task="st:pair_class"), "task: st:pair_class is not supported"),
         (job("trainer: reward"), "trainer: reward is not supported"),
         (
             job("optimizer: sgd, scheduler: inverse_sqrt"),
             "optimizer: sgd would change .*\n.*scheduler: inverse_sqrt",
         ),
-        (job("peft: true, target_modules: 'q_proj,v_proj'"), "target_modules: q_proj,v_proj would change"),
         (job("peft: true, target_modules: null"), "target_modules: null would change"),
         (job("add_eos_token: false"), "add_eos_token: false would change"),
         (job("chat_template: alpaca"), "chat_template: alpaca would change"),

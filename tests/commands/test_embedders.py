@@ -179,12 +179,10 @@ def test_a_folder_of_sentence_transformers_own():
     assert_close(theirs(str(api.convert("run", "export"))).encode(TEXTS), expected)
     assert "--task pair-score or" in llmhip("eval", "theirs", "pairs.jsonl", status=1)
 
-    save_embedder("last", "lasttoken")
-    assert "embeds with lasttoken pooling" in llmhip(
-        "embed", "last", "pairs.jsonl", "--column", "sentence1", status=1
-    )
-    assert "lasttoken" in llmhip("convert", "last", "last.gguf", status=1)
-    assert "lasttoken pooling. This run teaches it a mean" in train("--init", "last", "-x", 0, out="other")
+    save_embedder("max", "max")
+    assert "with max pooling" in llmhip("embed", "max", "pairs.jsonl", "--column", "sentence1", status=1)
+    assert "with max pooling" in llmhip("convert", "max", "max.gguf", status=1)
+    assert "with max pooling" in train("--init", "max", "-x", 0, out="other", status=1)
 
 
 def test_embed_prints_a_line_for_each_record_without_torch():

@@ -351,6 +351,7 @@ def failed_in(*files):
 TRAINING = "***** Running training *****\n"
 LLAMA, GEMMA = (f"transformers/models/{name}/modeling_{name}.py" for name in ("llama", "gemma2"))
 AUTOTRAIN = "INFO | autotrain.cli.autotrain:main:58 - Using AutoTrain configuration: conf/st.yml\n"
+BERT = "transformers/models/bert/modeling_bert.py"
 COSENT = "sentence_transformers/losses/CoSENTLoss.py"
 OUR_JOBS = {
     "DATA --init Qwen/Qwen3-0.6B -o run": f"model_name_or_path='Qwen/Qwen3-0.6B'\n{TRAINING}{failed_in()}",
@@ -373,6 +374,8 @@ OUR_JOBS = {
     "preferences.jsonl --init MODEL --task orpo -o run": TRAINING + failed_in("trl/orpo_trainer.py", LLAMA),
     "--config conf/st.yml": AUTOTRAIN + failed_in("autotrain/trainers/sent_transformers/__main__.py", GEMMA),
     "--config job.yml": failed_in("autotrain/trainers/clm/train_clm_sft.py", "autotrain/trainers/common.py"),
+    "pairs.jsonl --init BAAI/bge-small-en --task pair-score -o run": "model: BAAI/bge-small-en\n"
+    + failed_in(COSENT, BERT),
     "pairs.jsonl --init MODEL --task pair-score -o run": failed_in(COSENT, GEMMA),
     "pairs.jsonl --init Qwen/Qwen3-Embedding-0.6B --task pair -o run": "Load pretrained SentenceTransformer: "
     "Qwen/Qwen3-Embedding-0.6B\n" + failed_in("sentence_transformers/losses/MultipleNegativesRankingLoss.py"),
@@ -384,10 +387,10 @@ OTHER_JOBS = {
     "pictures": f"model: google/gemma-3-4b-it\n{TRAINING}pixel_values=pixel_values,\n{failed_in()}",
     "another family": f"model: microsoft/phi-2\n{TRAINING}{failed_in()}",
     "rewards": TRAINING + failed_in("trl/trainer/grpo_trainer.py", LLAMA),
-    "bert": failed_in(COSENT, "transformers/models/bert/modeling_bert.py"),
+    "masked words": TRAINING + failed_in(BERT),
     "another loss": TRAINING + failed_in("sentence_transformers/losses/TripletLoss.py", LLAMA),
     "mamba": AUTOTRAIN + failed_in("transformers/models/mamba/modeling_mamba.py"),
-    "triplets": AUTOTRAIN + "{'model': 'Qwen/Qwen3-0.6B', 'trainer': 'triplet'}\n" + failed_in(),
+    "classes of pairs": AUTOTRAIN + "{'model': 'Qwen/Qwen3-0.6B', 'trainer': 'pair_class'}\n" + failed_in(),
     "another task": AUTOTRAIN + "Running task: image_multi_class_classification\n" + failed_in(),
     "our own": f"$ llmhip train a --init Qwen/Qwen3-8B\n{TRAINING}{failed_in(LLAMA)}",
 }
@@ -433,7 +436,7 @@ def test_a_log_that_shows_only_the_missing_kernels_gets_the_plan(logs):
 
 
 def test_offers_are_for_the_families_that_load():
-    assert {name.removesuffix("_text") for name in MODEL_TYPES} == offer.FAMILIES
+    assert {name.removesuffix("_text").replace("-", "_") for name in MODEL_TYPES} == offer.FAMILIES
 
 
 def test_fix_takes_only_the_target_from_the_log():

@@ -12,6 +12,7 @@ from llmhip._models.descriptors import is_descriptor
 from llmhip._models.sources import describe_source
 from llmhip._settings import Settings
 
+_PAIR_TRAINERS = ("pair_score", "pair", "triplet", "qa")
 # Each spelling of a task, with the trainer that it stands for.
 _TASKS = {
     **dict.fromkeys(["llm", "llm-generic", "lm_training"], "default"),
@@ -19,10 +20,9 @@ _TASKS = {
     **{
         prefix + suffix: suffix[1:] or "pair_score"
         for prefix in ("sentence-transformers", "sentence_transformers", "st")
-        for suffix in ("", ":pair_score", ":pair")
+        for suffix in ("", *(f":{trainer}" for trainer in _PAIR_TRAINERS))
     },
 }
-_PAIR_TRAINERS = ("pair_score", "pair")
 _OPTIMIZERS = {
     **dict.fromkeys(
         ["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit", "adamw"], "adamw"
@@ -32,18 +32,13 @@ _OPTIMIZERS = {
 # One cycle is all that autotrain can ask for. Its form offers cosine_warmup.
 _COSINES = ("cosine", "cosine_with_restarts", "cosine_warmup")
 _POLYNOMIAL_END = 1e-7
-_ALL_MATRICES = (
-    {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"},
-    {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"},
-    {"c_attn", "c_proj", "c_fc"},
-)
 _USUAL_BLOCK, _SHORT_CONTEXT, _USUAL_LOGGING_STEPS = 1024, 2048, 25
 
 # The keys that an option on the command line takes the place of.
 _OVERRIDDEN_BY = {
     "optimizer": ["optimizer"], "schedule": ["scheduler"], "precision": ["mixed_precision"],
     "base_bits": ["quantization"], "seq_len": ["block_size", "max_seq_length"], "tensorboard": ["log"],
-    "val_every": ["eval_strategy"], "val_epochs": ["eval_strategy"],
+    "val_every": ["eval_strategy"], "val_epochs": ["eval_strategy"], "lora_targets": ["target_modules"],
 }  # fmt: skip
 _ADAPTER_KEYS = ("quantization", "target_modules", "merge_adapter", "lora_r", "lora_alpha", "lora_dropout")
 _STOPPING_KEYS = ("early_stopping_patience", "early_stopping_threshold")
@@ -104,7 +99,7 @@ def _trainer(keys: Keys) -> str:
         raise keys.error(
             "task",
             "is not supported. Of autotrain's tasks, llmhip has llm, llm-sft, llm-dpo, llm-orpo, "
-            "sentence-transformers:pair_score and sentence-transformers:pair.",
+            "and sentence-transformers with :pair_score, :pair, :triplet or :qa.",
         )
     trainers = _PAIR_TRAINERS if _TASKS[task] in _PAIR_TRAINERS else ("default", "sft", *PREFERENCE_TASKS)
     if (trainer := keys.word("trainer", _TASKS[task])) not in trainers:
@@ -177,9 +172,11 @@ def _machine(keys: Keys) -> Settings:
 
 def _pairs(keys: Keys, trainer: str) -> Settings:
     texts = {"first_column": keys.text("sentence1_column"), "second_column": keys.text("sentence2_column")}
-    if trainer == "pair":  # whose loss takes a third column for hard negatives
-        return texts | {"task": "pair", "negative_column": keys.text("sentence3_column") or ""}
-    return texts | {"task": "pair-score", "score_column": keys.text("target_column")}
+    if trainer == "pair_score":
+        return texts | {"task": "pair-score", "score_column": keys.text("target_column")}
+    # The others share one loss, which takes a third column for hard negatives.
+    negative = keys.text("sentence3_column") or "negative" * (trainer == "triplet")
+    return texts | {"task": "pair", "negative_column": negative}
 
 
 def _chat_template(keys: Keys) -> str:
@@ -222,9 +219,9 @@ def _adapters(keys: Keys, given: Settings) -> Settings:
         for name in _ADAPTER_KEYS:
             keys.idle(name, "all weights are trained, as peft is off")
         return {"lora": 0}  # or the adapters of the run, or of its base model, would go on
-    modules = {name.strip() for name in keys.word("target_modules", "all-linear").split(",")}
-    if keys.is_null("target_modules") or modules not in ({"all-linear"}, *_ALL_MATRICES):
-        keys.refuse("target_modules", "Adapters go on every matrix of the blocks. Set it to all-linear.")
+    modules = keys.word("target_modules", "all-linear").replace(" ", "")
+    if keys.is_null("target_modules"):  # which stands for PEFT's choice for the family
+        keys.refuse("target_modules", "Name the matrices, or set it to all-linear.")
     if keys.number("lora_dropout", 0.05, most=1):
         keys.replace("lora_dropout", "0: adapters have no dropout here", 0.05)
     bits = "none" if keys.is_null("quantization") else keys.word("quantization", "int4" if asked else "none")
@@ -235,6 +232,7 @@ def _adapters(keys: Keys, given: Settings) -> Settings:
     return {
         "lora": keys.whole("lora_r", 16, most=1024),
         "lora_alpha": keys.whole("lora_alpha", 32),
+        "lora_targets": None if modules == "all-linear" else modules,
         "base_bits": 4 if bits == "int4" else 16,
         "export": "model" if keys.switch("merge_adapter") else "adapter",
     }

@@ -7,7 +7,8 @@ from llmhip._diagnose.explain.scanning import Seen
 from llmhip._diagnose.findings import Finding
 
 # The folders of transformers/models/.
-FAMILIES = {
+_ENCODERS = {"bert", "roberta", "xlm_roberta"}  # which llmhip trains only as embedders
+FAMILIES = _ENCODERS | {
     "gpt2", "llama", "mistral", "mistral3", "ministral3", "qwen2", "qwen3", "qwen3_5", "smollm3", "gemma2",
     "gemma3", "granite", "granitemoehybrid", "phi3", "mamba2", "qwen3_moe", "qwen3_5_moe", "granitemoe",
     "gemma4", "gemma4_unified",
@@ -57,7 +58,9 @@ def offer(seen: Seen) -> Finding | None:
         job, command = "this autotrain job from its own file", f"llmhip train --config {file}"
         command += f" --lora {_USUAL_RANK}" * is_large
         clue = "autotrain-file" if seen["autotrain-file"] else "autotrain"
-    elif embedding or (is_known and seen["training"] and not seen["sentence-transformers"]):
+    elif embedding or (
+        is_known and seen["training"] and not (seen["sentence-transformers"] or families & _ENCODERS)
+    ):
         job = "this sentence-transformers job" if embedding else "this fine-tuning job"
         command = _command(seen, model, embedding, is_large)
         clue = f"{embedding}-loss" if embedding else "training"
