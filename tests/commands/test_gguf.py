@@ -13,7 +13,7 @@ import tokenizers
 import torch
 import transformers
 
-from llmhip._gguf import architectures, weights
+from llmhip._gguf import architectures, layout, weights
 from tests.support.adapters import with_adapters
 from tests.support.families import GEMMA4_MIXTURE, family_model
 from tests.support.helpers import ANY_SIZES, llmhip, train, transformers_model
@@ -187,7 +187,7 @@ def changed(**fields):
 
 
 def without_heads_tiled(kind):
-    return weights, "_BY_VALUE_HEAD", {k: x for k, x in weights._BY_VALUE_HEAD.items() if k != kind}
+    return layout, "_BY_VALUE_HEAD", {k: x for k, x in layout._BY_VALUE_HEAD.items() if k != kind}
 
 
 MISTAKES = {
@@ -196,9 +196,7 @@ MISTAKES = {
     "no longrope": ("phi3", (weights, "rope_divisors", lambda c: np.ones(6, np.float32))),
     "every pair turns": ("gemma4 as 31B", (weights, "rope_divisors", lambda c: np.ones(11, np.float32))),
     "the usual scale of scores": ("gemma2 as deep as 27B", changed(layers_of_27b=0)),
-    **{
-        f"{kind} in our order": ("qwen3_5_text", without_heads_tiled(kind)) for kind in weights._BY_VALUE_HEAD
-    },
+    **{f"{kind} in our order": ("qwen3_5_text", without_heads_tiled(kind)) for kind in layout._BY_VALUE_HEAD},
 }
 
 
@@ -303,7 +301,7 @@ def test_the_table_of_per_layer_inputs_is_never_whole_in_memory():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    table = next(x for x in gguf.GGUFReader("model.gguf").tensors if x.name == weights.LAYER_INPUTS)
+    table = next(x for x in gguf.GGUFReader("model.gguf").tensors if x.name == layout.LAYER_INPUTS)
     assert peak < 4 * table.n_elements / 2
     stored = safetensors.numpy.load_file("source/model.safetensors")["model.embed_tokens_per_layer.weight"]
     assert table.data.tobytes() == gguf.quantize(stored, table.tensor_type).tobytes()

@@ -29,6 +29,15 @@ class Architecture(NamedTuple):
     layers_of_27b: int = 0  # by which llama.cpp knows to scale scores otherwise
     has_own_chats: bool = False  # a tokenizer model and a parser of replies, and in Ollama a template
 
+    def score_divisor(self, config: Config) -> int:
+        """Where no setting gives the scale of the scores."""
+        return config.channels // config.heads if config.layers == self.layers_of_27b else config.head_size
+
+    def unmet_by(self, config: Config) -> Features:
+        """What it computes, where that model has something else."""
+        fixed = _IN_ALL | self.fixed(config)
+        return {key: x for key, x in fixed.items() if x is not _ANY and not config.has(key, x)}
+
 
 _IN_ALL: Features = {
     "mixers": ATTENTION, "mlps": "1", "output_gate": 0, "rope_channels": 0, "post_norms": 0, "qk_norm": 0,
@@ -37,10 +46,15 @@ _IN_ALL: Features = {
     "keys_are_values": 0, "shared_kv_layers": 0, "shared_kv_mlp": 0, "layer_input": 0, "layer_scales": 0,
 }  # fmt: skip
 _NO_BIASES = {"qkv_bias": 0, "out_bias": 0, "mlp_bias": 0}
-_GRANITE_SCALES = {
+GRANITE_SCALES = {
     "embedding_scale": "embedding_scale",
     "branch_scale": "residual_scale",
     "logit_divisor": "logit_scale",
+}
+SCAN_SIZES = {
+    "scan_state": "ssm.state_size",
+    "scan_groups": "ssm.group_count",
+    "scan_heads": "ssm.time_step_rank",
 }
 
 
@@ -141,11 +155,11 @@ def _phi3(config: Config) -> Features:
 
 def _granite(config: Config) -> Features:
     rotated = "0" if config.rotated == "0" else "1"
-    return _llama(config) | dict.fromkeys(_GRANITE_SCALES, _ANY) | {"rotated": rotated}
+    return _llama(config) | dict.fromkeys(GRANITE_SCALES, _ANY) | {"rotated": rotated}
 
 
 def _granite_settings(config: Config) -> Settings:
-    return {key: config.values[name] for name, key in _GRANITE_SCALES.items()} | {
+    return {key: config.values[name] for name, key in GRANITE_SCALES.items()} | {
         "attention.scale": config.score_divisor**-0.5,
         "rope.scaling.finetuned": config.rotated == "1",  # its switch for RoPE
     }
@@ -163,13 +177,8 @@ def _mamba_layers(config: Config) -> Features:
 
 
 def _scan_settings(config: Config) -> Settings:
-    return {
-        "ssm.conv_kernel": 4,
-        "ssm.inner_size": config.scan_heads * config.scan_head_size,
-        "ssm.state_size": config.scan_state,
-        "ssm.group_count": config.scan_groups,
-        "ssm.time_step_rank": config.scan_heads,
-    }
+    sizes = {key: config.values[name] for name, key in SCAN_SIZES.items()}
+    return {"ssm.conv_kernel": 4, "ssm.inner_size": config.scan_heads * config.scan_head_size, **sizes}
 
 
 def _mamba2(config: Config) -> Features:
@@ -259,8 +268,7 @@ def architecture_for(model: Model, origin: str) -> Architecture:
         )
 
     def differences(architecture: Architecture) -> list[str]:
-        fixed = _IN_ALL | architecture.fixed(config)
-        features = [key for key, x in fixed.items() if x is not _ANY and not config.has(key, x)]
+        features = architecture.unmet_by(config)
         can_stretch = architecture.rope_tensors or (is_yarn and architecture.takes_yarn)
         stretch = [_STRETCH] if is_stretched and not can_stretch else []
         return [*(f"{key}={config.values[key]}{_GLOSSES.get(key, '')}" for key in features), *stretch]

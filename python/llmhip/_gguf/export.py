@@ -15,14 +15,14 @@ from llmhip._chat.turn_markers import reply_tokens
 from llmhip._formats.model import Model
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._gguf.architectures import architecture_for
+from llmhip._gguf.embedder import embedder_settings
 from llmhip._gguf.file import write_gguf
 from llmhip._gguf.model import in_a_form_that_runs, settings_for
 from llmhip._gguf.modelfile import go_template_for, modelfile_text
 from llmhip._gguf.tokenizer import Chats, vocabulary_for
 from llmhip._gguf.weights import weights_for
-from llmhip._tokenizers.embedders import Embedder, embedder_of
+from llmhip._tokenizers.embedders import embedder_of
 
-_MEAN_POOLING = 1
 _OLLAMAS_TURN_END = "<turn|>"  # in the template that it has for an architecture with its own chats
 
 
@@ -58,7 +58,7 @@ def export_gguf(
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.settings.items()},
         **({"general.name": vocabulary.model_name} if vocabulary.model_name else {}),
         **({"tokenizer.chat_template": template.source} if template else {}),
-        **(_embedder_settings(embedder, architecture.name) if embedder else {}),
+        **(embedder_settings(embedder, architecture.name) if embedder else {}),
     }
     lines += vocabulary.caveats
     if embedder:
@@ -106,17 +106,6 @@ def _reasons_only_if_asked(template: ChatTemplate) -> bool:
         return prompt() != prompt(variables={"enable_thinking": True})
     except Refused:
         return False
-
-
-def _embedder_settings(embedder: Embedder, architecture: str) -> dict[str, int | str]:
-    """No reader applies the prompts or the similarity, but a program can look them up."""
-    named = {f"prompts.{name}": embedder.prompt(name) for name in embedder.used_prompts}
-    named |= {
-        "default_prompt_name": embedder.default_prompt_name or "",
-        "similarity_fn_name": embedder.similarity,
-    }
-    kept = {f"sentence_transformers.{key}": value for key, value in named.items() if value}
-    return {f"{architecture}.pooling_type": _MEAN_POOLING, **kept}
 
 
 def _place_for(recipe: bytes, model: Path) -> Path:

@@ -4,7 +4,8 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
 from llmhip._formats.model import Config
-from llmhip._gguf.weights import LAYER_INPUTS, Weight
+from llmhip._gguf.layout import LAYER_INPUTS
+from llmhip._gguf.weights import Weight
 
 # The type of most matrices, that of the head, and the file's label.
 PRECISIONS = {

@@ -9,7 +9,7 @@ from llmhip._families import text_model_in
 from llmhip._families.rope import ORIGINAL, rope_settings
 from llmhip._formats.model import Array, Config, Model
 
-_STILL = 1e30
+STILL = 1e30  # a divisor that stops its pair of channels
 
 
 class Yarn(NamedTuple):
@@ -48,7 +48,7 @@ def rope_divisors(config: Config) -> Array:
         kept = np.clip((turns - config.rope_low) / (config.rope_high - config.rope_low), 0, 1)
         divisors = 1 / (kept + (1 - kept) / config.rope_factor / divisors)
     is_still = np.arange(channels // 2) >= (config.rope_pairs or channels)
-    return np.where(is_still, _STILL, divisors).astype(np.float32)
+    return np.where(is_still, STILL, divisors).astype(np.float32)
 
 
 def settings_of_rope(config: Config, yarn: Yarn | None) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from llmhip._tokenizers.pipeline import (
 from llmhip._tokenizers.tokenizer_files import TokenizerFiles
 
 # By the patterns that split text in turn, and whether a word that is a token skips the merges.
-_SPLITTERS = {
+SPLITTERS = {
     ((GPT2,), False): "gpt-2",
     ((DIGIT, GPT2), False): "smollm",
     ((QWEN2,), False): "qwen2",
@@ -41,10 +41,10 @@ _SPLITTERS = {
     ((GPT4O,), False): "gpt-4o",
 }
 # For a model with this in its name, llama.cpp drops the spaces after every added token but these.
-_PHI3, _KEPT_BY_PHI3 = "phi3", {"<unk>", "<s>", "<|endoftext|>"}
+_PHI3, KEPT_BY_PHI3 = "phi3", {"<unk>", "<s>", "<|endoftext|>"}
 _SPACE = "▁"
-_SPACES_SPELLED = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-_SPACE_FIRST = {"type": "Prepend", "prepend": _SPACE}
+SPACES_SPELLED = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+SPACE_FIRST = {"type": "Prepend", "prepend": _SPACE}
 
 
 class Vocabulary(NamedTuple):
@@ -138,7 +138,7 @@ def _require_plain_bpe(pipeline: Json, read: TokenizerFiles) -> None:
             raise _Unlike(f"sets {key}")
     if len(read.opening) > 1:
         raise _Unlike(f"puts {len(read.opening)} tokens before a text")
-    is_prefixed = _SPACE_FIRST in steps_of(pipeline["normalizer"])  # and so is a normalized token
+    is_prefixed = SPACE_FIRST in steps_of(pipeline["normalizer"])  # and so is a normalized token
     for token in pipeline["added_tokens"]:
         for flag in ("single_word", *["normalized"] * is_prefixed):
             if token[flag]:
@@ -148,8 +148,8 @@ def _require_plain_bpe(pipeline: Json, read: TokenizerFiles) -> None:
 def _stripping(added: list[Json], words: list[str], chat: str | None) -> tuple[str, list[str]]:
     """For tokens that swallow the spaces beside them: the name that the model needs, and caveats."""
     before, after = ([token["content"] for token in added if token[flag]] for flag in ("lstrip", "rstrip"))
-    is_phi3 = set(after) == {token["content"] for token in added} - _KEPT_BY_PHI3
-    is_phi3 = is_phi3 and {"</s>", *_KEPT_BY_PHI3} <= set(words)
+    is_phi3 = set(after) == {token["content"] for token in added} - KEPT_BY_PHI3
+    is_phi3 = is_phi3 and {"</s>", *KEPT_BY_PHI3} <= set(words)
     unheeded = {rf"\s{re.escape(word)}": ("lstrip", word) for word in before}
     unheeded |= {} if is_phi3 else {rf"{re.escape(word)}\s": ("rstrip", word) for word in after}
     for pattern, (flag, word) in unheeded.items():
@@ -188,7 +188,7 @@ def _byte_level(pipeline: Json) -> tuple[Json, list[str]]:
     if model["unk_token"] and not model["vocab"].keys() >= set(ByteLevel.alphabet()):
         raise _Unlike(f"turns some bytes into {model['unk_token']!r}")
     patterns = tuple(filter(None, map(_pattern_of, steps_of(pipeline["pre_tokenizer"]))))
-    name = _SPLITTERS.get((patterns, model["ignore_merges"]))
+    name = SPLITTERS.get((patterns, model["ignore_merges"]))
     if name is None:
         splits = " and then ".join(patterns) or "nothing"
         raise _Unlike(f"splits at {splits}, with ignore_merges {str(model['ignore_merges']).lower()}")
@@ -262,8 +262,8 @@ def _prefix_scheme(pipeline: Json) -> str:
         case [{"type": "Metaspace", "replacement": "▁", "split": False} as step] if not normalizers:
             return str(step["prepend_scheme"])
         case [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}]:  # no space is left
-            if normalizers == [_SPACES_SPELLED]:
+            if normalizers == [SPACES_SPELLED]:
                 return "never"
-            if normalizers == [_SPACE_FIRST, _SPACES_SPELLED]:
+            if normalizers == [SPACE_FIRST, SPACES_SPELLED]:
                 return "everywhere"
     raise _Unlike(f"has the steps {json.dumps([*normalizers, *splitters], ensure_ascii=False)[:300]}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
+from llmhip._base.files import blocks_of
 from llmhip._base.hub import pinned
 from llmhip._formats.adapters import (
     Adapted,
@@ -40,6 +41,7 @@ from llmhip._weights.peft_folder import Described, describe_peft_folder
 from llmhip._weights.peft_import import read_peft_folder
 from llmhip._weights.peft_modules import Modules
 
+GGUF = ".gguf"
 BASE_NAME = "name.txt"  # beside a run's first model: its folder, or its hub name and commit
 _FIRST_MODEL = "init/model.safetensors"
 _NANOGPT_SUFFIXES = (".pt", ".pth")
@@ -65,7 +67,7 @@ IsChecked = Callable[[str], bool]
 
 
 def load(source: str, is_checked: IsChecked = lambda _: False) -> Loaded:
-    """`source` is a model file, a run folder, a nanoGPT checkpoint, a Hugging Face folder or a hub name.
+    """`source` is a model file, a GGUF file, a run, nanoGPT's file, a Hugging Face folder or a hub name.
 
     Any may hold adapters, and then the model is an `Adapted`. `is_checked` is asked about the origin of
     the whole model before that is opened, and may save the pass over its weights that looks for damage.
@@ -86,6 +88,8 @@ def _load_folder(source: str, is_checked: IsChecked) -> Loaded:
 
 def _load_file(path: Path, is_checked: IsChecked) -> Loaded:
     is_sound, from_nanogpt = is_checked(str(path)), path.suffix.lower() in _NANOGPT_SUFFIXES
+    if is_gguf(path):
+        return _load_gguf(path)
     model = read_nanogpt(path) if from_nanogpt else read_model(path)
     if not is_sound:
         require_finite(model.weights, str(path))
@@ -95,6 +99,18 @@ def _load_file(path: Path, is_checked: IsChecked) -> Loaded:
         model = _with_passthrough_of_run(model, path)
     tokenizer = _tokenizer_of_file(path, model.config.vocab)
     return Loaded(model, tokenizer, str(path), _EXACT_GELU if from_nanogpt else "")
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name or its start, as Ollama keeps its models under their hashes."""
+    return path.suffix.lower() == GGUF or (path.is_file() and next(blocks_of(path), b"").startswith(b"GGUF"))
+
+
+def _load_gguf(path: Path) -> Loaded:
+    from llmhip._gguf.read import read_gguf  # here, so that no other model imports gguf
+
+    model, tokenizer, caveat = read_gguf(path)
+    return Loaded(model, tokenizer, str(path), caveat)
 
 
 def _with_passthrough_of_run(model: Model, path: Path) -> Model:
@@ -109,6 +125,8 @@ def _with_passthrough_of_run(model: Model, path: Path) -> Model:
 
 
 def _tokenizer_of_file(path: Path, vocab: int) -> Tokenizer | None:
+    if is_gguf(path):
+        return _load_gguf(path).tokenizer
     return read_tokenizer_inside(path) or _tokenizer_for(path, vocab)
 
 
@@ -192,20 +210,24 @@ def _outline_of(source: str) -> Outline:
     if path is None:
         config, settings = read_hf_config(source)
         return Outline(config, says_bf16(settings or {}), origin=settings)
-    model = (read_nanogpt if path.suffix.lower() in _NANOGPT_SUFFIXES else read_model)(path)
+    read = read_nanogpt if path.suffix.lower() in _NANOGPT_SUFFIXES else read_model
+    model = _load_gguf(path).model if is_gguf(path) else read(path)
     return Outline(model.config, model.precision_of_matrices == "bf16", origin=model.origin)
 
 
 def _single_file(path: Path) -> Path | None:
     if path.is_dir():
-        return model_of_run(path) or next(path.glob("ckpt.pt"), None)
+        found = model_of_run(path) or next(path.glob("ckpt.pt"), None)
+        if not found and not any(path.glob("*config.json")) and (inside := sorted(path.glob(f"*{GGUF}"))):
+            raise UserError(f"{path}: is a folder of GGUF files. Name one of them, such as {inside[0]}.")
+        return found
     if (
         path.match("pytorch_model*.bin")
         or path.match("adapter_model.*")
         or path.name in ("config.json", PEFT_CONFIG)
     ):
         raise UserError(f"{path}: is one part of a Hugging Face model. Give its folder, {path.parent}.")
-    if path.exists() or path.suffix.lower() in (*SUFFIXES, *_NANOGPT_SUFFIXES):
+    if path.exists() or path.suffix.lower() in (*SUFFIXES, GGUF, *_NANOGPT_SUFFIXES):
         path.stat()  # a missing file is named before PyTorch is asked for
         return path
     return None
