@@ -19,11 +19,13 @@ from torch.nn.utils.rnn import pad_sequence
 from dev.bench.peers.common import end, start
 from dev.bench.peers.epochs import EpochTimer, one_epoch, read_records
 
-GROUP = 8  # texts
-
 
 class GroupedCoSENTLoss(CoSENTLoss):
     """The same loss with little padding: a batch's texts are embedded in groups of about one length."""
+
+    def __init__(self, model: SentenceTransformer, group: int) -> None:
+        super().__init__(model)
+        self.group = group
 
     def forward(self, sentence_features: Iterable[dict[str, Tensor]], labels: Tensor) -> Tensor:
         texts = [
@@ -33,7 +35,7 @@ class GroupedCoSENTLoss(CoSENTLoss):
         ]
         order = torch.tensor(list(map(len, texts))).argsort()
         embeddings = torch.cat(
-            [self._embed([texts[i] for i in group]) for group in torch.split(order, GROUP)]
+            [self._embed([texts[i] for i in group]) for group in torch.split(order, self.group)]
         )
         return self.compute_loss_from_embeddings(list(embeddings[order.argsort()].chunk(2)), labels)
 
@@ -48,6 +50,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--pairs", type=Path, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
+    parser.add_argument("--group", type=int, default=8, help="texts in a forward pass")
     options = start(parser)
 
     # Plain text, as a chat template would give it more tokens than we have.
@@ -61,6 +64,9 @@ def main() -> None:
     body.processor.pad_token = body.processor.pad_token or body.processor.eos_token
     modules = [body, Pooling(body.get_embedding_dimension(), "mean")]
     model = SentenceTransformer(modules=modules, device=str(options.device))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0  # as llmhip has none
     with tempfile.TemporaryDirectory() as folder:
         SentenceTransformerTrainer(
             model,
@@ -68,7 +74,7 @@ def main() -> None:
                 folder, per_device_train_batch_size=options.batch_size, **one_epoch(options)
             ),
             train_dataset=read_records(options.pairs),
-            loss=GroupedCoSENTLoss(model),
+            loss=GroupedCoSENTLoss(model, options.group),
             callbacks=[EpochTimer(options.device)],
         ).train()
     end(options.device)
