@@ -68,6 +68,12 @@ def embed(
         note(text)
 
 
+def as_json_lines(vectors: NDArray[np.float32]) -> str:
+    """Nine digits hold any float32, and are far quicker to print than the fewest that would."""
+    line = f"[{', '.join(['%.9g'] * vectors.shape[1])}]\n"
+    return line * len(vectors) % tuple(vectors.ravel().tolist())
+
+
 def embed_texts(
     model: str, texts: Iterable[object], note: Callable[[str], None] | None, **settings: Any
 ) -> NDArray[np.float32]:
