@@ -66,7 +66,7 @@ struct Mask {
     DEVICE void span(int first, int T, Begin begin_of, End end_of) {
         int wave_first = uniform(first + H::wave_row()), wave_last = wave_first + H::WAVE_ROWS - 1;
         begin = begin_of(first) / H::STEP * H::STEP, end = min(T, end_of(first + H::ROWS - 1));
-        wave_begin = uniform(begin_of(wave_first)),
+        wave_begin = uniform(begin_of(wave_first));
         wave_end = wave_first < T ? uniform(end_of(wave_last)) : 0;
         all_begin = uniform(begin_of(wave_last)), all_end = uniform(end_of(wave_first));
         UNROLLED(m, H::M) {
