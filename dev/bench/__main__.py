@@ -2,8 +2,8 @@
 
 For GPT-2, from random weights, the parts are a training step, each matrix product in that step, and greedy
 sampling. For a pretrained model they are a step with all weights, one with LoRA, an epoch each of chats,
-DPO and scored pairs, decoding, a batch of replies, and scoring a text. Each newer architecture has a part
-too: a step with all weights.
+DPO and scored pairs, decoding, a batch of replies, and scoring a text. For an encoder they are an epoch
+of scored pairs, and embedding texts. Each newer architecture has a part too: a step with all weights.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from dev.bench import using
+from dev.bench import embedders, using
 from dev.bench.architectures import ARCHITECTURES, Architecture
 from dev.bench.arguments import count, model_config, shape
 from dev.bench.peer_setup import with_fastest_peers
@@ -38,6 +38,7 @@ class Job(NamedTuple):
     bench: Bench
     model: Config
     pretrained: Pretrained
+    encoder: Pretrained
     modes: list[str]
 
 
@@ -68,6 +69,8 @@ PARTS = GPT2_PARTS | {
     "chats": Part("trl", lambda job: job.pretrained.chats()),
     "dpo": Part("trl", lambda job: job.pretrained.preferences()),
     "pairs": Part("sentence_transformers", lambda job: job.pretrained.pairs()),
+    "encoder": Part("sentence_transformers", lambda job: embedders.epoch(job.encoder)),
+    "embed": Part("sentence_transformers", lambda job: embedders.embed(job.encoder)),
     "decoding": Part("llama_cpp", lambda job: job.pretrained.decoding()),
     "generate": Part("transformers", lambda job: using.generate(job.pretrained)),
     "eval": Part("transformers", lambda job: using.score(job.pretrained, job.modes)),
@@ -89,6 +92,7 @@ def parse_options() -> argparse.Namespace:
     add("--torch-device", help="default: cpu or cuda, to match the trainer")
     add("--model", type=model_config, default=GPT2_124M, help=f"default: {GPT2_124M.descriptor}")
     add("--pretrained", default=SMOLLM2, help=f"a folder or hub name; default: {SMOLLM2}")
+    add("--encoder", default=embedders.MINILM, help=f"likewise; default: {embedders.MINILM}")
     add(
         "--precision",
         choices=["fp32", "bf16", "auto"],
@@ -163,7 +167,8 @@ def open_bench(options: argparse.Namespace, scratch: Path) -> Bench:
 
 def run_parts(bench: Bench, options: argparse.Namespace) -> Iterator[bool]:
     modes = [mode for mode in options.modes if mode != "autocast" or bench.precision == "bf16"]
-    job = Job(bench, options.model, Pretrained(bench, options.pretrained), modes)
+    encoder = Pretrained(replace(bench, scratch=Path(tempfile.mkdtemp(dir=bench.scratch))), options.encoder)
+    job = Job(bench, options.model, Pretrained(bench, options.pretrained), encoder, modes)
     for part in (PARTS[name] for name in PARTS if name in options.parts):
         shapes = options.shapes or (GPU_SHAPES if bench.on_gpu else part.cpu_shapes)
         yield from (part.run(job, B, T) for B, T in shapes) if part.cpu_shapes else [part.run(job)]

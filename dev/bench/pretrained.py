@@ -73,7 +73,7 @@ class Pretrained:
             bench.peer(f"TRL {way}", "chats", *run, f"--batching={way}") for way in ("grouped", "packed")
         ]
         contenders = [Contender(OURS, bench.command(flags)), *peers]
-        return self._race_epochs(f"An epoch of {CHATS} chats", tokens, contenders)
+        return self.race_epochs(f"An epoch of {CHATS} chats", tokens, contenders)
 
     def preferences(self) -> bool:
         bench, data = self.bench, self.bench.scratch / "preferences"
@@ -85,7 +85,7 @@ class Pretrained:
             bench.peer(f"TRL {way}", "preferences", *run, *words.split()) for way, words in DPO_WAYS.items()
         ]
         contenders = [Contender(OURS, bench.command(flags | {"--lora": RANK})), *peers]
-        return self._race_epochs(f"DPO on {PREFERENCES} pairs", tokens, contenders)
+        return self.race_epochs(f"DPO on {PREFERENCES} pairs", tokens, contenders)
 
     def pairs(self) -> bool:
         bench, T = self.bench, min(self.config.context, 512)
@@ -98,9 +98,9 @@ class Pretrained:
             Contender(OURS, bench.command(flags)),
             bench.peer("sentence-transformers", "pairs", *run),
         ]
-        return self._race_epochs(f"An epoch of {PAIRS} pairs", tokens, contenders)
+        return self.race_epochs(f"An epoch of {PAIRS} pairs", tokens, contenders)
 
-    def _race_epochs(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
+    def race_epochs(self, title: str, tokens: int, contenders: list[Contender]) -> bool:
         finished = race(contenders, self.bench.rounds)
         times = [
             (each, [sum(e["ms"] for e in turn if e["event"] in ("reference", "step")) for turn in each.turns])
@@ -132,9 +132,9 @@ def random_text(generator: np.random.Generator, median_words: float) -> str:
     return " ".join(generator.choice((ROOT / "LICENSE").read_text("utf-8").lower().split(), int(count)))
 
 
-def write_pairs(path: Path) -> None:
+def write_pairs(path: Path, count: int = PAIRS) -> None:
     generator = np.random.default_rng(0)
-    texts = ({f"sentence{i}": random_text(generator, PAIR_WORDS) for i in (1, 2)} for _ in range(PAIRS))
+    texts = ({f"sentence{i}": random_text(generator, PAIR_WORDS) for i in (1, 2)} for _ in range(count))
     path.write_text(
         "".join(json.dumps(pair | {"score": generator.random()}) + "\n" for pair in texts), "utf-8"
     )

@@ -253,7 +253,7 @@ def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
     }
     texts = _prepare.short_texts(inputs, _prepare.Settings(task="text", **settings), print_note)
     for vectors in embedding.embed(model, texts, print_note, **running):
-        click.echo("".join(f"[{', '.join(map(str, vector))}]\n" for vector in vectors), nl=False)
+        click.echo(embedding.as_json_lines(vectors), nl=False)
 
 
 @main.command("eval")
