@@ -441,7 +441,8 @@ static void cross_entropy(Trial *trial, const Backend *ops, Shape shape) {
                                        .Vp = Vp,
                                        .dloss = 0.5f,
                                        .soft_cap = shape.modern ? 6 : 0,
-                                       .accumulate = true});
+                                       .accumulate = true,
+                                       FLOATS_IF(shape.modern, weights, N)});
 }
 
 static void global_norm(Trial *trial, const Backend *ops, Shape shape) {
