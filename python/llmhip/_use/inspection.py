@@ -26,7 +26,7 @@ from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
 from llmhip._models.runs import checkpoint_steps, choose_model, model_named, numbered_models, step_of
-from llmhip._models.sources import recorded_name
+from llmhip._models.sources import is_gguf, load, recorded_name
 from llmhip._prepare.chats import first_record
 from llmhip._prepare.pairs import first_pair
 from llmhip._tokenizers.embedder_folder import MODULES
@@ -47,6 +47,8 @@ def describe(path: Path) -> Facts:
     """Has `path` and `kind`, then the facts of that kind. A number that is not finite becomes None."""
     if path.is_dir():
         return {"path": str(path), **_folder(path)}
+    if is_gguf(path):
+        return {"path": str(path), "kind": "GGUF file", "bytes": path.stat().st_size, **_gguf(path)}
     if kind := Format.MODEL_FILE if is_safetensors(path) else format_of(path):
         return {"path": str(path), "kind": kind.label, "bytes": path.stat().st_size, **_READERS[kind](path)}
     if path.name == EVENTS_NAME:
@@ -98,6 +100,19 @@ def _model(path: Path) -> Facts:
     if step or loss:  # kept by --keep-best
         facts |= {"step": step, "val_loss": _finite(loss)}
     return facts
+
+
+def _gguf(path: Path) -> Facts:
+    from llmhip._gguf.container import read_container  # here, so that no other file imports gguf
+
+    container, (model, tokenizer, *_) = read_container(path), load(str(path))
+    return {
+        "architecture": container.settings["general.architecture"],
+        "tensor_types": dict(Counter(each.type.name for each in container.tensors.values()).most_common()),
+        "parameters": model.parameters,
+        **model.config.described,
+        **_embedder(tokenizer),
+    }
 
 
 def _weights(path: Path) -> Facts:
