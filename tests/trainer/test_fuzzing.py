@@ -17,6 +17,7 @@ from llmhip._formats.tokenizer import byte_tokenizer, write_tokenizer
 from llmhip._parity.synthetic import random_model
 from tests.support.adapters import random_records, write_records
 from tests.support.pairs import random_pairs, random_scores, write_pairs
+from tests.support.preferences import random_preferences, write_preferences
 from tests.support.tiny_run import DataOrder, eval_file, llm_c_state
 
 EXAMPLES = [(2, [10, 11], [20], [21, 22], [23], [24]), (0, [1], [2], [3], [4], [5, 6])]
@@ -36,6 +37,7 @@ def write_seeds(tiny, folder):
         folder / "added", replace(byte_tokenizer(), added={1: False, 256: True}, files={"a": b"b"})
     )
     write_records(folder / "records", random_records([3, 9, 3, 5, 2]))
+    write_preferences(folder / "preferences", random_preferences(3, longest=5))
     write_pairs(folder / "scored", random_pairs(7, longest=8), random_scores(7))
     write_pairs(folder / "triplets", random_pairs(3, width=3, longest=4))
     adapters = {tensor.name: np.ones(tensor.shape) for pair in pairs_of(modern, 1) for tensor in pair.halves}
