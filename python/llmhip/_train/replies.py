@@ -55,7 +55,7 @@ def _prompts_in(shard_file: Path) -> list[list[int]]:
     """A few that differ, from all over the shard. Each ends where its first reply begins."""
     shard = read_record_shard(shard_file)
     ends = np.cumsum(shard.lengths, dtype=np.int64)
-    found = {}
+    found: dict[tuple[int, ...], None] = {}
     for index in np.linspace(0, len(ends) - 1, _LOOKED_AT).astype(int):
         record = shard.tokens[ends[index] - shard.lengths[index] : ends[index]]
         if 0 < (length := int(np.argmax(record >= SCORED))) <= _LONGEST_PROMPT:
