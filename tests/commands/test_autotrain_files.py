@@ -86,7 +86,7 @@ def test_defaults_are_autotrains():
         ("sentence-transformers:pair", "sentence3_column: c", {"task": "pair", "negative_column": "c"}),
         ("st:triplet", "sentence3_column: c", {"task": "pair", "negative_column": "c"}),
         ("st:triplet", "sentence1_column: a", {"first_column": "a", "negative_column": "negative"}),
-        ("st:qa", "sentence2_column: b", {"task": "pair", "second_column": "b", "negative_column": ""}),
+        ("st:qa", "sentence2_column: b", {"task": "pair", "second_column": "b"}),
         ("st:pair", "trainer: pair_score, target_column: y", {"task": "pair-score", "score_column": "y"}),
         (
             "st:pair",
@@ -139,6 +139,10 @@ def test_a_key_is_honoured(task, params, expected):
 )
 def test_a_key_is_reported_in_one_line(task, params, note):
     assert sum(note in line for line in read(job(params, task)).notes) == 1
+
+
+def test_qa_takes_no_negatives_that_it_does_not_name():
+    assert read(job(task="st:qa")).settings["negative_column"] == ""
 
 
 def test_a_file_that_is_all_honoured_has_no_notes():
