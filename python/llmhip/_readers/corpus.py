@@ -275,9 +275,6 @@ def lines_of(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, str]]:
         yield f"{name}: line {number}", pending
 
 
-_lines_of = lines_of
-
-
 def _size(source: Source) -> int | None:
     path = source.path if isinstance(source, File) else None
     return path.stat().st_size if path and path.is_file() else None
