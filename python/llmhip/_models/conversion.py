@@ -2,15 +2,17 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 from llmhip._base.errors import UserError
 from llmhip._base.files import contents_of, publish, staging
 from llmhip._base.terminal import as_word
 from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Model, Precision
-from llmhip._formats.model_file import SUFFIXES, is_safetensors, write_model
+from llmhip._formats.model_file import LLM_C, SUFFIXES, is_safetensors, write_model
 from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
-from llmhip._models.sources import load, to_lie_beside, tokenizer_of_base
+from llmhip._models.card import write_card
+from llmhip._models.sources import GGUF, load, to_lie_beside, tokenizer_of_base
 from llmhip._tokenizers.embedder_folder import MODULES
 from llmhip._tokenizers.embedders import embedder_of
 from llmhip._tokenizers.hf_tokenizer import (
@@ -29,12 +31,12 @@ _OTHER_FORMATS = (".pt", ".pth", ".onnx", ".zip")
 
 
 def convert(source: str, destination: Path, precision: str | None = None, adapter: bool = False) -> str:
-    """Returns a summary for the user. With no precision, a GGUF file is in fp16 and all else in fp32."""
-    if adapter and destination.suffix.lower() in (*SUFFIXES, ".gguf"):
+    """Returns a summary for the user. With no precision, a GGUF file is in fp16, and no other is rounded."""
+    if adapter and destination.suffix.lower() in (*SUFFIXES, GGUF):
         raise UserError(
             f"{destination}: --adapter writes a PEFT folder. Name a folder, or leave the option out.", 2
         )
-    if destination.suffix.lower() == ".gguf":
+    if destination.suffix.lower() == GGUF:
         return _to_gguf(source, destination, precision or "fp16")
     if precision not in (None, "fp32", "bf16"):
         raise UserError(
@@ -42,8 +44,11 @@ def convert(source: str, destination: Path, precision: str | None = None, adapte
             "End the name in .gguf, or set '--precision' to fp32 or bf16.",
             status=2,
         )
-    return (_to_peft_folder if adapter else _to_trainable)(
-        source, destination, "bf16" if precision == "bf16" else "fp32"
+    asked = cast(Precision | None, precision)
+    return (
+        _to_peft_folder(source, destination, asked or "fp32")
+        if adapter
+        else _to_trainable(source, destination, asked)
     )
 
 
@@ -100,6 +105,7 @@ def _to_peft_folder(source: str, folder: Path, precision: Precision) -> str:
         write_peft_folder(scratch, model, base, precision, has_head=not embedder_of(tokenizer))
         if tokenizer:
             write_hf_tokenizer(scratch, tokenizer, model.config)
+        write_card(scratch, model, tokenizer, origin, as_adapters=True)
         publish(scratch)
     lines = [f"{folder}: {model.adapters.parameters:,} parameters in adapters of rank {rank} for {base}"]
     if not name:
@@ -138,15 +144,20 @@ def _stops_to_pass(tokenizer: Tokenizer, of_base: Tokenizer | None) -> list[str]
     ]
 
 
-def _to_trainable(source: str, destination: Path, precision: Precision) -> str:
+def _to_trainable(source: str, destination: Path, precision: Precision | None) -> str:
     to_model_file = destination.suffix.lower() in SUFFIXES
     if not to_model_file:
         _require_empty(destination)
 
     model, tokenizer, origin, caveat = load(source)
-    (_save_model_file if to_model_file else _save_folder)(destination, model, tokenizer, precision)
+    if destination.suffix.lower() == LLM_C:  # which has one type for all tensors
+        precision = precision or model.precision
+    if to_model_file:
+        _save_model_file(destination, model, tokenizer, precision)
+    else:
+        _save_folder(destination, model, tokenizer, precision, origin)
 
-    lines = [_headline(destination, model, precision, origin)]
+    lines = [_headline(destination, model, precision or model.precision_of_matrices, origin)]
     if destination.suffix.lower() in _OTHER_FORMATS:
         lines.append(f"It is a Hugging Face folder, not a {destination.suffix} file.")
     if tokenizer is None:
@@ -164,7 +175,9 @@ def _to_trainable(source: str, destination: Path, precision: Precision) -> str:
     return "\n".join([*lines, caveat] if caveat else lines)
 
 
-def _save_model_file(path: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision) -> None:
+def _save_model_file(
+    path: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision | None
+) -> None:
     with staging(path.parent, path.name) as scratch:
         write_model(scratch / path.name, model, precision, tokenizer)
         if tokenizer and not is_safetensors(path):
@@ -176,9 +189,12 @@ def _save_model_file(path: Path, model: Model, tokenizer: Tokenizer | None, prec
         publish(scratch)
 
 
-def _save_folder(folder: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision) -> None:
+def _save_folder(
+    folder: Path, model: Model, tokenizer: Tokenizer | None, precision: Precision | None, origin: str
+) -> None:
     with staging(folder) as scratch:
         write_hf_model(scratch, model, precision, token_ids_for_config(tokenizer) if tokenizer else {})
         if tokenizer:
             write_hf_tokenizer(scratch, tokenizer, model.config)
+        write_card(scratch, model, tokenizer, origin)
         publish(scratch)

@@ -6,6 +6,7 @@ from pathlib import Path
 from llmhip._base.errors import UserError
 from llmhip._base.files import staging
 from llmhip._base.own_files import OwnFiles
+from llmhip._models.card import CARD
 from llmhip._models.conversion import convert
 from llmhip._train.folder import RunFolder
 
@@ -28,6 +29,8 @@ def export(run: RunFolder, model: Path, adapter: bool) -> str:
     own = OwnFiles(run, "export")
     with staging(run.path) as scratch:
         summary = convert(str(model), scratch, adapter=adapter)
+        if os.path.lexists(card := run.path / CARD) and card not in own:  # the user's own, or one they edited
+            (scratch / CARD).unlink()
         for folder in [path for path in scratch.iterdir() if path.is_dir()]:
             with staging(run.path / folder.name) as inner:
                 folder.replace(inner)
