@@ -28,7 +28,8 @@ constexpr Curve silu_curve() { return Curve(1, 0); }
 // Any Activation, a Run at a time, so that exact GELU costs the others one uniform branch.
 struct Activator {
     Curve curve;
-    bool is_exact_gelu;
+    bool is_curve,
+        is_exact_gelu; // one of them. An else would keep a Run's inputs beside its results, and spill.
 
     DEVICE static float normal_distribution(float x) {
         constexpr float TERMS[] = EXACT_GELU_TERMS;
@@ -47,7 +48,8 @@ struct Activator {
                 dx[i] *= sigmoid + PEAK * x[i] * fast_exp2(-LOG2_E / 2 * (x[i] * x[i]));
                 x[i] *= sigmoid;
             }
-        } else {
+        }
+        if (is_curve) {
             UNROLLED(i, RUN) {
                 float sigmoid = curve.sigmoid(x[i]);
                 dx[i] *= curve.slope(x[i], sigmoid);
@@ -66,7 +68,7 @@ struct Activator {
 inline Activator activator_of(int activation) {
     constexpr float GELU = 2 * 0.797884561f;
     return {activation == ACTIVATION_SILU ? silu_curve() : Curve(GELU, GELU * 0.044715f),
-            activation == ACTIVATION_EXACT_GELU};
+            activation != ACTIVATION_EXACT_GELU, activation == ACTIVATION_EXACT_GELU};
 }
 
 } // namespace gpu
