@@ -115,7 +115,7 @@ def test_pytorch_model_bin_is_read(layout, dtype):
     else:
         torch.save(state, "source/pytorch_model.bin", _use_new_zipfile_serialization=layout == "whole")
     llmhip("convert", "source", "export")
-    assert_same_logits(load_export("export"), model.float())
+    assert_same_logits(load_export("export").float(), model.float())
 
 
 def test_a_file_that_keeps_only_the_heads_name_for_the_embedding_is_read():
