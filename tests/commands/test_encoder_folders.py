@@ -59,7 +59,7 @@ def update(path, **settings):
     ],
 )
 def test_vectors_are_those_of_sentence_transformers_before_and_after_training(family, pooling, flags):
-    model = save_encoder("model", family, pooling, prompts={"topic": "to "}, default_prompt_name="topic")
+    model = save_encoder("model", family, pooling, prompts={"topic": "to "})
     assert_close(ours("model"), before := model.encode(TEXTS))
     scored = api.evaluate("model", "pairs.jsonl", task="pair-score", precision="fp32")
 

@@ -51,10 +51,10 @@ def _tokenizer_of(family):
     return transformers.RobertaTokenizer(trained.get_vocab(), list(map(tuple, merges)))
 
 
-def save_encoder(folder, family, pooling="mean", size="odd", **settings):
+def save_encoder(folder, family, pooling="mean", size="odd", prompts=None, **settings):
     """As sentence-transformers saves it, and loads it again. The model alone is in ./base."""
     if family in DECODERS:
-        _, tokenizer = save_family("base", family, size=size, **DECODERS[family])
+        _, tokenizer = save_family("base", family, size=size, **DECODERS[family] | settings)
         tokenizer.chat_template, tokenizer.pad_token = None, "</s>"
         Path("base/chat_template.jinja").unlink()
     else:
@@ -63,5 +63,7 @@ def save_encoder(folder, family, pooling="mean", size="odd", **settings):
     tokenizer.save_pretrained("base")
     body = Transformer("base", max_seq_length=30)
     modules = [body, Pooling(body.get_embedding_dimension(), POOLINGS[pooling]), Normalize()]
-    SentenceTransformer(modules=modules, device="cpu", **settings).save(folder, create_model_card=False)
+    default = next(iter(prompts or ()), None)
+    model = SentenceTransformer(modules=modules, device="cpu", prompts=prompts, default_prompt_name=default)
+    model.save(folder, create_model_card=False)
     return SentenceTransformer(folder, device="cpu", local_files_only=True)
