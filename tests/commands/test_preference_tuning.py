@@ -15,7 +15,7 @@ from trl import DPOConfig, DPOTrainer
 import llmhip as api
 from llmhip._prepare import splitting
 from tests.support.chats import records_in, save_chat_model, scored_texts, turns, write_lines
-from tests.support.helpers import invoke, llmhip, load_export
+from tests.support.helpers import llmhip, load_export
 from tests.support.plain_chats import plain, texts
 from tests.support.preparing import prepare, write
 
@@ -237,13 +237,13 @@ def test_an_autotrain_job_gives_the_weights_that_trl_trains(base):
     assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs - first)
 
 
-def test_the_plan_needs_no_data_and_keeps_a_pair_together(base):
+def test_the_plan_needs_no_data_and_keeps_a_pair_together(base, capfd):
     def planned(memory, status=0):
-        command = "plan", base[0], "--task", "dpo", "-t", 256, "--json", "--memory"
-        return json.loads(invoke(*command, memory, status=status).stdout)
+        llmhip("plan", base[0], "--task", "dpo", "-t", 256, "--json", "--memory", memory, status=status)
+        return json.loads(capfd.readouterr().out)
 
     assert planned("8GiB")["tokens_per_pass"] == 16 * 2 * 256
-    assert planned("1MiB", status=3)["tokens_per_pass"] == 2 * 256
+    assert planned("64KiB", status=3)["tokens_per_pass"] == 2 * 256
 
 
 @pytest.mark.parametrize(
