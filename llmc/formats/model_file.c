@@ -102,7 +102,8 @@ void model_file_read(const char *path, WeightSink *sink, void *context) {
 }
 
 void model_pipe_read(const char *path, const Config *config, bool in_bf16, WeightSink *sink, void *context) {
-    ModelFile m = {.file = {path, fopen(path, "rb")}, .tensors = tensors_of(config, (Lora){0})};
+    ModelFile m = {.file = {.path = path, .stream = fopen(path, "rb")},
+                   .tensors = tensors_of(config, (Lora){0})};
     if (!m.file.stream) fail(EXIT_BAD_INPUT, "--weights %s: %s.", path, strerror(errno));
     m.stored = host_allocate((size_t)m.tensors.count, sizeof *m.stored);
     for (int i = 0; i < m.tensors.count; i++) {
