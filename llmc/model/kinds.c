@@ -32,9 +32,10 @@ static uint32_t choose_adapters(Tensors *tensors, LinearShape shape) {
     uint32_t idle = 0;
     LoraTargets rest = shape.targets;
     for (int i = 0; edges[i] < shape.OC; i++, rest &= rest - 1) {
-        size_t sides = (size_t)(edges[i + 1] - edges[i] + (shape.down ? 0 : shape.C));
+        int sides = edges[i + 1] - edges[i] + (shape.down ? 0 : shape.C);
         if (is_target(tensors, rest & -rest))
-            tensors->adapter_values += (size_t)max(shape.experts, 1) * (size_t)tensors->lora.rank * sides;
+            tensors->adapter_values +=
+                (size_t)max(shape.experts, 1) * (size_t)tensors->lora.rank * (size_t)sides;
         else
             idle |= 1u << i;
     }

@@ -48,6 +48,7 @@ def test_records_are_prepared_and_scored_as_their_file_is():
     arrays = [{"messages": np.array(chat["messages"])} for chat in chats]  # as pandas reads Parquet
     file = as_file("chats.jsonl", chats)
     assert api.prepare(arrays, "a", tokenizer="bytes") == api.prepare(file, "b", tokenizer="bytes")
+    assert api.prepare([x["messages"] for x in chats], "b", tokenizer="bytes")[0] > 0
     assert Path("a/train_000000.bin").read_bytes() == Path("b/train_000000.bin").read_bytes()
     run = api.train(chats, out="run", **JOB)
     assert api.eval(run, chats) == json.loads(llmhip("eval", "run", file, "--json"))
@@ -111,6 +112,7 @@ def test_the_self_test_returns_its_report_or_raises(monkeypatch):
     [
         (lambda: api.train(7, out="run"), r"inputs must be paths or records, and is 7 \(int\)"),
         (lambda: api.train(b"a.txt", out="run"), "inputs must be paths or records"),
+        (lambda: api.train(["Some words. " * 99], out="run"), "is no file. If it is a text, give it as"),
         (lambda: api.train([7], out="run"), r"inputs\[0\] must be a path or a record"),
         (lambda: api.train(["a.txt", TEXTS[0]], out="run"), r"inputs\[1\] must be a path, as the first is"),
         (lambda: api.train([TEXTS[0], "a.txt"], out="run"), r"inputs\[1\] must be a record"),

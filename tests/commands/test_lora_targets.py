@@ -5,12 +5,14 @@ from pathlib import Path
 
 import peft
 import pytest
+import transformers
 import yaml
 from safetensors.numpy import load_file
 
 import llmhip as api
 from tests.commands.test_adapters import PROSE, SHORT, first_val_loss, held_loss, save_base
 from tests.support.adapters import SOME_TARGETS, targeting, with_adapters
+from tests.support.encoders import save_encoder
 from tests.support.helpers import llmhip
 
 TRAIN = f"train {SHORT} -t 64 --init base --lora 3"
@@ -134,3 +136,14 @@ def test_a_wrong_name_is_refused_with_the_right_ones(family, names, message):
 def test_targets_need_adapters():
     save_base()
     assert "Add --lora 16" in run(f"train {SHORT} --init base --lora-targets q_proj -o run", status=2)
+
+
+@pytest.mark.parametrize("names", ["all-linear", "attention.output.dense,value"])
+def test_an_encoders_export_targets_just_the_modules_that_have_adapters(names):
+    save_encoder("base", "bert")
+    pairs = [{"anchor": word, "positive": word[::-1]} for word in ("one", "two", "three", "four")]
+    options = {"task": "pair", "steps": 1, "val_fraction": 0, "lora": 2, "lora_targets": names}
+    api.train(pairs, init="base", out="run", on_event=len, **options)
+    ours, config = exported("run"), peft.LoraConfig.from_pretrained("run-adapter")
+    theirs = peft.get_peft_model(transformers.AutoModel.from_pretrained("base"), config)
+    assert ours.keys() == peft.get_peft_model_state_dict(theirs).keys()

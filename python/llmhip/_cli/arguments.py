@@ -86,11 +86,12 @@ class Call:
         """Names of files. Records are written to one, which lasts until the block ends."""
         items = iter(self.items(name, () if value is None else value, "paths or records"))
         first = next(items, _NOTHING)
-        if not isinstance(first, Mapping):
+        if not isinstance(first, Mapping | list):
             names = [] if first is _NOTHING else [first, *items]
             for index, each in enumerate(names):
                 wanted = "a path, as the first is" if index else "a path or a record, which is a dict"
                 self.require(f"{name}[{index}]", each, str | os.PathLike, wanted)
+                self._refuse_text(each, 'If it is a text, give it as {"text": ...}.')
             yield [self.name(name, each) for each in names]
             return
         with temporary_folder() as folder:
@@ -111,10 +112,7 @@ class Call:
         from llmhip._readers.prompts import read_prompts
         from llmhip._records.settings import Settings
 
-        if isinstance(value, str) and " " in value and not glob.glob(value):  # noqa: PTH207
-            raise UserError(
-                f"{self._place}: {reprlib.repr(value)} is no file. If it is a prompt, put it in a list."
-            )
+        self._refuse_text(value, "If it is a prompt, put it in a list.")
         items = list(self.items("prompts", value, "a file or a list"))
         are_files = isinstance(value, str) or all(isinstance(each, os.PathLike) for each in items)
         if not are_files:
@@ -128,6 +126,13 @@ class Call:
                 )
             yield read
 
+    def _refuse_text(self, name: object, way_out: str) -> None:
+        """That was given where a file's name belongs."""
+        if not isinstance(name, str) or len(name.split()) < 2 or os.path.lexists(name):
+            return
+        if "\0" in name or not glob.glob(os.path.expanduser(name), recursive=True):  # noqa: PTH111, PTH207
+            raise UserError(f"{self._place}: {reprlib.repr(name)} is no file. {way_out}")
+
     def _as_record(self, name: str, prompt: object) -> object:
         self.require(name, prompt, str | list | tuple | Mapping, "a string, a list of messages or a record")
         return (
@@ -137,9 +142,11 @@ class Call:
         )
 
     def _as_json(self, name: str, record: Any) -> str:
-        self.require(name, record, Mapping, "a record, which is a dict, as the first is")
+        self.require(name, record, Mapping | list, "a record, as the first is")
         try:
-            return json.dumps(dict(record), default=_plain)
+            return json.dumps(
+                {"messages": record} if isinstance(record, list) else dict(record), default=_plain
+            )
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"{self._place}: {name} is not plain data: {error}.") from error
 

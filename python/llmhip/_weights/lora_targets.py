@@ -1,6 +1,7 @@
 """--lora-targets: between a model's own names for its matrices, as PEFT takes them, and the trainer's."""
 
 from collections.abc import Iterator
+from string import digits
 
 from llmhip._base.errors import UserError
 from llmhip._formats.adapters import is_among, pairs_of
@@ -10,6 +11,7 @@ from llmhip._weights.names import Names
 from llmhip._weights.peft_blocks import blocks_of, is_of_experts, module_of
 
 _HALVES = {"gate_proj", "up_proj"}  # of each expert's gate_up_proj, under Transformers 4
+_TOO_SHORT = "dense"  # PEFT would also look for an adapter of BERT's pooler
 
 
 class Targets:
@@ -65,13 +67,15 @@ class Targets:
         """Names that stand for just these. Those of experts say so."""
 
         def name_of(module: str) -> str:
-            endings = list(_endings(module))[module in self._experts :]
+            endings = list(_endings(module))[module in self._experts or module.endswith(_TOO_SHORT) :]
             return next(name for name in endings if module in self._named[name] <= modules)
 
         return set(map(name_of, modules))
 
     def _choices(self) -> str:
-        each = (self.for_user(target) for target in dict.fromkeys(self._target_of.values()))
+        """Without layers' numbers, which alone tell BERT's output.dense from attention.output.dense."""
+        names = (self.for_user(target) for target in dict.fromkeys(self._target_of.values()))
+        each = (name.split(",")[0].lstrip(digits + ".") for name in names)
         return f"{', '.join(each)}, or give {ALL_LINEAR}"
 
 
