@@ -141,7 +141,8 @@ def test_targets_need_adapters():
 @pytest.mark.parametrize("names", ["all-linear", "attention.output.dense,value"])
 def test_an_encoders_export_targets_just_the_modules_that_have_adapters(names):
     save_encoder("base", "bert")
-    pairs = [{"anchor": word, "positive": word[::-1]} for word in ("one", "two", "three", "four")]
+    words = PROSE.split()
+    pairs = [{"anchor": " ".join(words[:n]), "positive": " ".join(words[-n:])} for n in range(1, 5)]
     options = {"task": "pair", "steps": 1, "val_fraction": 0, "lora": 2, "lora_targets": names}
     api.train(pairs, init="base", out="run", on_event=len, **options)
     ours, config = exported("run"), peft.LoraConfig.from_pretrained("run-adapter")
