@@ -72,7 +72,7 @@ PARTS = GPT2_PARTS | {
     "encoder": Part("sentence_transformers", lambda job: embedders.epoch(job.encoder)),
     "embed": Part("sentence_transformers", lambda job: embedders.embed(job.encoder)),
     "decoding": Part("llama_cpp", lambda job: job.pretrained.decoding()),
-    "generate": Part("transformers", lambda job: using.generate(job.pretrained)),
+    "generate": Part("transformers", lambda job: using.generate(job.pretrained, job.modes)),
     "eval": Part("transformers", lambda job: using.score(job.pretrained, job.modes)),
 }
 PARTS |= {

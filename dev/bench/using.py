@@ -16,7 +16,7 @@ PROMPTS, PROMPT_TOKENS, REPLY_TOKENS = 16, 40, 128
 SCORED_WINDOWS, WINDOW = 32, 1024
 
 
-def generate(model: Pretrained) -> bool:
+def generate(model: Pretrained, modes: list[str]) -> bool:
     """From the first prompt to the last token, so no contender's loading counts."""
     bench, context = model.bench, model.config.context
     given, tokens = min(PROMPT_TOKENS, context // 4), min(REPLY_TOKENS, context // 2)
@@ -31,9 +31,11 @@ def generate(model: Pretrained) -> bool:
 
     batched, single = ours(OURS, PROMPTS), ours(f"{OURS}, one by one", 1)
     run = f"--model={model.name}", f"--prompts={prompts}", f"--tokens={tokens}"
-    peers = [bench.peer("Transformers", "generating", *run)]
+    peers = _transformers(model, "generating", run, modes)
     if importlib.util.find_spec("llama_cpp") and not bench.on_gpu:
         peers += [model.llama_cpp(precision, tokens, prompts) for precision in ("fp16", "bf16")]
+    else:
+        print("\nLeaving out llama.cpp, which needs a CPU and llama-cpp-python.")
     finished = race([batched, single, *peers], bench.rounds)
     times = [
         (batched, [max(reply["ms"] for reply in select(turn, "reply")) for turn in batched.turns]),
@@ -53,9 +55,14 @@ def score(model: Pretrained, modes: list[str]) -> bool:
     machine = f"--device={bench.device}", f"--threads={bench.threads}", f"--precision={bench.precision}"
     ours = bench.timed_command("eval", model.name, str(shard), f"--seq-len={T}", *machine)
     run = f"--model={model.name}", f"--seq-len={T}", f"--windows={SCORED_WINDOWS}"
-    peers = [
-        bench.peer(f"Transformers {mode}", "scoring", f"--mode={mode}", *run)
+    peers = _transformers(model, "scoring", run, modes)
+    return bench.race_samples(f"Scoring {SCORED_WINDOWS}x{T}", SCORED_WINDOWS * T, [ours, *peers])
+
+
+def _transformers(model: Pretrained, job: str, run: tuple[str, ...], modes: list[str]) -> list[Contender]:
+    """Autocast is for training."""
+    return [
+        model.bench.peer(f"Transformers {mode}", job, f"--mode={mode}", *run)
         for mode in modes
         if mode != "autocast"
     ]
-    return bench.race_samples(f"Scoring {SCORED_WINDOWS}x{T}", SCORED_WINDOWS * T, [ours, *peers])

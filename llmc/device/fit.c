@@ -113,7 +113,9 @@ static int next_smaller_slice(const Request *request, int slice) {
 // later steps free goes back to the earlier ones.
 static bool make_leaner(const Request *request, Fit *fit) {
     const Options *options = request->options;
-    bool can_recompute = options->recompute == UNSET && fit->recompute < RECOMPUTE_BLOCKS;
+    // With no backward pass, recomputing would only cost generation its cache.
+    bool can_recompute =
+        request->model.purpose.trains && options->recompute == UNSET && fit->recompute < RECOMPUTE_BLOCKS;
     bool can_offload_more = fit->offload < OFFLOAD_INPUTS && can_offload(request);
     // Layers' own tables can be half of a model. The embedding alone is worth too little to go early.
     bool tables_are_next = request->model.config.layer_input || !(can_recompute || can_offload_more);
@@ -169,10 +171,9 @@ static Fit with_enough_moves(const Request *request, Fit fit) {
 }
 
 // Each block that travels crosses a bus in every pass, so all else is lean first, but for the size of a pass.
-// With no backward pass, recomputing would only cost generation its cache.
 static Fit first_travelling_fit(const Request *request, Fit leanest) {
     Fit fit = fastest_with(request, leanest.offload, leanest.placement);
-    if (request->model.purpose.trains) fit.recompute = leanest.recompute;
+    fit.recompute = leanest.recompute;
     while (can_slice(request, fit) && fit.slice * request->model.purpose.T > TRAVELLING_PASS_TOKENS)
         set_slice(request, &fit, next_smaller_slice(request, fit.slice));
     if (request->options->head_rows == UNSET) fit.head_rows = min(fit.head_rows, TRAVELLING_HEAD_ROWS);

@@ -93,9 +93,19 @@ def test_prompts_may_come_in_any_shape(name, text, expected):
 def test_a_row_with_no_prompt_is_named():
     save_family("model", "llama")
     Path("p.csv").write_text("id,prompt\n1,\n2,Hi\n")
-    result = invoke("generate", "model", "p.csv", "--tokens", 1)
-    assert "Skipped 1 with no prompt, such as p.csv: line 2." in result.stderr
+    write_lines("p.jsonl", [turns(system="Be brief.")])
+    result = invoke("generate", "model", "p.csv", "p.jsonl", "--tokens", 1)
+    assert "Skipped 2 with no prompt, such as p.csv: line 2." in result.stderr
     assert json.loads(result.stdout)["prompt"] == "Hi"
+
+
+def test_a_tool_call_is_an_expected_reply():
+    save_chat_model("model", TEMPLATES["qwen2.5"])
+    calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]
+    write_lines("p.jsonl", [[*turns("Add"), {"role": "assistant", "content": None, "tool_calls": calls}]])
+    result = invoke("generate", "model", "p.jsonl", "--tokens", 1)
+    assert json.loads(result.stdout)["expected_tool_calls"] == calls
+    assert "Not used" not in result.stderr
 
 
 def test_a_records_own_system_message_comes_before_the_option():

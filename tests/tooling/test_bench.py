@@ -61,7 +61,7 @@ def test_bench_has_the_three_products_of_every_linear_layer(make):
 @pytest.mark.parametrize(("part", "contenders"), [("generate", 3), ("eval", 2), ("lora", 2)])
 def test_bench_times_a_pretrained_model(make, tmp_path, part, contenders):
     save_family(tmp_path, "llama")
-    _, (ours, *others, verdict) = bench_tables(
+    *_, (ours, *others, verdict) = bench_tables(
         make, f"--parts={part}", f"--pretrained={tmp_path}", "--modes=eager"
     )
     assert len(others) + 1 >= contenders  # llama.cpp joins in if it is installed

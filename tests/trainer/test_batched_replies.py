@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import torch
 
+from dev.gpu_check.speed import LLAMA_8B
 from llmhip._formats.model_file import write_model
 from llmhip._models.sources import load
 from tests.support.families import family_model
@@ -55,3 +56,11 @@ def test_fewer_are_answered_at_a_time_where_memory_is_short(make, tmp_path):
     fitted, events = answer(trainer, LLAMA, f"{flags} --memory {(needed - 70_000) * 16 // 15}B", tmp_path)
     assert fitted == replies
     assert "4 prompts at a time" in str(events)
+
+
+@pytest.mark.parametrize("mib", [16000, 15600, 15400])
+def test_a_tight_card_streams_blocks_and_never_gives_up_the_cache(make, mib):
+    flags = f"-e {LLAMA_8B} -x 0 -b 1 -t 4096 --converse --json --plan --memory {mib}MiB"
+    plan = json.loads(subprocess.check_output([make("build/train_gpt2"), *flags.split()]))
+    assert plan["fits"]
+    assert plan["recompute"] < 3

@@ -1,4 +1,4 @@
-"""Times Transformers' greedy generate on a batch of prompts, with the faster of its two caches."""
+"""Times Transformers' greedy generate on a batch of prompts: eager, or compiled with a static cache."""
 
 import argparse
 from typing import Any
@@ -9,14 +9,13 @@ import transformers
 
 from dev.bench.peers.common import dtype_of, emit, end, milliseconds, start
 
-WARM_UP_TOKENS = 4
-
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m dev.bench.peers.generating", description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--prompts", required=True, help="a file with a line of ids for each, all as long")
     parser.add_argument("--tokens", type=int, required=True)
+    parser.add_argument("--mode", choices=["eager", "compiled"], required=True)
     options = start(parser)
 
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype_of(options))
@@ -24,15 +23,19 @@ def main() -> None:
     model.generation_config.eos_token_id = None  # like the trainer, it goes on past the end of a text
     prompts = torch.tensor(np.loadtxt(options.prompts, np.int64, delimiter=","), device=options.device)
 
-    def time_with(cache: str, tokens: int) -> float:
-        before, mask = milliseconds(options.device), torch.ones_like(prompts)
-        model.generate(
-            prompts, attention_mask=mask, max_new_tokens=tokens, do_sample=False, cache_implementation=cache
-        )
-        return milliseconds(options.device) - before
-
-    time_with("dynamic", WARM_UP_TOKENS)
-    emit("sample", ms=min(time_with(cache, options.tokens) for cache in ("dynamic", "static")))
+    settings = {
+        "attention_mask": torch.ones_like(prompts),
+        "max_new_tokens": options.tokens,
+        "do_sample": False,
+    }
+    if options.mode == "compiled":
+        everywhere = transformers.CompileConfig()
+        everywhere._compile_all_devices = True  # or it compiles only for a GPU
+        settings |= {"cache_implementation": "static", "compile_config": everywhere}
+    model.generate(prompts, **settings)
+    before = milliseconds(options.device)
+    model.generate(prompts, **settings)
+    emit("sample", ms=milliseconds(options.device) - before)
     end(options.device)
 
 

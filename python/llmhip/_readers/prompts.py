@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
-from llmhip._chat.template import BadChat, Chat
+from llmhip._chat.template import BadChat, Chat, Message
 from llmhip._readers.corpus import Corpus, lines_of
 from llmhip._readers.inputs import find_sources
 from llmhip._records import chat_shapes as columns
@@ -22,7 +22,7 @@ _NO_REPLY = "(the reply)"  # lets a prompt alone be read as the chat that it wou
 class Prompt(NamedTuple):
     where: str
     chat: Chat  # up to the reply
-    expected: str | None = None  # the reply that its record holds
+    expected: Message | None = None  # the reply that its record holds
 
 
 def read_prompts(inputs: Sequence[str], settings: Settings, note: Callable[[str], None]) -> list[Prompt]:
@@ -49,18 +49,21 @@ def prompt_of_text(where: str, text: str) -> Prompt:
 
 
 def prompt_of_record(record: ChatRecord) -> Prompt:
+    """It has no messages if nothing is asked."""
     names, fields = columns.spellings(record.fields), record.fields
-    if all(is_blank(fields[names[each]]) for each in _ANSWERS if each in names):
+    given = {column for column, name in names.items() if not is_blank(fields[name])}
+    if given.isdisjoint((*columns.CONVERSATIONS, *_ANSWERS)):
         fields = fields | {names.get("output", "output"): _NO_REPLY}
     try:
         chat = read_chat(record._replace(fields=fields))
     except BadChat as error:
         raise UserError(f"{record.where} {error}") from error
-    if not chat.messages or chat.messages[-1]["role"] != "assistant":
-        return Prompt(record.where, chat)
-    *asked, reply = chat.messages
-    expected = reply["content"] if reply["content"] != _NO_REPLY else None
-    return Prompt(record.where, chat._replace(messages=asked), expected)
+    asked, reply = chat.messages, None
+    if asked and asked[-1]["role"] == "assistant":
+        *asked, reply = asked
+    has_question = any(message["role"] != "system" for message in asked)
+    expected = reply if reply and reply.get("content") != _NO_REPLY else None
+    return Prompt(record.where, chat._replace(messages=asked if has_question else []), expected)
 
 
 class _AnyShape(TaskChoice):

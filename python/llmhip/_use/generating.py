@@ -10,7 +10,7 @@ from typing import Any
 from llmhip._base.errors import UserError
 from llmhip._base.files import writing_temporary_files
 from llmhip._base.terminal import print_note
-from llmhip._chat.template import BadChat, Chat
+from llmhip._chat.template import BadChat, Chat, Message
 from llmhip._readers.prompts import Prompt
 from llmhip._tokenizers.encoder import Encoder, Markers
 from llmhip._use.inference import Computing, Runner, open_runner
@@ -59,14 +59,19 @@ def generate(
             _, chat, expected = prompts[index]
             cut_off += not has_stopped
             yield {
-                "prompt": chat.messages[-1]["content"],
+                "prompt": chat.messages[-1].get("content", ""),
                 "reply": "".join(replier.decode(ids, not is_continued[index])),
-                **({} if expected is None else {"expected": expected}),
+                **(_as_expected(expected) if expected else {}),
                 "tokens": len(ids),
                 "stopped": has_stopped,
             }
     if cut_off and not past_end:
         note(f"Replies that were cut off, at the limit of --tokens or --seq-len: {cut_off:,}.")
+
+
+def _as_expected(reply: Message) -> dict[str, Any]:
+    calls = {"expected_tool_calls": reply["tool_calls"]} if "tool_calls" in reply else {}
+    return {"expected": reply.get("content", ""), **calls}
 
 
 def _with_defaults(chat: Chat, system: str | None, usual: Chat) -> Chat:

@@ -52,6 +52,7 @@ class Runner:
     scratch: Path  # the trainer's working folder, where none of its default files can lie
     model: str  # a file in there, or a descriptor
     piped: Model | None  # the model, or the base of its adapters, if the trainer cannot read that from a file
+    weights_origin: str  # of that
     pipes: list[WeightPipe] = field(default_factory=list)  # one for each start
 
     @property
@@ -123,7 +124,7 @@ class Runner:
             for pipe in self.pipes[-1:]:
                 if pipe.failure:
                     raise pipe.failure from error
-                message = message.replace(pipe.path, self.origin)
+                message = message.replace(pipe.path, self.weights_origin)
             raise UserError(message, error.status) from error
 
 
@@ -147,7 +148,8 @@ def open_runner(
         with writing_temporary_files():
             folder = held.enter_context(temporary_folder())
             name, piped = _hand_over(held, folder, model, Path(origin))
-        runner = Runner(origin, model.config, tokenizer, computing, folder, name, piped)
+        weights_origin = model.base_origin if isinstance(model, Adapted) else origin
+        runner = Runner(origin, model.config, tokenizer, computing, folder, name, piped, weights_origin)
         try:
             yield runner
         finally:
