@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
 from llmhip._formats.model import ATTENTION, BOTH, DELTANET, DENSE, EXPERTS, MAMBA2, Config, Model
+from llmhip._gguf import bert
 from llmhip._gguf.rope import yarn_of
 
 Features = dict[str, Any]
@@ -44,6 +45,9 @@ _IN_ALL: Features = {
     "scale_embedding": 0, "attention_cap": 0, "logit_cap": 0, "embedding_scale": 1, "branch_scale": 1,
     "logit_divisor": 1, "window_head_size": 0, "window_kv_heads": 0, "rope_pairs": 0, "value_norm": 0,
     "keys_are_values": 0, "shared_kv_layers": 0, "shared_kv_mlp": 0, "layer_input": 0, "layer_scales": 0,
+    "normed_residual": 0, "token_types": 0, "first_position": 0,
+    # llama-server would keep the keys and values of a text's first tokens for the next text.
+    "bidirectional": 0,
 }  # fmt: skip
 _NO_BIASES = {"qkv_bias": 0, "out_bias": 0, "mlp_bias": 0}
 GRANITE_SCALES = {
@@ -66,6 +70,13 @@ def _gpt2(config: Config) -> Features:
     return _whole_heads(config) | {
         "norm": "layer", "activation": "gelu", "gated": 0, "qkv_bias": 1, "out_bias": 1, "mlp_bias": 1,
         "rope": 0, "kv_heads": config.heads, "score_divisor": config.head_size, "norm_offset": 0, "window": 0,
+    }  # fmt: skip
+
+
+def _bert(config: Config) -> Features:
+    return _gpt2(config) | {
+        "activation": "exact_gelu", "bidirectional": 1, "normed_residual": 1, "tied": 1,
+        "token_types": config.token_types or 1, "first_position": _ANY,
     }  # fmt: skip
 
 
@@ -111,6 +122,11 @@ def _gemma_settings(config: Config) -> Settings:
         "rope.freq_base_swa": config.window_rope or config.rope,
         **({"attention.sliding_window_pattern": _window_period(config)} if config.window else {}),
     }
+
+
+def _gemma_embedding_settings(config: Config) -> Settings:
+    """Its window is the tokens on both sides together."""
+    return _gemma_settings(config) | {"attention.sliding_window": 2 * ((config.window or config.context) - 1)}
 
 
 def _gemma4(config: Config) -> Features:
@@ -254,6 +270,9 @@ ARCHITECTURES = (
     Architecture("granitemoe", lambda c: _granite(c) | _experts("none"), _granite_settings, **_LLAMAS_ROPE),
     Architecture("granitehybrid", _granite_hybrid_moe, _granite_hybrid_settings, **_LLAMAS_ROPE),
     Architecture("qwen35moe", lambda c: _qwen35(c) | _experts("gated"), _qwen35_settings, **_QWEN35),
+    Architecture("bert", _bert, modules=bert.MODULES),
+    Architecture("gemma-embedding", lambda c: _gemma3(c) | {"bidirectional": 1}, _gemma_embedding_settings,
+                 has_windows=True),
 )  # fmt: skip
 
 

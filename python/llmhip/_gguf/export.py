@@ -21,7 +21,8 @@ from llmhip._gguf.model import in_a_form_that_runs, settings_for
 from llmhip._gguf.modelfile import go_template_for, modelfile_text
 from llmhip._gguf.tokenizer import Chats, vocabulary_for
 from llmhip._gguf.weights import weights_for
-from llmhip._tokenizers.embedders import embedder_of
+from llmhip._tokenizers.embedders import Embedder, embedder_of, marked
+from llmhip._tokenizers.hf_tokenizer import with_files
 
 _OLLAMAS_TURN_END = "<turn|>"  # in the template that it has for an architecture with its own chats
 
@@ -36,6 +37,8 @@ def export_gguf(
         raise UserError(
             f"{origin}: came with no tokenizer, and a GGUF file needs one. Put the model's own beside it."
         )
+    if model.config.bidirectional and not embedder_of(tokenizer):  # it can be nothing else
+        tokenizer = marked(with_files(tokenizer), Embedder())
     if (embedder := embedder_of(tokenizer)) and embedder.unsupported:
         raise UserError(
             f"{origin}: embeds with {embedder.unsupported}, which llmhip cannot write to a GGUF file. "

@@ -19,6 +19,7 @@ from llmhip._gguf.precisions import PRECISIONS, types_for
 from llmhip._gguf.threads import CHUNK, map_in_threads
 from llmhip._gguf.weights import Weight
 
+_KINDS = {int: GGUFValueType.UINT32, bytes: GGUFValueType.ARRAY}  # where the library would choose another
 _LARGEST_FP16 = float(np.finfo(np.float16).max)  # in which quantized blocks hold their scales too
 
 
@@ -38,8 +39,7 @@ def write_gguf(
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in settings.items():
-        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
+        writer.add_key_value(key, value, _KINDS.get(type(value)) or GGUFValueType.get_type(value))
     for weight, type_ in zip(weights, types, strict=True):
         size = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, type_))
         writer.add_tensor_info(weight.name, weight.shape, np.dtype(np.float32), size, type_)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmhip._formats.model import DELTANET, EXPERTS, Array, Config, Tensor
+from llmhip._gguf import bert
 from llmhip._gguf.architectures import Architecture
 from llmhip._weights.names import Names, Share
 
@@ -36,7 +37,7 @@ _FUSED_QKV = {"qkvw": ("attn_qkv.weight",), "qkvb": ("attn_qkv.bias",)}
 # DeltaNet's tensors that end in some rows for each value head, and whether in one or in a head's size.
 _BY_VALUE_HEAD = {"scaninw": True, "convw": True, "scangatesw": False, "decay": False, "stepb": False}
 # llama.cpp's kernels read them as fp32, or its quantizer leaves them as they are.
-_NEVER_NARROWED = ("wpe", "convw", "decay", "skip", "scannormw", "routerw", "inputembedw")
+_NEVER_NARROWED = ("wpe", "wtt", "convw", "decay", "skip", "scannormw", "routerw", "inputembedw")
 LAYER_INPUTS = "per_layer_token_embd.weight"
 
 
@@ -81,6 +82,8 @@ class Layout:
         config, tensor, shape = self._config, share.tensor, _shape_of(share, self._config)
         if tensor.kind == "inputtable":
             return Place(LAYER_INPUTS, share.part.shape)
+        if config.normed_residual and (norm := bert.name_of_norm(tensor, config.layers)):
+            return Place(norm, shape, needs_fp32=True)
         keys = [each.part.key for each in self.names.shares_of(tensor)]
         name = self._table[tensor.kind][keys.index(share.part.key)]
         module = name.split(".")[0]

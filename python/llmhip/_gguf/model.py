@@ -6,12 +6,14 @@ from functools import partial
 import numpy as np
 
 from llmhip._formats.model import ATTENTION, LIMITS, MAMBA2, LazyWeights, Model
+from llmhip._gguf import bert
 from llmhip._gguf.architectures import Architecture, Settings
 from llmhip._gguf.rope import settings_of_rope, stated_rope, yarn_of
 
 
 def in_a_form_that_runs(model: Model, architecture: Architecture) -> tuple[Model, list[str]]:
     """The same model with only what llama.cpp computes and all that it expects, and caveats for the user."""
+    model = bert.from_position_zero(model) if model.config.first_position else model
     config, caveats = model.config, []
     if config.context < (
         stated := min(stated_rope(model).get("max_position_embeddings", 0), LIMITS["context"])
@@ -59,6 +61,8 @@ def settings_for(model: Model, architecture: Architecture) -> Settings:
         "attention.value_length": config.head_size,
         f"attention.layer_norm{'_rms' * (config.norm == 'rms')}_epsilon": config.norm_eps,
     }
+    if config.bidirectional:
+        settings["attention.causal"] = False
     if config.experts:
         settings |= {
             "expert_count": config.experts,

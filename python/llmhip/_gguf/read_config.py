@@ -1,5 +1,6 @@
 """A GGUF file's model, as features: from its settings, its tensors, and what its architecture fixes."""
 
+import math
 from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
@@ -15,6 +16,7 @@ _SAME_TENSORS = {"mistral3": "llama"}  # names that llama.cpp's converter gives,
 # A file cannot show these, as they change only how a family stores its weights.
 _CONVENTIONS: tuple[Features, ...] = ({}, {"norm_offset": 1}, {"fused_mlp": 1})
 _NO_ATTENTION = {"heads": 1, "head_size": 2, "rope": 1e4}
+_WITH_LAYER_NORMS = ("gpt2", "bert")  # and with learned positions, and no gate
 _USUAL_ROPE = 1e4
 # Settings that the tokenizer takes, that the tensors show as well, or that only some models need.
 _ELSEWHERE = (
@@ -46,7 +48,6 @@ def read_config(container: Container) -> Described:
     name, architecture = _architecture_of(container)
     settings = _Noted(container.under(f"{name}."))
     read = Reader(str(container.path), settings, f"{name}.")
-    read.choice("attention.causal", {True: None, None: None})
     stated = {key: x for key, x in _Features(container, read, architecture).all().items() if x is not None}
 
     draft = _possible(container, stated)
@@ -119,12 +120,13 @@ class _Features:
         self._layers = range(blocks - read.count("nextn_predict_layers", blocks - 1, otherwise=0, least=0))
 
     def all(self) -> Features:
-        read, is_rms = self._read, self._architecture.name != "gpt2"
+        read, is_rms = self._read, self._architecture.name not in _WITH_LAYER_NORMS
         embedding = self._tensors.get("token_embd.weight")
         if not embedding:
             raise UserError(
                 f"{read.source}: holds no weights for its tokens. Give a whole model's GGUF file."
             )
+        types = self._tensors.get("token_types.weight")
         mixers = "".join(map(self._mixer_of, self._layers))
         features: Features = {
             "layers": len(self._layers),
@@ -135,6 +137,8 @@ class _Features:
             "norm_eps": read.number(f"attention.layer_norm{'_rms' if is_rms else ''}_epsilon"),
             "tied": int("output.weight" not in self._tensors),
             "mixers": mixers,
+            "bidirectional": read.choice("attention.causal", {False: 1, True: None, None: None}),
+            "token_types": math.prod(types.shape[:-1]) if types else None,
         }
         features |= self._scan() if set(mixers) != {ATTENTION} else {}
         if self._architecture.name == "mamba2":
@@ -185,7 +189,7 @@ class _Features:
         features = {
             "mlp": self._width("ffn_down") or self._width("ffn_down_shexp"),
             "mlp_bias": self._has("ffn_down.bias"),
-            "gated": int(self._architecture.name != "gpt2"),
+            "gated": int(self._architecture.name not in _WITH_LAYER_NORMS),
         }
         return features | {
             "mlps": BOTH if self._width("ffn_down") else EXPERTS,
@@ -227,6 +231,8 @@ class _Features:
         """And the rest of what only Gemmas have."""
         read, is_gemma2 = self._read, self._architecture.name == "gemma2"
         window = read.count("attention.sliding_window", 2**63, otherwise=4096 if is_gemma2 else 0, least=0)
+        if self._architecture.name == "gemma-embedding":  # whose window is that of both sides together
+            window = window // 2 + 1
         pattern = self._by_layer("attention.sliding_window_pattern", 2 if is_gemma2 else 6)
         if not isinstance(read.settings.get("attention.sliding_window_pattern"), list):  # but its period
             pattern = [(layer + 1) % pattern[0] for layer in self._layers]

@@ -7,6 +7,7 @@ from gguf import TokenType
 
 from llmhip._base.errors import UserError
 from llmhip._formats.tokenizer import Tokenizer
+from llmhip._gguf import bert
 from llmhip._gguf.container import Container
 from llmhip._gguf.embedder import read_embedder
 from llmhip._gguf.tokenizer import KEPT_BY_PHI3, SPACE_FIRST, SPACES_SPELLED, SPLITTERS
@@ -187,4 +188,4 @@ def _gemma4(_: Container, stated: Json, vocab: dict[str, int]) -> tuple[Json, Js
     return _with_byte_fallback(vocab, _merges(stated, vocab), has_prefix=False), {"add_bos_token": True}
 
 
-_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+_MODELS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, **bert.READERS}

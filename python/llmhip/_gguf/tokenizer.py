@@ -12,7 +12,9 @@ from llmhip._base.files import writing_temporary_files
 from llmhip._base.scratch import temporary_folder
 from llmhip._formats.model import Config
 from llmhip._formats.tokenizer import Tokenizer
+from llmhip._gguf import bert
 from llmhip._gguf.architectures import Architecture
+from llmhip._gguf.unlike import Unlike
 from llmhip._tokenizers.embedders import embedder_of
 from llmhip._tokenizers.hf_tokenizer import named_tokenizer, write_hf_tokenizer
 from llmhip._tokenizers.pipeline import (
@@ -63,10 +65,6 @@ class Chats(NamedTuple):
     inside_replies: set[int]  # the tokens that mark reasoning and tool calls
 
 
-class _Unlike(Exception):
-    """Says what llama.cpp has no way to follow."""
-
-
 def vocabulary_for(
     tokenizer: Tokenizer, config: Config, architecture: Architecture, origin: str, chats: Chats | None
 ) -> Vocabulary:
@@ -83,12 +81,16 @@ def vocabulary_for(
     opening = read.opening_text if start else ""
     lacks_opening = chat is not None and not chat.startswith(opening)
     takes_own_model = architecture.has_own_chats and opening and not lacks_opening  # as it always adds that
+    caveats: list[str] = []
     try:
-        _require_plain_bpe(pipeline, read)
+        if not (of_encoder := bert.WRITERS.get(pipeline["model"]["type"]) if embedder else None):
+            _require_plain_bpe(pipeline, read)
         if closing not in ([], [tokenizer.end_of_text]):
-            raise _Unlike("puts other tokens than its end-of-text token after a text")
+            raise Unlike("puts other tokens than its end-of-text token after a text")
         words, types = _tokens(pipeline, config.vocab)
-        if any(step["type"] == "ByteLevel" for step in steps_of(pipeline["pre_tokenizer"])):
+        if of_encoder:
+            settings = of_encoder(pipeline, words, types, closing)
+        elif any(step["type"] == "ByteLevel" for step in steps_of(pipeline["pre_tokenizer"])):
             settings, caveats = _byte_level(pipeline)
         elif takes_own_model and _merges_by_line(pipeline, read):
             settings, caveats = {"model": architecture.name, "merges": _merges(pipeline)}, []
@@ -96,7 +98,7 @@ def vocabulary_for(
             settings, caveats = _sentencepiece(pipeline, read, words, types, chat)
         model_name, unstripped = _stripping(pipeline["added_tokens"], words, chat)
         caveats += unstripped
-    except _Unlike as unlike:
+    except Unlike as unlike:
         raise UserError(
             f"{origin}: llama.cpp would split text otherwise than its tokenizer, which {unlike}. "
             "Convert it to a Hugging Face folder."
@@ -113,14 +115,15 @@ def vocabulary_for(
     if chats and architecture.has_own_chats:  # whose parser reads a reply's text, which has no control tokens
         shown = chats.inside_replies - {*stops}
         types = [TokenType.USER_DEFINED if id_ in shown else type_ for id_, type_ in enumerate(types)]
-    settings |= {
+    usual = {
+        **({"token_type_count": config.token_types} if config.token_types else {}),
         **{"tokens": words, "token_type": [int(type_) for type_ in types]},
         "bos_token_id": next(id_ for id_ in starts if id_ is not None and id_ < config.vocab),
         "eot_token_id": tokenizer.end_of_text,  # without one, llama.cpp picks a token by its name
         **dict(zip(["eos_token_id", "eot_token_id", "eom_token_id"], stop_ids, strict=False)),
         **{"add_bos_token": bool(opening), "add_eos_token": bool(closing)},
     }
-    return Vocabulary(settings, caveats, opening, [words[id_] for id_ in stop_ids], model_name)
+    return Vocabulary(usual | settings, caveats, opening, [words[id_] for id_ in stop_ids], model_name)
 
 
 def _files_from_table(tokenizer: Tokenizer, config: Config) -> dict[str, bytes]:
@@ -132,17 +135,17 @@ def _files_from_table(tokenizer: Tokenizer, config: Config) -> dict[str, bytes]:
 def _require_plain_bpe(pipeline: Json, read: TokenizerFiles) -> None:
     model = pipeline["model"]
     if model["type"] != "BPE":
-        raise _Unlike(f"is {model['type']}, not BPE")
+        raise Unlike(f"is {model['type']}, not BPE")
     for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model[key]:
-            raise _Unlike(f"sets {key}")
+            raise Unlike(f"sets {key}")
     if len(read.opening) > 1:
-        raise _Unlike(f"puts {len(read.opening)} tokens before a text")
+        raise Unlike(f"puts {len(read.opening)} tokens before a text")
     is_prefixed = SPACE_FIRST in steps_of(pipeline["normalizer"])  # and so is a normalized token
     for token in pipeline["added_tokens"]:
         for flag in ("single_word", *["normalized"] * is_prefixed):
             if token[flag]:
-                raise _Unlike(f"sets {flag} for {token['content']!r}")
+                raise Unlike(f"sets {flag} for {token['content']!r}")
 
 
 def _stripping(added: list[Json], words: list[str], chat: str | None) -> tuple[str, list[str]]:
@@ -154,7 +157,7 @@ def _stripping(added: list[Json], words: list[str], chat: str | None) -> tuple[s
     unheeded |= {} if is_phi3 else {rf"{re.escape(word)}\s": ("rstrip", word) for word in after}
     for pattern, (flag, word) in unheeded.items():
         if chat and re.search(pattern, chat):
-            raise _Unlike(f"sets {flag} for {word!r}, and so drops spaces from its chat template")
+            raise Unlike(f"sets {flag} for {word!r}, and so drops spaces from its chat template")
     caveats = [
         f"llama.cpp keeps the spaces beside special tokens such as {word}, which the tokenizer drops. "
         "Trim each message."
@@ -165,8 +168,10 @@ def _stripping(added: list[Json], words: list[str], chat: str | None) -> tuple[s
 
 def _tokens(pipeline: Json, rows: int) -> tuple[list[str], list[TokenType]]:
     """One for each row of the model, and no two alike."""
-    has_bytes = pipeline["model"]["byte_fallback"]
-    known = {id_: (word, TokenType.NORMAL) for word, id_ in pipeline["model"]["vocab"].items()}
+    has_bytes = pipeline["model"].get("byte_fallback")
+    vocab = pipeline["model"]["vocab"]  # Unigram's is a list, with scores
+    ids = vocab.items() if isinstance(vocab, dict) else ((word, id_) for id_, (word, _) in enumerate(vocab))
+    known = {id_: (word, TokenType.NORMAL) for word, id_ in ids}
     for token in pipeline["added_tokens"]:
         word = token["content"]
         # Gemma lists its runs of spaces here too. Merges make them, and they must decode as spaces.
@@ -183,15 +188,15 @@ def _byte_level(pipeline: Json) -> tuple[Json, list[str]]:
     model, caveats = pipeline["model"], []
     for step in steps_of(pipeline["normalizer"]):
         if step["type"] != "NFC":
-            raise _Unlike(f"has the normalizer {step['type']}")
+            raise Unlike(f"has the normalizer {step['type']}")
         caveats.append("llama.cpp does not join a letter and a separate accent (NFC), as the tokenizer does.")
     if model["unk_token"] and not model["vocab"].keys() >= set(ByteLevel.alphabet()):
-        raise _Unlike(f"turns some bytes into {model['unk_token']!r}")
+        raise Unlike(f"turns some bytes into {model['unk_token']!r}")
     patterns = tuple(filter(None, map(_pattern_of, steps_of(pipeline["pre_tokenizer"]))))
     name = SPLITTERS.get((patterns, model["ignore_merges"]))
     if name is None:
         splits = " and then ".join(patterns) or "nothing"
-        raise _Unlike(f"splits at {splits}, with ignore_merges {str(model['ignore_merges']).lower()}")
+        raise Unlike(f"splits at {splits}, with ignore_merges {str(model['ignore_merges']).lower()}")
     if name in ("tekken", "gpt-4o"):
         caveats.append("llama.cpp tells capitals only in ASCII, so it may split other words otherwise.")
     return {"model": "gpt2", "pre": name, "merges": _merges(pipeline)}, caveats
@@ -206,7 +211,7 @@ def _pattern_of(step: Json) -> str:
     if (pattern := pattern_of(step)) is not None:
         return pattern
     is_prefixed = step["type"] == "ByteLevel"
-    raise _Unlike("sets add_prefix_space" if is_prefixed else f"has the pre-tokenizer {json.dumps(step)}")
+    raise Unlike("sets add_prefix_space" if is_prefixed else f"has the pre-tokenizer {json.dumps(step)}")
 
 
 def _merges_by_line(pipeline: Json, read: TokenizerFiles) -> bool:
@@ -234,13 +239,13 @@ def _sentencepiece(
     """llama.cpp joins any neighbours that make a token, the one with the highest score first."""
     model, scheme = pipeline["model"], _prefix_scheme(pipeline)
     if not _has_every_byte(model):
-        raise _Unlike("is not byte-level and has no byte_fallback for every byte")
+        raise Unlike("is not byte-level and has no byte_fallback for every byte")
     if model["ignore_merges"]:
-        raise _Unlike("sets ignore_merges")
+        raise Unlike("sets ignore_merges")
     tokenize = read.backend.model.tokenize
     for word in (word for word, type_ in zip(words, types, strict=True) if type_ == TokenType.NORMAL):
         if len(parts := [part.value for part in tokenize(word)]) == 2 and "".join(parts) == word:
-            raise _Unlike(f"has the token {word!r} but no merge of {parts[0]!r} and {parts[1]!r}")
+            raise Unlike(f"has the token {word!r} but no merge of {parts[0]!r} and {parts[1]!r}")
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks.get(word, len(model["merges"]))) for word in words]
 
@@ -266,4 +271,4 @@ def _prefix_scheme(pipeline: Json) -> str:
                 return "never"
             if normalizers == [SPACE_FIRST, SPACES_SPELLED]:
                 return "everywhere"
-    raise _Unlike(f"has the steps {json.dumps([*normalizers, *splitters], ensure_ascii=False)[:300]}")
+    raise Unlike(f"has the steps {json.dumps([*normalizers, *splitters], ensure_ascii=False)[:300]}")
