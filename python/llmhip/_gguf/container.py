@@ -16,6 +16,7 @@ from llmhip._base.errors import UserError
 from llmhip._formats.model import Array
 from llmhip._formats.safetensors_file import HeldFile
 
+USE_THE_ORIGINAL = "Use the Hugging Face model that it was made from."
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5}\.gguf)", re.IGNORECASE | re.DOTALL)
 _LENGTH, _ARRAY = struct.Struct("<Q"), struct.Struct("<IQ")
 

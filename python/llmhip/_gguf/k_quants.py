@@ -46,7 +46,7 @@ def _unit_for(scales: Array, most: int) -> Array:
     """The fp16 number in which each block counts its groups' scales. It is never 0."""
     unit = (np.abs(scales).max(0) / most).astype(np.float16)
     is_coarse = unit < np.finfo(np.float16).tiny  # then rounding down would clip the largest scale badly
-    return np.where(is_coarse, np.nextafter(unit, np.float16(1)), unit).astype(np.float32)
+    return np.array(np.where(is_coarse, np.nextafter(unit, np.float16(1)), unit), np.float32)
 
 
 def _packed(codes: Array, bits: int) -> Array:

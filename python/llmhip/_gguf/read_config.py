@@ -8,7 +8,7 @@ from llmhip._families import settings_for as family_settings_for
 from llmhip._families.reader import Reader, Settings
 from llmhip._formats.model import ATTENTION, BOTH, DELTANET, EXPERTS, LIMITS, MAMBA2, Config, Model
 from llmhip._gguf.architectures import ARCHITECTURES, GRANITE_SCALES, SCAN_SIZES, Architecture, Features
-from llmhip._gguf.container import Container
+from llmhip._gguf.container import USE_THE_ORIGINAL, Container
 from llmhip._gguf.model import settings_for
 from llmhip._gguf.read_rope import stretched
 
@@ -55,7 +55,7 @@ def read_config(container: Container) -> Described:
     if conflicts := [f"{key}={stated[key]}" for key in fixed if key in stated]:
         raise UserError(
             f"{container.path}: has {', '.join(conflicts)}, which llmhip's {architecture.name} cannot have. "
-            "Use the Hugging Face model that it was made from."
+            f"{USE_THE_ORIGINAL}"
         )
     if ATTENTION in draft.mixers and "score_divisor" not in stated:
         fixed = {"score_divisor": architecture.score_divisor(draft)} | fixed

@@ -8,7 +8,7 @@ from gguf import TokenType
 from llmhip._base.errors import UserError
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._gguf import bert
-from llmhip._gguf.container import Container
+from llmhip._gguf.container import USE_THE_ORIGINAL, Container
 from llmhip._gguf.embedder import read_embedder
 from llmhip._gguf.tokenizer import KEPT_BY_PHI3, SPACE_FIRST, SPACES_SPELLED, SPLITTERS
 from llmhip._tokenizers.embedders import marked
@@ -36,7 +36,6 @@ _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "paddi
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _GEMMA4S_VISIBLE = re.compile(r'<\|[\w"]+\|?>|<\w+\|>')  # special tokens that llama.cpp must not hide
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-_WAY_OUT = "Use the Hugging Face model that it was made from."
 
 
 def read_tokenizer(container: Container) -> Tokenizer | None:
@@ -49,7 +48,9 @@ def read_tokenizer(container: Container) -> Tokenizer | None:
         raise
     except Exception as error:  # the tokenizers library raises no narrower kind
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise UserError(f"{container.path}: its tokenizer cannot be used: {reason}. {_WAY_OUT}") from error
+        raise UserError(
+            f"{container.path}: its tokenizer cannot be used: {reason}. {USE_THE_ORIGINAL}"
+        ) from error
     return marked(tokenizer, read_embedder(container))
 
 
@@ -61,7 +62,7 @@ def _files_of(container: Container, stated: Json) -> dict[str, bytes]:
     if stated["model"] not in _MODELS:
         raise UserError(
             f"{container.path}: its tokenizer is of the kind {stated['model'][:40]!r}, which llmhip cannot "
-            f"read from a GGUF file. {_WAY_OUT}"
+            f"read from a GGUF file. {USE_THE_ORIGINAL}"
         )
     pipeline, defaults = _MODELS[stated["model"]](container, stated, vocab)
     stated = defaults | stated
@@ -134,7 +135,7 @@ def _byte_level(container: Container, stated: Json, vocab: dict[str, int]) -> tu
             if stated.get("pre")
             else "in a way that it does not name"
         )
-        raise UserError(f"{container.path}: splits text {how} (tokenizer.ggml.pre). {_WAY_OUT}")
+        raise UserError(f"{container.path}: splits text {how} (tokenizer.ggml.pre). {USE_THE_ORIGINAL}")
     usual, patterns, skips_merges = _SPLITTERS[stated["pre"]]
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

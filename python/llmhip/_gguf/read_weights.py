@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from llmhip._base.errors import UserError
 from llmhip._formats.model import Array, Config, LazyWeights, Precision, Tensor, require_finite, storage_type
 from llmhip._gguf.architectures import Architecture
-from llmhip._gguf.container import Container, Encoded
+from llmhip._gguf.container import USE_THE_ORIGINAL, Container, Encoded
 from llmhip._gguf.layout import EXPERT_MODULES, Layout, Place, place_of_experts
 from llmhip._gguf.threads import CHUNK, map_in_threads
 from llmhip._weights.names import Share
@@ -24,7 +24,6 @@ _STACKED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-_WAY_OUT = "Use the Hugging Face model that it was made from."
 
 
 class _Source(NamedTuple):
@@ -55,7 +54,7 @@ def read_weights(container: Container, config: Config, architecture: Architectur
         if name not in places and not _is_spare(name, container, config, architecture):
             raise UserError(
                 f"{container.path}: has the tensor {name[:60]!r}, which llmhip's {architecture.name} lacks. "
-                f"{_WAY_OUT}"
+                f"{USE_THE_ORIGINAL}"
             )
     return LazyWeights({x.name: partial(_read, container, x, own, precision) for x, own in sources.items()})
 
@@ -89,11 +88,11 @@ def _unstacked(tensors: dict[str, Encoded], places: dict[str, Place]) -> dict[st
 def _require_stored(container: Container, place: Place) -> None:
     stored = container.tensors.get(place.name)
     if stored is None:
-        raise UserError(f"{container.path}: lacks the tensor {place.name}. {_WAY_OUT}")
+        raise UserError(f"{container.path}: lacks the tensor {place.name}. {USE_THE_ORIGINAL}")
     if [n for n in stored.shape if n != 1] != [n for n in place.shape if n != 1]:
         raise UserError(
             f"{container.path}: its tensor {place.name} has the shape {stored.shape}, but its settings "
-            f"imply {place.shape}. {_WAY_OUT}"
+            f"imply {place.shape}. {USE_THE_ORIGINAL}"
         )
     try:
         gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[stored.type][1], np.uint8), stored.type)
