@@ -108,7 +108,7 @@ def _gguf(path: Path) -> Facts:
     container, (model, tokenizer, *_) = read_container(path), load(str(path))
     return {
         "architecture": container.settings["general.architecture"],
-        "tensor_types": dict(Counter(each.type.name for each in container.tensors.values()).most_common()),
+        "tensor_types": sorted({each.type.name for each in container.tensors.values()}),
         "parameters": model.parameters,
         **model.config.described,
         **_embedder(tokenizer),
