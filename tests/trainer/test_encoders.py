@@ -15,6 +15,7 @@ from llmhip._weights.names import Names
 from tests.support import pairs
 from tests.support.adapters import errors
 from tests.support.encoders import POOLINGS, encoder_model
+from tests.support.families import HYBRIDS, SETTINGS, family_model
 
 # RoBERTa gives a padding token in a text no position, so there is none.
 RECORDS = [[text + 2 for text in record] for record in pairs.random_pairs(7, width=3)]
@@ -95,3 +96,21 @@ def test_the_loss_and_its_gradients(tiny, make, monkeypatch, target, family, poo
     else:
         rival = errors(theirs(model, pooling, torch.bfloat16)[1], exact)
         assert all(found[kind] < BF16_FACTOR * rival[kind] for kind in found), (found, rival)
+
+
+@pytest.mark.parametrize(
+    "family", [family for family in SETTINGS if family not in [*HYBRIDS, "qwen3_5_moe_text"]]
+)
+def test_any_family_of_attention_can_be_bidirectional(tiny, family):
+    store(tiny.folder, model := family_model(family, is_causal=False).model)
+    result = tiny(f"{FLAGS} -x 0 -m 1")
+    assert result.of("val", "loss") == pytest.approx(
+        [theirs(model, "mean", torch.float64)[0]], rel=FP32_LIMIT
+    )
+
+
+def test_one_and_two_ranks_agree_where_positions_start_late(require_tool, tiny):
+    require_tool("mpirun")
+    store(tiny.folder, encoder_model("roberta"))
+    one, two = (tiny(f"{FLAGS} -x 2 -m 0", ranks=ranks) for ranks in (1, 2))
+    assert two.of("step", "norm") == pytest.approx(one.of("step", "norm"), rel=1e-5)
