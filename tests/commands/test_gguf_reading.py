@@ -350,3 +350,10 @@ def test_a_damaged_file_is_refused_wherever_it_is_cut():
         assert cause in llmhip("sample", "cut.gguf", status=1), len(contents)
     assert "No such file" in llmhip("sample", "absent.gguf", status=1)
     assert "Name one of them, such as cut.gguf" in llmhip("sample", ".", status=1)
+
+
+def test_inspect_describes_it():
+    model, _ = exported("llama", "q8_0", **QUANTIZED["llama"])
+    facts = json.loads(llmhip("inspect", "model.gguf", "--json"))
+    assert (facts["kind"], facts["architecture"], facts["layers"]) == ("GGUF file", "llama", 2)
+    assert (facts["parameters"], facts["tensor_types"]) == (model.num_parameters(), ["F32", "Q8_0"])

@@ -47,7 +47,7 @@ def write_card(
     )
     base = HubName.parse(name) if name and _PINNED.fullmatch(name) else None
     settings = _settings_of(run) if run else {}
-    is_embedder = bool(embedder_of(tokenizer))
+    is_embedder = _is_embedder(model, tokenizer)
     task = settings.get("task") if settings.get("task") in get_args(TaskName) else None
 
     library = "sentence-transformers" if is_embedder else "transformers"
@@ -68,6 +68,10 @@ def write_card(
     if run and step and (table := _results(run, step)):
         sections.append(f"## Results\n\n{table}")
     (folder / CARD).write_text("\n\n".join(sections) + "\n", "utf-8")
+
+
+def _is_embedder(model: Model, tokenizer: Tokenizer | None) -> bool:
+    return bool(embedder_of(tokenizer) or model.config.bidirectional)
 
 
 def _step_in_run(path: Path) -> int | None:
@@ -111,7 +115,7 @@ def _summary(model: Model, base: HubName | None, as_adapters: bool, is_trained: 
 
 def _example(model: Model, tokenizer: Tokenizer | None, as_adapters: bool) -> str:
     place = 'path = "."  # this folder, or its name on the hub'
-    if embedder_of(tokenizer):
+    if _is_embedder(model, tokenizer):
         use = 'vectors = SentenceTransformer(path).encode(["A text", "Another text"])'
         return f"from sentence_transformers import SentenceTransformer\n\n{place}\n{use}"
     wrapper = Names(model.config, model.origin).wrapper if as_adapters or model.passthrough else None
