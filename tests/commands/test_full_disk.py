@@ -53,7 +53,7 @@ def test_each_command_names_its_destination_and_leaves_nothing():
         ("train s.txt --init run -o out", 10, "out/settings.yaml"),
         ("train s.txt --init run -o out", 5000, "out/init"),
         (f"train s.txt --init {TINY} -o out", 5000, "out/data"),
-        ("sample folder", 5000, tempfile.gettempdir()),
+        ("eval folder s.txt", 5000, tempfile.gettempdir()),
     ]:
         with files_of_at_most(size):
             output = llmhip(*command.split(), status=1)

@@ -144,10 +144,9 @@ def open_runner(
             f"{source}: is an embedder, which turns texts into vectors and writes none. "
             f"Use: llmhip embed {as_word(Path(source))} FILE"
         )
-    with ExitStack() as held:
-        with writing_temporary_files():
-            folder = held.enter_context(temporary_folder())
-            name, piped = _hand_over(held, folder, model, Path(origin))
+    with writing_temporary_files(), ExitStack() as held:  # also for what the caller puts in `scratch`
+        folder = held.enter_context(temporary_folder())
+        name, piped = _hand_over(held, folder, model, Path(origin))
         weights_origin = model.base_origin if isinstance(model, Adapted) else origin
         runner = Runner(origin, model.config, tokenizer, computing, folder, name, piped, weights_origin)
         try:
