@@ -1,4 +1,4 @@
-# Checks on the AMD binary itself, with no card: see docs/machine-code.md.
+# Checks on the AMD binary itself, with no card: see docs/contributing/machine-code.md.
 
 # ---- The stand-in for libamdhip64. It takes its soname and symbol versions from the real one.
 
@@ -72,7 +72,7 @@ $(BUILD)/machine_code/dispatch.so: $(wildcard dev/amd/machine_code/*.[ch])
 	$(Q)$(CC) -std=gnu11 -O2 $(WARNINGS) -shared -fPIC $(filter %.c,$^) -o $@
 
 machine-code: $(VENV)/installed
-	$(if $(TINYGRAD),,$(error Set TINYGRAD to a checkout of tinygrad: see docs/machine-code.md))
+	$(if $(TINYGRAD),,$(error Set TINYGRAD to a checkout of tinygrad: see docs/contributing/machine-code.md))
 	+@$(MAKE) --no-print-directory BUILD=$(RUNNER) AMDGPU_TARGETS='$(RUNNER_TARGETS)' \
 	    $(addprefix $(RUNNER)/,train_gpt2amd op_server_amd stand_in/libamdhip64.so machine_code/dispatch.so)
 	$(VENV)/bin/python -m dev.amd.machine_code $(RUNNER) --tinygrad $(TINYGRAD) --targets $(RUNNER_TARGETS) $(MACHINE_CODE_FLAGS)

@@ -1,1 +1,1 @@
-"""Runs the AMD binaries' own machine code, with no card: see docs/machine-code.md."""
+"""Runs the AMD binaries' own machine code, with no card: see docs/contributing/machine-code.md."""
