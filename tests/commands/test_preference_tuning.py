@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import datasets
@@ -81,6 +82,39 @@ def test_a_folder_of_preferences_may_have_a_readme():
 def test_a_mark_in_rejected_is_no_preference():
     write_lines("a.jsonl", [{"prompt": "q", "completion": "a", "rejected": False}])
     assert "in 1 chat" in prepare("a.jsonl")
+
+
+@pytest.mark.parametrize("replies", [("chosen", "rejected"), ("response", "rejected_response")])
+def test_true_and_false_may_be_the_replies(replies):
+    write({"a.csv": f"prompt,{','.join(replies)}\nq,True,False\nr,False,True\n"})
+    prepare("a.csv")
+    assert texts() == [plain("q", "True"), plain("q", "False"), plain("r", "False"), plain("r", "True")]
+
+
+def test_a_blank_leaves_out_its_record_and_does_not_decide_the_task():
+    write({"a.csv": "prompt,chosen,rejected\nq,right,\n,right,worse\nq,,worse\nr,right,worse\n"})
+    assert "no prompt or no reply: 3 records, first at a.csv: line 2" in prepare("a.csv")
+    assert texts() == [plain("r", "right"), plain("r", "worse")]
+
+
+def test_one_side_may_go_on_where_the_other_ends(base):
+    records = [{"chosen": turns("q", "a"), "rejected": turns("q", "a", "more", "b")}]
+    records += [{"chosen": f"Bot: {one}", "rejected": "Bot: No, fool"} for one in ("No", "")]
+    write_lines("a.jsonl", records)
+    assert "no prompt or no reply: 1 record, at a.jsonl: line 3" in prepare("a.jsonl", tokenizer=base[0])
+    chosen, rejected, short, long = (scored_texts(record, base[1]) for record in records_in("out"))
+    assert (chosen, rejected) == (["a<|im_end|>"], ["a<|im_end|>", "b<|im_end|>"])
+    assert (short, long) == (["o</s>"], ["o, fool</s>"])
+
+
+def test_chats_with_different_prompts_and_formatted_prompts_are_pointed_out(base):
+    write_lines("a.jsonl", SHAPES.values())
+    assert not re.search("different prompts|already formatted", prepare("a.jsonl", tokenizer=base[0]))
+    formatted = PAIRS[0] | {"prompt": "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"}
+    write_lines("a.jsonl", [formatted, {"chosen": turns("q", "a"), "rejected": turns("r", "b")}])
+    summary = prepare("a.jsonl", tokenizer=base[0])
+    assert "its two chats have different prompts: 1 record, at a.jsonl: line 2" in summary
+    assert "If the prompts are already formatted, give --chat-template none" in summary
 
 
 def test_named_columns_take_the_place_of_the_usual_ones():

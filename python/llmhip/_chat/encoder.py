@@ -17,6 +17,7 @@ from llmhip._formats.record_shards import SCORED, Marked
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._tokenizers.encoder import Markers
 
+TYPED_MARKERS = "Typed markers stay text"
 _FOLDED = "The model's chat template takes no system message, so it opens the first user message"
 _BY_TURNS = "Written a reply at a time, as the model's chat template writes a whole chat otherwise"
 _AS_JSON = "A tool's result is written as JSON text, as the model's chat template takes no object or list"
@@ -112,7 +113,7 @@ class ChatEncoder:
         if self._spells_markers and disguised != chat:
             markers_in, safe_text = self._markers.pattern.findall, render(disguised)
             if markers_in(safe_text) != markers_in(text):
-                return _Rendered(disguised, safe_text, originals, [*remarks, "Typed markers stay text"])
+                return _Rendered(disguised, safe_text, originals, [*remarks, TYPED_MARKERS])
         return _Rendered(chat, text, {}, remarks)
 
 

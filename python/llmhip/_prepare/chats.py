@@ -37,6 +37,9 @@ class Remarks:
             self._counts[remark] += 1
             self._firsts.setdefault(remark, where)
 
+    def __contains__(self, remark: str) -> bool:
+        return remark in self._counts
+
     def notes(self) -> list[str]:
         return [
             f"{remark}: {count:,} {self._unit}{'s, first' if count > 1 else ','} at {self._firsts[remark]}."

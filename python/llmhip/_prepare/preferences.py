@@ -7,7 +7,7 @@ from itertools import compress, islice
 
 import numpy as np
 
-from llmhip._chat.encoder import ChatEncoder, EncodedChat
+from llmhip._chat.encoder import TYPED_MARKERS, ChatEncoder, EncodedChat
 from llmhip._chat.template import Chat
 from llmhip._formats.record_shards import SCORED, Marked
 from llmhip._holdout.chat_groups import prompt_key
@@ -18,7 +18,7 @@ from llmhip._prepare.chat_splitting import ChatSplitter
 from llmhip._prepare.chats import NOTHING_TO_SCORE, Read, Tally, encoded_in_order, naming, read_replies
 from llmhip._prepare.splitting import Inputs
 from llmhip._records.chat_records import ChatRecord
-from llmhip._records.preferences import Texts, is_plain_text, is_preference, read_texts, shared_length
+from llmhip._records.preferences import Texts, has_rejected_reply, is_plain_text, read_texts, shared_length
 from llmhip._records.records import Template
 from llmhip._records.settings import Settings
 from llmhip._tokenizers.encoder import Encoder
@@ -43,7 +43,7 @@ class PreferenceTally(Tally):
             is_plain = not self._uses_template or is_plain_text(record.fields)
             with naming(record):
                 plain.append(read_texts(record, self._cells) if is_plain else None)
-            if is_plain or not is_preference(record.fields):
+            if is_plain or not has_rejected_reply(record.fields):
                 return [Read(record, _NO_CHAT, has_blank=False)] * 2
             return [read_replies(record, "chosen"), read_replies(record, "rejected")]
 
@@ -56,6 +56,10 @@ class PreferenceTally(Tally):
             self._remarks.add(remarks + more, read.record.where)
             if pair:
                 yield read._replace(chat=_prompt_of_texts(texts) if texts else _prompt_of(read.chat)), pair
+
+    def notes(self) -> list[str]:
+        advice = "If the prompts are already formatted, give --chat-template none, and name the --task."
+        return super().notes() + [advice] * (TYPED_MARKERS in self._remarks)
 
     def _of_chats(self, *sides: tuple[Read, EncodedChat | None]) -> tuple[list[Marked], list[str]]:
         pair, remarks = [], []
@@ -72,7 +76,8 @@ class PreferenceTally(Tally):
                     remarks += encoded.remarks
                 case _:
                     return [], ["Left out, as the model's chat template cannot write its replies in one text"]
-        return pair, remarks
+        chosen, rejected = (_prompt_of(read.chat) for read, _ in sides)
+        return pair, remarks + ["Kept, though its two chats have different prompts"] * (chosen != rejected)
 
     def _of_texts(self, texts: Texts) -> tuple[list[Marked], list[str]]:
         """Both replies start at the first token that differs from the prompt's own in either."""

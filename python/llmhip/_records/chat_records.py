@@ -146,6 +146,8 @@ class _Reader:
         if shape[0] in columns.CONVERSATIONS:
             return self._conversation(shape[0], reply)
         if shape[0] in columns.CHOSEN and reply:
+            if shape != columns.shape_in(self._names):  # it has a prompt, which is blank
+                return [], []
             raise BadChat(
                 f"has text in {self._names[reply]!r}, but no prompt. Give it a 'prompt', or learn the text "
                 f"whole with --column {self._names[reply]}."
@@ -168,7 +170,8 @@ class _Reader:
         """As in TRL, its prompt is what it shares with the other chat."""
         own = self._reply(column)
         other = messages_in(plain(self._cells.get(self._other[0]), self._record.is_columnar)) or []
-        shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(own[:-1], other, strict=False)))
+        pairs = zip(own[:-1], other[:-1], strict=False)  # each keeps a reply, if it is the other's start
+        shared = list(takewhile(lambda pair: pair[0] == pair[1], pairs))
         return own[: len(shared)], own[len(shared) :]
 
     def _fullest(self, lead: str, reply: str) -> str:

@@ -10,7 +10,7 @@ from llmhip._records.chat_records import ChatRecord
 from llmhip._records.messages import messages_in
 from llmhip._records.records import Template, matching
 from llmhip._records.settings import Settings
-from llmhip._records.verdicts import verdict
+from llmhip._records.verdicts import verdict, verdict_columns
 
 _PROMPTS = (*columns.PROMPTS, "input")
 # What a column that the user names takes the place of.
@@ -25,10 +25,18 @@ def has_rejected_column(names: Iterable[str]) -> bool:
     return not columns.spellings(names).keys().isdisjoint(columns.REJECTED)
 
 
+def has_rejected_reply(fields: dict[str, Any]) -> bool:
+    """With no 'chosen' beside it, a true or false in 'rejected' is a mark on the only reply."""
+    if (name := _first(fields, columns.REJECTED)) is None:
+        return False
+    may_be_mark = columns.standard_name(name) in verdict_columns(columns.spellings(fields))
+    return not may_be_mark or verdict("rejected", fields[name]) is None
+
+
 def is_preference(fields: dict[str, Any]) -> bool:
-    """A true or false in 'rejected' is a mark on the only reply."""
-    name = _first(fields, columns.REJECTED)
-    return name is not None and verdict("rejected", fields[name]) is None
+    """The two columns are enough, so that a blank in the first record does not decide the task."""
+    has_chosen = not columns.spellings(fields).keys().isdisjoint(columns.CHOSEN)
+    return (has_chosen and has_rejected_column(fields)) or has_rejected_reply(fields)
 
 
 def _first(fields: dict[str, Any], among: Iterable[str]) -> str | None:
@@ -104,5 +112,6 @@ def read_texts(record: ChatRecord, template: Template) -> Texts:
     )
     if prompt:
         return Texts(prompt, chosen, rejected)
-    prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
+    # One may go on where the other ends, and that still needs a reply.
+    prompt = chosen[: shared_length(chosen[:-1], rejected[:-1])].removesuffix(" ")
     return Texts(prompt, chosen.removeprefix(prompt), rejected.removeprefix(prompt))
