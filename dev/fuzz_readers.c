@@ -59,12 +59,25 @@ static void read_pairs(Loader *loader) {
         }
 }
 
+static void read_preferences(Loader *loader) {
+    loader_pairs_checksum(loader);
+    loader_begin_pairs(loader);
+    int count, *records = loader_pair_numbers(loader, &count);
+    for (int i = 0; i < 2 * count; i++) {
+        const int64_t *start = &loader->pairs.starts[2 * records[i / 2] + i % 2];
+        int32_t text[T];
+        if (start[1] - start[0] < 2) abort(); // it would have no row
+        shards_read(&loader->shards, start[0], (int)(start[1] - start[0]), V, text);
+    }
+    free(records);
+}
+
 static void read_shard(void *headerless) {
     Shards shards = shards_open("-i", path, headerless);
     int count = holds_pairs(shards.kind) ? 1 : 2;
     Loader loader = loader_open(shards, (LoaderSettings){2, T, V, count - 1, count, 3, true, 42, 0});
     shards_checksum(&loader.shards);
-    if (loader.pairs.records) read_pairs(&loader);
+    if (loader.pairs.records) (shards.kind == SHARD_OF_PREFERENCES ? read_preferences : read_pairs)(&loader);
     for (int i = 0; i < 20 && !loader.pairs.records; i++)
         if (loader_next(&loader, 2).targets[2 * T - 1] >= V) abort();
     loader_close(&loader);
