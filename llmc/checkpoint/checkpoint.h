@@ -1,4 +1,4 @@
-// Saving a run, and going on from where it was saved. docs/checkpoints.md has the formats and the guarantees.
+// Saving a run, and going on from where it was saved. docs/checkpoints.md has the guarantees.
 #pragma once
 
 #include "run_folder.h"

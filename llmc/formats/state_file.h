@@ -1,4 +1,4 @@
-// A rank's part of a checkpoint: llm.c's optimizer state file, with additions that docs/checkpoints.md lists.
+// A rank's part of a checkpoint: llm.c's optimizer state file, extended as in docs/contributing/formats.md.
 #pragma once
 
 #include "../base/random.h"
