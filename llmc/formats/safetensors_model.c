@@ -1,5 +1,5 @@
 // Any model as a safetensors file: the length of a JSON header, the header, and the tensors under the names
-// of our table. docs/models.md lists the metadata.
+// of our table. docs/contributing/formats.md lists the metadata.
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
