@@ -29,7 +29,7 @@ def main() -> None:
         "do_sample": False,
     }
     if options.mode == "compiled":
-        everywhere = transformers.CompileConfig()
+        everywhere: Any = transformers.CompileConfig()
         everywhere._compile_all_devices = True  # or it compiles only for a GPU
         settings |= {"cache_implementation": "static", "compile_config": everywhere}
     model.generate(prompts, **settings)
