@@ -10,6 +10,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import llmhip as api
+from llmhip._base.errors import UserError
 from tests.support.chats import write_lines
 from tests.support.encoders import save_encoder
 from tests.support.helpers import llmhip
@@ -89,6 +90,32 @@ def test_an_old_checkpoint_with_a_head_and_only_a_word_list_keeps_all_its_tensor
     assert all(x.equal(whole.state_dict()[key]) for key, x in exported.state_dict().items())
     train("old", "-x", 1)
     assert_close(theirs(api.convert("run", "trained")).encode(TEXTS), ours("run"))
+
+
+def test_do_lower_case_is_taken_where_the_tokenizer_lowers_the_case_anyway():
+    """As BGE's folders have it."""
+    save_encoder("model", "bert", "first")
+    update("model/sentence_bert_config.json", do_lower_case=True)
+    assert_close(ours("model"), theirs("model").encode(TEXTS))
+    update("model/tokenizer_config.json", do_lower_case=False)
+    with pytest.raises(UserError, match="embeds with do_lower_case"):
+        ours("model")
+
+
+def test_a_model_file_from_before_its_pooling_was_known_says_how_to_renew_it(monkeypatch):
+    model = save_encoder("model", "bert", "first")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("llmhip._tokenizers.embedder_folder._POOLINGS", {"mean": "mean"})
+        api.convert("model", "old.safetensors")
+    with pytest.raises(UserError, match="Convert it to a folder"):
+        ours("old.safetensors")
+    assert_close(ours(api.convert("old.safetensors", "renewed")), model.encode(TEXTS))
+
+
+def test_prepare_names_the_flag_for_a_pooling_that_shards_do_not_hold():
+    save_encoder("model", "bert", "last")
+    command = "prepare pairs.jsonl --task pair-score --tokenizer model -o data"
+    assert "--pooling last" in llmhip(*command.split())
 
 
 def test_a_new_encoder_exports_as_bert():

@@ -70,8 +70,8 @@ class PairReader:
                 scores.extend(pair.score for pair in batch)
                 spool.append(Chunk(count(np.concatenate(texts)), np.zeros(0, np.int64)))
         left_out = self._remarks.notes()
-        self.notes = [*self._taken, *encoder.prompt_notes(), *self._corpus.notes(), *left_out]
-        self.notes += encoder.notes()
+        self.notes = [*self._taken, *encoder.prompt_notes(), *encoder.pooling_notes()]
+        self.notes += [*self._corpus.notes(), *left_out, *encoder.notes()]
         if not scores and self._corpus.unread_tables:
             raise self._corpus.unread_tables[0]
         if not scores:

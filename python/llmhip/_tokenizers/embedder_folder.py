@@ -121,9 +121,9 @@ def read_embedder_files(source: str, files: dict[str, bytes], context: object) -
     pooling = next(
         (read_json(folder / path / "config.json") for kind, path in modules if kind == "Pooling"), {}
     )
-    limits = [reading.get("max_seq_length")]
-    limits = limits if limits[0] else [TokenizerFiles(files).settings.get("model_max_length"), context]
-    similarity, unsupported = general.get("similarity_fn_name"), _unsupported(layout, pooling)
+    read, limits = TokenizerFiles(files), [reading.get("max_seq_length")]
+    limits = limits if limits[0] else [read.settings.get("model_max_length"), context]
+    similarity, unsupported = general.get("similarity_fn_name"), _unsupported(layout, pooling, read)
     embedder = Embedder(
         max_length=min((limit for limit in limits if type(limit) is int and 0 < limit < 2**31), default=0),
         task=general[_TASK_KEY] if general.get(_TASK_KEY) in PAIR_TASKS else None,
@@ -154,7 +154,7 @@ def _pooling_mode(pooling: dict[str, Any]) -> str:
     return "+".join(map(str, mode)) if isinstance(mode, list) else str(mode)
 
 
-def _unsupported(layout: Layout, pooling: dict[str, Any]) -> str:
+def _unsupported(layout: Layout, pooling: dict[str, Any], tokenizer: TokenizerFiles) -> str:
     kinds, general = [module.kind for module in layout.modules], layout.general
     mode = _pooling_mode(pooling)
     reading = {
@@ -162,6 +162,8 @@ def _unsupported(layout: Layout, pooling: dict[str, Any]) -> str:
         for key, value in layout.reading.items()
         if key not in _UNDERSTOOD and value != _PLAIN_READING.get(key)
     }
+    if reading.get("do_lower_case") and tokenizer.lowers_case:  # as in BGE, where it changes nothing
+        del reading["do_lower_case"]
     model_type = general.get("model_type", "SentenceTransformer")
     found = {
         f"the modules {', '.join(kinds)}": kinds not in (list(_USUAL_PATHS)[:2], list(_USUAL_PATHS)),

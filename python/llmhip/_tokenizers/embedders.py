@@ -16,6 +16,7 @@ ORIGINALS = "sentence-transformers/"  # a folder for the files of an unsupported
 LONGEST_TEXT = 8192  # by default, as a context of 131,072 is common
 
 _DOCUMENT_NAMES = ("document", "passage", "corpus")
+_ONCE_UNSUPPORTED = ("cls pooling", "cls_token pooling", "lasttoken pooling")
 _FIRST_FIELDS = ("max_length", "task", "spells_markers", "normalizes", "unsupported")
 
 
@@ -76,7 +77,7 @@ class Embedder(NamedTuple):
             task=task,
             spells_markers=spells_markers,
             normalizes=self.normalizes or self.similarity != "cosine",  # so that a dot product is the cosine
-            unsupported="",  # only a run that an earlier release began gets here with any
+            unsupported="",  # `train` has refused any, but `prepare` needs only the tokenizer
         )
         trained.require_cosine()
         _, document = trained.pair_prompts()
@@ -85,6 +86,11 @@ class Embedder(NamedTuple):
         return trained
 
     def require_supported(self, name: str) -> None:
+        if self.unsupported in _ONCE_UNSUPPORTED:
+            raise UserError(
+                f"{name}: was converted by an earlier version, which lacked {self.unsupported}. "
+                "Convert it to a folder with `llmhip convert`, and use that."
+            )
         if self.unsupported:
             raise UserError(
                 f"{name}: embeds with {self.unsupported}, which llmhip cannot compute. Use it in "

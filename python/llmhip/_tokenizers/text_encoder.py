@@ -84,6 +84,12 @@ class TextEncoder:
         first, others = self._pair_prompts
         return hashlib.blake2b(ids.data if first == others else text.encode(), digest_size=8).digest()
 
+    def pooling_notes(self) -> list[str]:
+        """Shards do not hold the pooling, so whoever starts the trainer by hand must give it."""
+        token = self._embedder.pooling
+        note = f"A text's vector is that of its {token} token, which is the trainer's --pooling {token}."
+        return [note] * (token != "mean")
+
     def prompt_notes(self) -> list[str]:
         first, others = (f"the prompt {text!r}" if text else "no prompt" for text in self._pair_prompts)
         if first != others:

@@ -149,6 +149,11 @@ class TokenizerFiles:
             return str(self.chat_templates["default"])
         return ""
 
+    @property
+    def lowers_case(self) -> bool:
+        normalizer = self.backend.normalizer
+        return normalizer is not None and "a" in normalizer.normalize_str("A")
+
     @cached_property
     def added_opening(self) -> list[int]:
         """What Transformers puts before any text."""
