@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmhip._base.errors import UserError
+from llmhip._base.tasks import PAIR_TASKS
 from llmhip._formats.tensor_table import Impossible, Table, keys_of, table_of
 from llmhip._formats.tensor_table import Tensor as Tensor
 
@@ -199,6 +200,13 @@ class Config:
     def require_context(self, seq_len: int | None, name: str) -> None:
         if seq_len and self.is_too_long(seq_len):
             raise UserError(f"--seq-len {seq_len}: {name} takes at most {self.context}. Lower it.")
+
+    def require_task(self, task: str | None, name: str) -> None:
+        if self.bidirectional and task not in PAIR_TASKS:
+            raise UserError(
+                f"{name}: is an encoder, so it learns from pairs of texts and cannot predict the next token. "
+                "Give --task pair or pair-score."
+            )
 
     def has(self, name: str, value: Any) -> bool:
         """Whether that key's value means the same as this one."""
