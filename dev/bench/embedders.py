@@ -8,7 +8,8 @@ from dev.bench.race import OURS, Contender
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PAIRS, BATCH = 1024, 32
-GROUPS = (8, 16, 32)  # of texts in a forward pass of the peer, which is timed with each
+# Of texts in a forward pass of the peer, which is timed with each. A GPU minds padding less than many passes.
+CPU_GROUPS, GPU_GROUPS = (8, 16, 32), (16, 32, 2 * BATCH)
 TEXTS = 4096
 TEXT_BATCHES = (32, 128)  # likewise
 
@@ -20,7 +21,8 @@ def epoch(model: Pretrained) -> bool:
     tokens, _ = llmhip.prepare(pairs, data, task=task, tokenizer=model.name, seq_len=T, val_fraction=0)
     flags = {"-e": model.file, "-i": data / "train_*.bin", "--task": task, "-b": BATCH, "-t": T}
     run = f"--model={model.name}", f"--pairs={pairs}", f"--batch-size={BATCH}"
-    peers = [bench.peer(f"in groups of {size}", "pairs", *run, f"--group={size}") for size in GROUPS]
+    groups = GPU_GROUPS if bench.on_gpu else CPU_GROUPS
+    peers = [bench.peer(f"in groups of {size}", "pairs", *run, f"--group={size}") for size in groups]
     print("\nAn encoder against sentence-transformers", end="")
     ours = Contender(OURS, bench.command(flags))
     return model.race_epochs(f"An epoch of {PAIRS} pairs", tokens, [ours, *peers])

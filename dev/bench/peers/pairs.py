@@ -29,9 +29,9 @@ class GroupedCoSENTLoss(CoSENTLoss):
 
     def forward(self, sentence_features: Iterable[dict[str, Tensor]], labels: Tensor) -> Tensor:
         texts = [
-            ids[mask.bool()]
+            ids[:length]  # a mask as the index would wait for a GPU at each text
             for column in sentence_features
-            for ids, mask in zip(column["input_ids"], column["attention_mask"], strict=True)
+            for ids, length in zip(column["input_ids"], column["attention_mask"].sum(1).tolist(), strict=True)
         ]
         order = torch.tensor(list(map(len, texts))).argsort()
         embeddings = torch.cat(
@@ -62,6 +62,7 @@ def main() -> None:
         module_output_name="token_embeddings",
     )
     body.processor.pad_token = body.processor.pad_token or body.processor.eos_token
+    body.processor.padding_side = "right"
     modules = [body, Pooling(body.get_embedding_dimension(), "mean")]
     model = SentenceTransformer(modules=modules, device=str(options.device))
     for module in model.modules():
