@@ -10,6 +10,7 @@ import yaml
 from safetensors.numpy import load_file
 
 import llmhip as api
+from llmhip._formats.adapters import read_adapters
 from tests.commands.test_adapters import PROSE, SHORT, first_val_loss, held_loss, save_base
 from tests.support.adapters import SOME_TARGETS, targeting, with_adapters
 from tests.support.encoders import save_encoder
@@ -67,6 +68,19 @@ def test_the_export_has_pefts_adapters_and_is_the_model_that_was_trained(family,
     assert facts["parameters"] == pefts.get_nb_trainable_parameters()[0]
     api.convert("run", "merged"), api.convert("run-adapter", "merged again")
     assert len({Path(x, "model.safetensors").read_bytes() for x in ("merged", "merged again")}) == 1
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8", "muon"])
+def test_the_rest_of_a_fused_matrix_stays_untouched(optimizer):
+    """The adapters of q_proj, k_proj and v_proj are stored as one, in that order."""
+    save_base()
+    flags = f"--lora-targets q_proj,v_proj --optimizer {optimizer} --base-bits 4 --precision bf16 -c 0.5"
+    run(f"{TRAIN} {flags} -x 3 -o run"), run("train -o run -x 6")
+    adapters = read_adapters(Path("run/model_00000006.safetensors"))
+    assert len(adapters.pairs) == adapters.config.layers
+    for down, up in ((adapters.weights[x.name] for x in pair.halves) for pair in adapters.pairs):
+        for half in (down, up.T):
+            assert [half[first : first + 3].any() for first in (0, 3, 6)] == [True, False, True]
 
 
 def test_a_run_keeps_its_targets():
