@@ -1,10 +1,14 @@
 """The Python API: it has every command, takes records and runs for paths, and names a wrong argument."""
 
 import json
+import re
+from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas
+import pyarrow
 import pytest
 
 import llmhip as api
@@ -31,7 +35,7 @@ def test_every_command_is_a_function():
     assert [name for name in main.commands if not callable(getattr(api, name.replace("-", "_"), None))] == []
 
 
-@pytest.mark.parametrize("form", [list, iter, pandas.DataFrame])
+@pytest.mark.parametrize("form", [list, iter, pandas.DataFrame, pyarrow.Table.from_pylist])
 def test_records_train_as_their_file_does(form):
     files = api.train(as_file("a.jsonl", TEXTS), val_data=as_file("b.jsonl", TEXTS[:5]), out="files", **JOB)
     run = api.train(form(TEXTS), val_data=form(TEXTS[:5]), out="run", **JOB)
@@ -66,6 +70,28 @@ def test_generate_takes_texts_chats_records_or_a_file():
         assert api.generate(run, prompts, **options) == expected
     assert api.generate(run, [{"ask": "One"}], column="ask", **options) == expected[:1]
     assert api.generate(run, []) == []
+
+
+def test_notes_name_records_and_not_their_temporary_file():
+    unused = {"price": Decimal("1.5"), "wait": timedelta(1)}
+    chats, events, notes = [{"prompt": "One", "completion": "Two", **unused}] * 2, [], []
+    run = api.train(chats, out="run", **JOB | {"on_event": events.append})
+    api.generate(run, chats, tokens=1, on_note=notes.append)
+    for said, name in ((json.dumps(events), "inputs"), (str(notes), "prompts")):
+        assert re.search(rf"Not used: 'price'.* {name}\[0\]", said)
+        assert ".jsonl" not in said
+
+
+def test_runs_on_records_are_told_apart_by_their_data():
+    for name, texts in (("a", TEXTS), ("b", TEXTS), ("c", TEXTS[::-1])):
+        api.train(texts, out=name, **JOB)
+    api.train(as_file("texts.jsonl", TEXTS), out="d", **JOB)
+    assert llmhip("inspect", "a", "b").splitlines()[0].endswith("val loss")
+    heading, *rows = llmhip("inspect", "a", "b", "c", "d").splitlines()
+    assert heading.split()[-3:] == ["inputs", "data", "checksum"]
+    names, (a, b, c, d) = zip(*(row.split()[-2:] for row in rows), strict=True)
+    assert names == ("records", "records", "records", "texts.jsonl")
+    assert a == b == d != c
 
 
 def test_a_run_stands_for_its_folder():
@@ -122,6 +148,15 @@ def test_the_self_test_returns_its_report_or_raises(monkeypatch):
         (lambda: api.train(TEXTS, out="run", config={"steps": 3}), "config must be a path"),
         (lambda: api.train(TEXTS, out="run", on_event=True), "on_event must be a function"),
         (lambda: api.train(TEXTS, out="run", column=len), "column: takes a text or a number"),
+        (
+            lambda: api.train(TEXTS, out="run", val_data=pandas.DataFrame()),
+            "val_data is a table with no rows",
+        ),
+        (
+            lambda: api.train({"test": pyarrow.table({})}, out="run"),
+            r"has splits. Give one, as in data\['test",
+        ),
+        (lambda: api.evaluate("run", "a.txt", as_json=True), "there is no setting as_json"),
         (lambda: api.prepare([], "out"), "inputs is empty"),
         (lambda: api.prepare(TEXTS, None), "out must be a path"),
         (lambda: api.sample(None), "model must be a path"),

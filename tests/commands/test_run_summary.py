@@ -40,6 +40,8 @@ def test_epochs_and_losses_are_those_of_the_whole_run():
     assert re.search(r"^Trained 5 steps in \d+\.\d s: 0.5 epochs\.$", output, re.M)
 
     output = run("train -o run -b 4 -x 15")
+    headings = re.findall(r"^epoch (.*)\nstep (\d+)", output, re.M)
+    assert headings == [("1", "6"), ("2", "8"), ("3", "13")]
     assert "15 steps of 32 tokens (2.5 epochs) at" in output
     assert re.search(r"^Trained 10 more steps in .*: 2.5 epochs in all\.$", output, re.M)
     assert f"The training loss went from {losses('step')[0]} to {losses('step')[-1]}." in output
@@ -81,7 +83,23 @@ def test_the_replies_are_those_of_the_first_model_and_of_the_kept_one(shape, fla
     Path("held.jsonl").write_text(json.dumps({"prompt": prompts[0] + "!", **shape}))
     output = run(f"{CHAT_JOB} --init run --val-data held.jsonl -x 1 -o next")
     assert "prompts that it was not trained on" in output
+    assert bool(re.search(r"^Its accuracy is [\d.]+\.$", output, re.M)) == ("chosen" in shape)
     assert shown("Before", output) == generated("run", [prompts[0] + "!"])
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_the_prompt_is_shown_as_the_user_wrote_it(is_chat):
+    write_data({})
+    Path("base/chat_template.jinja").write_text(
+        "<s>system\nBe kind.</s>{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    question = "Dear reader\nis it so?"
+    turns = [("user", "Hi"), ("assistant", "Hello"), ("user", question)]
+    prompt = [{"role": role, "content": text} for role, text in turns] if is_chat else question
+    Path("data.jsonl").write_text(json.dumps({"prompt": prompt, "chosen": "Yes", "rejected": "No"}))
+    output = run(f"{CHAT_JOB} --task dpo -x 1 -o run {'' if is_chat else '--chat-template none'}")
+    assert [each.removeprefix("<s>") for each in shown("Prompt", output)] == [question.replace("\n", " ")]
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,20 @@
 import glob
 import json
 import os
-import re
 import reprlib
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from decimal import Decimal
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from llmhip._base.errors import UserError
 from llmhip._base.files import writing_temporary_files
-from llmhip._base.scratch import PREFIX, temporary_folder
+from llmhip._base.records_file import naming_records, records_file
+from llmhip._base.scratch import temporary_folder
 from llmhip._cli.config import checked
 from llmhip._cli.group import main
 from llmhip._cli.use import _READING
@@ -74,11 +76,13 @@ class Call:
 
     def items(self, name: str, value: Any, wanted: str) -> Iterable[Any]:
         """One path, text or record stands for a list of it."""
+        if isinstance(value, Mapping) and any(hasattr(each, "column_names") for each in value.values()):
+            raise UserError(f"{self._place}: {name} has splits. Give one, as in data[{next(iter(value))!r}].")
         if isinstance(value, str | os.PathLike | Mapping):
             return [value]
+        if (rows := _rows_of_table(value)) is not None:
+            return rows
         self.require(name, value, () if isinstance(value, bytes) else Iterable, wanted)
-        if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a table, whose items are not its rows
-            return list(value.to_dicts() if hasattr(value, "to_dicts") else value.to_dict("records"))
         return value  # type: ignore[no-any-return]
 
     @contextmanager
@@ -86,6 +90,8 @@ class Call:
         """Names of files. Records are written to one, which lasts until the block ends."""
         items = iter(self.items(name, () if value is None else value, "paths or records"))
         first = next(items, _NOTHING)
+        if first is _NOTHING and hasattr(value, "shape"):  # or it would count as not given
+            raise UserError(f"{self._place}: {name} is a table with no rows. Check how it was made.")
         if not isinstance(first, Mapping | list):
             names = [] if first is _NOTHING else [first, *items]
             for index, each in enumerate(names):
@@ -95,14 +101,14 @@ class Call:
             yield [self.name(name, each) for each in names]
             return
         with temporary_folder() as folder:
-            path = folder / f"{name}.jsonl"
+            path = records_file(folder, name)
             with writing_temporary_files(), path.open("w", encoding="ascii") as file:
                 for index, record in enumerate(chain([first], items)):
                     print(self._as_json(f"{name}[{index}]", record), file=file)
             try:
                 yield [str(path)]
             except UserError as error:
-                raise UserError(_naming_records(str(error)), error.status) from error
+                raise UserError(naming_records(str(error)), error.status) from error
 
     @contextmanager
     def prompts(
@@ -119,11 +125,14 @@ class Call:
             items = [self._as_record(f"prompts[{index}]", each) for index, each in enumerate(items)]
         reading = Settings(**{name: settings.pop(name) for name in _READING if name in settings})
         with self.inputs("prompts", items) as files:
-            read = read_prompts(files, reading, note if are_files else lambda _: None) if files else []
+            notes: list[str] = []
+            read = read_prompts(files, reading, notes.append) if files else []
             if not are_files and (empty := len(items) - len(read)):  # the replies would be out of step
                 raise UserError(
                     f"{self._place}: {empty:,} of the {len(items):,} prompts are empty. Remove them."
                 )
+            for text in notes:
+                note(naming_records(text))
             yield read
 
     def _refuse_text(self, name: object, way_out: str) -> None:
@@ -151,8 +160,23 @@ class Call:
             raise UserError(f"{self._place}: {name} is not plain data: {error}.") from error
 
 
+def _rows_of_table(value: Any) -> list[Any] | None:
+    """Iterating over a table of Polars, Arrow or pandas would give its columns."""
+    if hasattr(value, "to_dicts"):
+        return list(value.to_dicts())
+    if hasattr(value, "to_pylist"):
+        return list(value.to_pylist())
+    if hasattr(value, "to_dict") and hasattr(value, "columns"):
+        return list(value.to_dict("records"))
+    return None
+
+
 def _plain(value: Any) -> Any:
-    """Such as NumPy's numbers and arrays, and dates."""
+    """What tables hold and JSON lacks, such as NumPy's numbers and arrays, and dates."""
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, timedelta | UUID):
+        return str(value)
     for method in ("tolist", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()
@@ -161,13 +185,3 @@ def _plain(value: Any) -> Any:
 
 def _shown(value: object) -> str:
     return f"{reprlib.repr(value)} ({type(value).__name__})"
-
-
-def _naming_records(message: str) -> str:
-    """In place of the lines of the file that they were written to."""
-
-    def argument(found: re.Match[str]) -> str:
-        return f"{found[1]}[{int(found[2].replace(',', '')) - 1}]" if found[2] else found[1]
-
-    folder = re.escape(str(Path(tempfile.gettempdir(), PREFIX)))
-    return re.sub(rf"{folder}\w+/(\w+)\.jsonl(?:[,:] line (\d+(?:,\d{{3}})*))?", argument, message)

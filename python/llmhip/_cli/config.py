@@ -25,6 +25,7 @@ else:
     import tomli as tomllib
 
 Entry = tuple[str, str, object]  # where it stands, its key and its value
+_ONLY_ON_THE_COMMAND_LINE = ("config", "as_json")
 
 
 class ConfigFile(NamedTuple):
@@ -57,7 +58,7 @@ def read_config(path: Path, command: click.Command) -> Settings:
 
 def checked(entries: list[Entry], command: click.Command) -> dict[str, Any]:
     """The entries that have a value, as `command` would take them from its command line."""
-    options = {option.name: option for option in command.params if option.name and option.name != "config"}
+    options = {x.name: x for x in command.params if x.name and x.name not in _ONLY_ON_THE_COMMAND_LINE}
     settings: dict[str, Any] = {}
     for place, key, value in entries:
         name = re.sub(r"[- ]+", "_", key.strip(" -").lower())

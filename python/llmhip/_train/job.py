@@ -10,6 +10,7 @@ from llmhip import _build
 from llmhip._base.errors import UserError
 from llmhip._base.files import writing_temporary_files
 from llmhip._base.hub import HubName
+from llmhip._base.records_file import naming_records
 from llmhip._base.scratch import temporary_folder
 from llmhip._base.terminal import as_word
 from llmhip._formats.eval_file import write_eval_file
@@ -84,7 +85,7 @@ class Job:
             return self._conclude(time.monotonic() - began)
 
     def _note(self, text: str) -> None:
-        self.report({"event": "note", "text": text})
+        self.report({"event": "note", "text": naming_records(text)})
 
     def _identify_inputs(self) -> data.Identified:
         try:
@@ -284,7 +285,7 @@ class Job:
         if "export" in settings and not self.signal:
             adapter = settings["export"] == "adapter" and bool(settings.get("lora"))
             self._note(export.export(folder, model.path, adapter))
-        for line in summary.verdict(folder, model):
+        for line in summary.verdict(folder, model, settings):
             self._note(line)
         if self.shows_replies and steps and not self.signal:
             self._show_replies(model.path)

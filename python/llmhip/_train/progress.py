@@ -30,6 +30,7 @@ class Display:
         self._is_stopping = False
         self._first_step = 0
         self._first_step_ended = 0.0
+        self._printed_epoch = 0
 
     def __call__(self, event: Event) -> None:
         try:
@@ -92,7 +93,15 @@ class Display:
                 line = f"epoch {float(epochs):.2f} | {line}"
             self._bar.update(self._task, completed=step, description=None if self._is_stopping else line)
         elif timed == 0 or step == steps or step % min(max(steps // 100, 1), 100) == 0:
+            self._print_epoch(step, steps)
             self._print(line)
+
+    def _print_epoch(self, step: int, steps: int) -> None:
+        """As a heading, so that scripts can still read the steps' lines."""
+        epoch, epochs = (math.ceil(self.epochs_at(each) or 0) for each in (step, steps))
+        if epochs > 1 and epoch != self._printed_epoch:
+            self._printed_epoch = epoch
+            self._print(f"epoch {epoch:,}")
 
     def _print(self, text: str) -> None:
         if self._bar.live.is_started:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from textwrap import indent
 
@@ -78,14 +79,19 @@ def _messages_in(prompts: list[list[int]], runner: Runner, replier: Replier) -> 
     def text_of(ids: list[int]) -> str:
         return b"".join(pieces[id_] for id_ in ids if id_ < len(pieces)).decode(errors="replace")
 
-    opening, _, closing = text_of(replier.encode(Chat([{"role": "user", "content": _PROBE}]))).partition(
-        _PROBE
-    )
+    def around_the_last_of(*roles: str) -> tuple[str, str]:
+        chat = Chat([{"role": role, "content": _PROBE} for role in roles])
+        before, _, after = text_of(replier.encode(chat)).rpartition(_PROBE)
+        return before, after
+
+    (first, closing), (later, _) = around_the_last_of("user"), around_the_last_of("user", "assistant", "user")
+    # What both end in, which leaves out any default system message.
+    opening = next(first[start:] for start in count() if later.endswith(first[start:]))
     messages = []
     for text in map(text_of, prompts):
-        ends = (opening[start:] for start in range(len(opening.strip()) - 1))
-        text = text.rpartition(next((end for end in ends if end in text), "\0"))[2]
-        starts = (closing[:length] for length in range(len(closing), 1, -1))
-        text = text.rsplit(next((start for start in starts if start in text), "\0"), 1)[0]
+        if opening.strip() and opening in text:  # else it was trained on with no template
+            text = text.rpartition(opening)[2]
+            starts = (closing[:length] for length in range(len(closing), 1, -1))
+            text = text.rsplit(next((start for start in starts if start in text), "\0"), 1)[0]
         messages.append(text if len(text) <= _SHOWN_CHARACTERS else f"[...] {text[-_SHOWN_CHARACTERS:]}")
     return messages

@@ -40,18 +40,20 @@ def in_epochs(epochs: Fraction) -> str:
 def work_done(run: RunFolder, steps: range, epochs: Fraction | None, seconds: float) -> Iterator[str]:
     """`steps` are those of this command, and `epochs` and the losses those of the whole run."""
     took = f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
-    count = f"{len(steps):,} {'more ' * bool(steps.start)}step{'s' * (len(steps) > 1)}"
+    counted = f"{len(steps):,} {'more ' * bool(steps.start)}step{'s' * (len(steps) > 1)}"
     in_all = f": {in_epochs(epochs)}{' in all' * bool(steps.start)}" if epochs else ""
-    yield f"Trained {count} in {took}{in_all}."
+    yield f"Trained {counted} in {took}{in_all}."
     series = _logged(run)
     for key, name in (("trl", "training"), ("tel", "validation")):
         if len(losses := list(series.get(key, {}).values())) > 1:
             yield f"The {name} loss went from {losses[0]:.4f} to {losses[-1]:.4f}."
 
 
-def verdict(run: RunFolder, model: Chosen) -> Iterator[str]:
+def verdict(run: RunFolder, model: Chosen, settings: Settings) -> Iterator[str]:
     yield model.describe()
     now, first = logged_at(run, model.step), logged_at(run, 0) if model.step else {}
+    if settings.get("task") == "dpo":  # whose first accuracy is 0 only because every pair ties
+        first.pop("accuracy", None)
     for key, name in MEASURES.items():
         if key in now:
             before = f", and was {first[key]:.4f} at the start" if key in first else ""
