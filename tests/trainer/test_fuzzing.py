@@ -45,13 +45,16 @@ def write_seeds(tiny, folder):
     stream_shard(folder / "one text", [tiny.val[:50]], one_text=True)
     shard, arrays = (tiny.folder / "train_2.bin").read_bytes(), [[np.ones(86, np.float32)]] * 3
     state = llm_c_state(arrays, 3, DataOrder([range(40)], batch_tokens=8))
-    settings = b"-b=2\n-t=8\n"
+    settings, margins = b"-b=2\n-t=8\n", np.ones(5, np.float32).tobytes()
     ours = (
         state[:160]
         + struct.pack("<IIQQ", 1, len(settings), 0, 86)
-        + state[184:]
+        + state[184:212]
+        + struct.pack("<4I", 7, 3, 7, 2)  # DPO's reference: a checksum and a count of pairs for each split
+        + state[228:]
         + bytes(2072)
         + settings
+        + margins
         + bytes(4)
     )
     zero = llm_c_state(arrays, 3, DataOrder([range(80)], 1, 2, 8), zero=True)
@@ -78,6 +81,7 @@ def test_libfuzzer_finds_nothing_under_the_sanitizers(make, require_tool, tiny):
         "loader_next",
         "packed_record",
         "pairs_read",
+        "loader_pair_numbers",
         "shard_read_scores",
         "take_value",  # of adapters, whose own reader is inlined
         "prompt_open",
