@@ -171,6 +171,7 @@ def _new_model(descriptor: str, tokenizer_name: str | None, trainer: Path) -> tu
 def _pretrained_model(init: str, settings: Settings, path: Path) -> tuple[Start, Tokenizer]:
     """`path` is what `init` was converted to."""
     model, tokenizer_name = read_model(path), settings.get("tokenizer")
+    model.config.require_task(settings.get("task"), init)
     model.config.require_context(settings.get("seq_len"), init)
     if path.with_name(MODEL_TOKENIZER).exists():
         tokenizer = replace(read_tokenizer(path.with_name(MODEL_TOKENIZER)), model_vocab=0)

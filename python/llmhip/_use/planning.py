@@ -47,6 +47,7 @@ def _command(model: str, flags: dict[str, Any]) -> list[str]:
     if outline and outline.lora and given.get("lora") != 0:
         given = outline.lora._asdict() | given
     if outline:
+        outline.config.require_task(given.get("task"), model)
         outline.config.require_context(given.get("seq_len"), model)
     words = [*task.flags, *trainer_flags(given), "-pn", str(flags["gpus"])]
     words += ["--stored-in-bf16"] if outline and outline.in_bf16 else []
