@@ -13,6 +13,7 @@ import numpy as np
 
 from llmhip._base.decoding import read_passages
 from llmhip._base.errors import UserError
+from llmhip._base.records_file import naming_records
 from llmhip._base.tasks import MEASURES, TaskName
 from llmhip._base.terminal import print_note
 from llmhip._build import means_cpu
@@ -183,7 +184,7 @@ def _read_chats(runner: Runner, path: Path, encoding: str, T: int) -> list[Path]
     if found is not TASKS["chat"]:
         return []
     for note in splitter.write(runner.scratch).notes:
-        print_note(note)
+        print_note(naming_records(note))
     return sorted(runner.scratch.glob("train_*.bin"))
 
 
