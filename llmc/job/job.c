@@ -149,7 +149,7 @@ static void note_what_has_no_effect(const Job *job, const Options *options) {
         report_note("-t %d is past the context of %d that the model was made for.", job->task.T,
                     job->config.max_T);
     if (job->task.T < job->config.max_T && learns_positions(&job->config) && !job->base.lora.rank &&
-        options->steps != 0 && !options->plan)
+        job->task.objective->uses_head && options->steps != 0 && !options->plan)
         report_note("-t %d is below the context of %d, so later positions are not trained.", job->task.T,
                     job->config.max_T);
 }
