@@ -125,11 +125,14 @@ def test_a_new_encoder_exports_as_bert():
     assert_close(model.encode(TEXTS[2:]), ours("run", TEXTS[2:]))
 
 
-def test_what_cannot_be_computed_is_refused_by_name():
+def test_what_cannot_be_computed_is_refused_by_name(capfd):
     save_encoder("model", "bert")
     assert "base: has bidirectional attention" in llmhip("sample", "base", "--prompt", "a", status=1)
     on_text = "train pairs.jsonl --column sentence1 --init model -o run"
-    assert "--task pair or pair-score" in llmhip(*on_text.split(), status=1)
+    for command in (on_text, "plan model"):
+        assert "error: model: is an encoder" in llmhip(*command.split(), status=1)
+    llmhip("plan", "model", "--task", "pair", "--memory", "8GiB")
+    assert "It fits" in capfd.readouterr().out
     original = Path("model/config.json").read_text()
     for key, value, named in [
         ("position_embedding_type", "relative_key", "position_embedding_type"),
