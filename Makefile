@@ -75,7 +75,7 @@ $(BUILD)/host/builtin_text.o: $(BUILD)/builtin_text.c $(BUILD)/host.command
 	$(call compile,$(COMMAND_host))
 
 # What the trainer learns from when it has no data.
-$(BUILD)/builtin_text.c: $(sort $(wildcard README.md docs/*.md llmc/*.[ch] llmc/*/*.[ch] llmc/gpu/*.hip)) train_gpt2.hip
+$(BUILD)/builtin_text.c: $(sort $(wildcard README.md docs/*.md docs/*/*.md llmc/*.[ch] llmc/*/*.[ch] llmc/gpu/*.hip)) train_gpt2.hip
 	@mkdir -p $(@D) && { echo 'const unsigned char builtin_text[] = {'; \
 	    cat $^ | tr -s ' ' | od -An -v -tu1 | sed 's/[0-9][0-9]*/&,/g'; \
 	    echo '}; const int builtin_text_length = sizeof builtin_text;'; } > $@

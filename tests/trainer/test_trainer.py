@@ -71,7 +71,7 @@ def test_with_no_arguments_it_learns_words_in_few_lines(make, tmp_path):
     assert len(output.splitlines()) <= 60  # which leaves room in a hundred for what make prints
     assert not re.search(r"nanz|MFU|-100", output.partition("generating:")[0])
     assert float(re.findall(r"val loss (.*)", output)[-1]) < 2.1
-    sources = [path for pattern in ("*.md", "docs/*.md", "llmc/**/*.[ch]") for path in ROOT.glob(pattern)]
+    sources = [path for pattern in ("*.md", "docs/**/*.md", "llmc/**/*.[ch]") for path in ROOT.glob(pattern)]
     known = set(re.findall("[a-z]{3,}", " ".join(path.read_text() for path in sources).lower()))
     words = re.findall("[a-z]{3,}", output.split("---\n")[1].lower())
     assert sum(word in known for word in words) > max(0.6 * len(words), 10)
