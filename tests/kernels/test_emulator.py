@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dev.opcheck import Server, check, report, select
+from tests.support.preferences import random_preferences, write_preferences
 
 LANE = np.dtype([("A", ml_dtypes.bfloat16, 16), ("B", ml_dtypes.bfloat16, 16), ("D", np.float32, 8)])
 SANITIZED = {
@@ -224,3 +225,17 @@ def test_training_is_clean_under_sanitizers(make, tmp_path, device, family, prec
     )
     assert result.returncode == 0, result.stderr
     assert "step    1/1" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "flags", ["--device cpu --task dpo", "--device gpu --task dpo --lora 2", "--device gpu --task orpo"]
+)
+@pytest.mark.slow
+def test_preferences_are_clean_under_sanitizers(make, tiny, monkeypatch, flags):
+    monkeypatch.setenv("LLMHIP_SKIP_SELF_TEST", "1")
+    write_preferences(tiny.folder / "pairs.bin", random_preferences(5))
+    flags += " -e layers=1,channels=18,heads=3,vocab=65,context=16 -i pairs.bin -j pairs.bin -t 16 -b 3"
+    flags += " --slice 3 --head-chunk 8 -x 2 -o run -y 1"
+    trainer = make("build/sanitized/train_gpt2emu", **SANITIZED)
+    tiny(f"{flags} --stop-at 1", trainer=trainer)
+    assert tiny(flags, trainer=trainer).of("step", "step") == [2]
