@@ -90,6 +90,7 @@ $(BUILD)/train_gpt2 $(BUILD)/op_server_cpu: $(NO_GPU)
 comma := ,
 FIND_HIP := llmc/gpu/find_hip.sh
 # The kernels use compiler builtins alone, so they need neither ROCm's device libraries nor its device headers.
+# Version 4 of the code object is what Debian's HIP 5.2 reads, and later runtimes read it too.
 HIP_LANGUAGE := -x hip -std=c++17 -O3 -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -mcode-object-version=4
 # Packed fp32 instructions slow the matrix core down and spill. LEAST_WAVES is a register budget, not a promise.
 HIP_LANGUAGE += -fno-slp-vectorize -Wno-pass-failed

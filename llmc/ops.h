@@ -162,7 +162,7 @@ typedef struct {
 } LinearBackwardWeight;
 
 // A LoRA adapter adds scale * inp @ down^T @ up^T to a layer. Its wide halves ride in the layer's own
-// products, and these two are its thin ones. R is a multiple of 8.
+// GEMMs, and these two are its thin ones. R is a multiple of 8.
 //
 // low = scale * inp @ down^T
 typedef struct {

@@ -61,7 +61,7 @@ $(foreach target,$(SAMPLED),$(eval $(call audited,$(target),$(target),$(SAMPLE))
 endif
 
 # ---- The machine-code runner. It has its own build, for the targets that tinygrad plays. With a later
-# compiler in HIPCC, AMDGPU_TARGETS may name gfx950.
+# compiler in HIPCC, AMDGPU_TARGETS may name gfx950. That needs its own bundler, and has not been run through make.
 
 .PHONY: machine-code
 RUNNER := $(BUILD)/runner

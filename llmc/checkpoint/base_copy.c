@@ -36,7 +36,7 @@ void base_keep(Base *base, const Model *model, const char *folder) {
     RunPath paths[OWN_BASE_NAMES];
     for (int i = 0; i < OWN_BASE_NAMES; i++) paths[i] = run_folder_file(folder, base_names[i]);
     for (int i = 0; i < OWN_BASE_NAMES; i++)
-        run_folder_set_aside(paths[i], "The run's base model needs the name of");
+        run_folder_set_aside(paths[i], "the run's base model needs that name");
     const char *path = paths[is_file && !is_safetensors_path(base->source)].text;
     report_note("The adapters need their base model, so the run keeps it as %s.", path);
     if (is_file)

@@ -37,8 +37,8 @@ static bool load_on_all_ranks(Best *best) {
     if (ranks.rank == 0 && path_exists(best->path.text)) {
         char *damage = attempt(load, best);
         loaded = !damage;
-        if (damage) warn("%s This run finds its best model anew.", damage);
-        if (damage) run_folder_set_aside(best->path, "That needs the name of");
+        if (damage) warn("%s This run will choose its best model again.", damage);
+        if (damage) run_folder_set_aside(best->path, "it cannot be used");
         free(damage);
     }
     ranks_sum(&loaded, 1);
@@ -55,7 +55,7 @@ bool best_review(const RunFolder *folder, Trainer *trainer, Job *job) {
     Best best = {.trainer = trainer, .base = &job->base, .path = run_folder_best(folder)};
     if (!job->options->keep_best) {
         if (ranks.rank == 0 && job->steps > job->first_step)
-            run_folder_set_aside(best.path, "Without --keep-best, later models are not compared with");
+            run_folder_set_aside(best.path, "later models are not compared with it without --keep-best");
         return false;
     }
     if (!load_on_all_ranks(&best)) return true;
@@ -65,8 +65,8 @@ bool best_review(const RunFolder *folder, Trainer *trainer, Job *job) {
     bool has_changed = ranks.rank == 0 && loss != best.score.loss;
     if (has_changed) {
         model_file_rescore(best.path.text, (Score){best.score.step, loss});
-        report_note("%s, of step %d, scored %.4f, and now scores %.4f.", best.path.text, best.score.step,
-                    best.score.loss, loss);
+        report_note("%s, from step %d, had a validation loss of %.4f, and now scores %.4f.", best.path.text,
+                    best.score.step, best.score.loss, loss);
     }
     double may_be_beaten = has_changed || (ranks.rank == 0 && is_untrained);
     ranks_sum(&may_be_beaten, 1);

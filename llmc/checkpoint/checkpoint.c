@@ -34,7 +34,7 @@ uint32_t save_model(const Trainer *trainer, const Job *job, const char *path, in
 
 void save_final_model(const RunFolder *folder, const Trainer *trainer, const Job *job, int step) {
     RunPath path = run_folder_model(folder, step);
-    if (ranks.rank == 0) run_folder_set_aside(path, "The final model needs the name of");
+    if (ranks.rank == 0) run_folder_set_aside(path, "the final model needs that name");
     save_model(trainer, job, path.text, step, (Score){0});
     if (ranks.rank == 0) report_saved(path.text);
 }
@@ -201,8 +201,8 @@ void checkpoint_restore_reference(const Trainer *trainer, Job *job) {
                                                   kept.checksum == loader_pairs_checksum(loader));
         if (!is_same)
             fail(EXIT_BAD_INPUT,
-                 "%s: is not the %s data that the run scored with its first model, which --task %s compares "
-                 "with. Resume with %s, or start a new run from this model with -e.",
+                 "%s: is not the %s data whose reference scores this run has saved for --task %s. Resume "
+                 "with %s, or start a new run from this model with -e.",
                  loader->shards.items->path, split == TRAINING ? "training" : "validation",
                  task->objective->name, kept.count ? "the same data" : "--val-batches 0");
     }
@@ -236,10 +236,10 @@ static void restore_place(const Trainer *trainer, Job *job, const StateRecord *f
         if (is_exact) return;
     }
     if (!is_exact)
-        report_note(
-            "The order of the data depends on the shards, -b, -t, --seed and the number of ranks, and "
-            "is not the checkpoint's. This run goes on %lld tokens into the new order.",
-            (long long)job->history.tokens);
+        report_note("The shards, -b, -t, --seed or the number of ranks has changed, so the order of the data "
+                    "may have "
+                    "too. This run goes on %lld tokens into the new order.",
+                    (long long)job->history.tokens);
     loader_skip(&job->task.train, job->history.tokens);
 }
 
@@ -251,8 +251,8 @@ void checkpoint_restore(RunFolder *run, Trainer *trainer, Job *job) {
     job->health = first.health, job->plateau = first.plateau;
     if (!job->health.blown_rate) job->health.sound_step = job->first_step;
     if (job->task.keeps_false_negatives)
-        report_note("This run began with a loss that counts a repeated text as a negative, and keeps that "
-                    "loss. A new run masks such texts.");
+        report_note("This run began before false negatives were masked, so it still counts a duplicate of a "
+                    "positive as a negative. A new run masks them.");
     if (first.settings && job->steps > job->first_step) {
         char *settings = settings_of_device(job, &trainer->model);
         settings_report_changes(first.settings, settings);

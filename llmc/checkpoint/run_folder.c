@@ -140,7 +140,7 @@ void run_folder_set_aside(RunPath path, const char *why) {
     RunPath aside;
     for (int number = 1; exists(aside = path_of("%s.%d", path.text, number));) number++;
     if (path_rename(path.text, aside.text) != 0) fail_to_write(aside.text, errno);
-    report_note("%s %s. It is now %s.", why, path.text, aside.text);
+    report_note("Renamed %s to %s, because %s.", path.text, aside.text, why);
 }
 
 static void remove_entry(const char *folder, Entry entry) {
@@ -151,7 +151,7 @@ static void remove_entry(const char *folder, Entry entry) {
 // ---- Checkpoints
 
 void run_folder_begin_checkpoint(const RunFolder *folder, int step, int ranks) {
-    const char *why = "The next checkpoint needs the name of";
+    const char *why = "the next checkpoint needs that name";
     run_folder_set_aside(run_folder_model(folder, step), why);
     for (int rank = 0; rank < ranks; rank++)
         run_folder_set_aside(run_folder_state(folder->path, step, rank), why);
@@ -277,7 +277,7 @@ static void refuse_other_tokenizer(const Tokenizer *tokenizer, RunPath path, boo
     tokenizer_free(&present);
 }
 
-static const char left_by_earlier_run[] = "An earlier run that reached no checkpoint left";
+static const char left_by_earlier_run[] = "it is from an earlier run that reached no checkpoint";
 
 // Files that look unfinished are ours only if a run has been here. What lies after the step that this run
 // goes on from would be taken for its latest work.
@@ -293,7 +293,7 @@ static void tidy(RunFolder *run, Entry entry, int resumed_step, bool trains, boo
         append(&run->checkpoints, entry);
     if (is_later)
         run_folder_set_aside(path_in(folder, entry),
-                             is_resumed ? "This run goes on from before" : left_by_earlier_run);
+                             is_resumed ? "this run resumes from an earlier step" : left_by_earlier_run);
 }
 
 // Every rank does this, as one on another machine may not have it. Once all hold it, it may be renamed.
@@ -328,7 +328,7 @@ void run_folder_start(RunFolder *run, const Job *job) {
     free(entries.items);
     RunPath unfinished_best = path_of("%s" UNFINISHED, run_folder_best(run).text);
     if (had_run) remove_if_of_kind(unfinished_best.text, MAGIC_MODEL);
-    run_folder_set_aside(unfinished_best, "This run needs the name of");
+    run_folder_set_aside(unfinished_best, "this run needs that name");
     if (resumed_step < 0) run_folder_set_aside(run_folder_best(run), left_by_earlier_run);
     if (resumed_step < 0 && had_run) {
         run_folder_set_aside(path_of("%s/main.log", folder), left_by_earlier_run);

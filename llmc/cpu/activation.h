@@ -1,4 +1,4 @@
-// Activations, gates and their gradients, as a pass of their own. In a product's epilogue they would walk
+// Activations, gates and their gradients, as a pass of their own. In a GEMM's epilogue they would walk
 // down the columns of several tensors, which costs more than reading the output again in order.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The thin products of a LoRA adapter.
+// The thin GEMMs of a LoRA adapter.
 #pragma once
 
 #include "linear.h"

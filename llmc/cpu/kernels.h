@@ -1,6 +1,6 @@
 // Every kernel, for one instruction set. An isa_*.c file includes this once it has defined:
 //   Vec, LANES                a vector of floats, with the compiler's arithmetic operators
-//   TILE_ROWS, TILE_VECTORS   the block of a matrix product that fits in registers
+//   TILE_ROWS, TILE_VECTORS   the block of a matrix multiply that fits in registers
 //   maximum(a, b)             which is NaN where b is
 //   square_root(x)
 //   interleave(a, b, out)     a[0], b[0], a[1], b[1] and so on, in two vectors

@@ -1,4 +1,4 @@
-// The block of registers at the heart of every matrix product.
+// The block of registers at the heart of every matrix multiply.
 #pragma once
 
 #include "words.h"

@@ -90,7 +90,7 @@ static int64_t count_rows(const Loader *loader) {
 // What fills one of a step's sequences, of all ranks. Past the last row, nothing does.
 typedef struct {
     int64_t number;
-    uint64_t key; // of the pass
+    uint64_t key; // of the epoch
 } Row;
 
 static uint64_t key_of_pass(const Loader *loader, int64_t step) {
@@ -107,7 +107,7 @@ static Row row_at(const Loader *loader, int64_t step, int64_t slot) {
     return row;
 }
 
-// A row of text is one document, with every token scored. Past a row's last, there is one of no places.
+// A row of text is one document, with every token scored. Past a row's last, there is an empty one.
 static Record document_in(const Loader *loader, Row row, int index) {
     const Packing *packing = &loader->packing;
     if (row.number >= count_rows(loader)) return (Record){0};

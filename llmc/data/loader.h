@@ -1,7 +1,7 @@
 // Batches from token shards, in one of two orders.
 //
 // llm.c's shards come in llm.c's: shard by shard, in whole batches, and what is left of each is never read.
-// Shards that are one text are cut into rows, and records are packed into them. A pass takes each row once.
+// Shards that are one text are cut into rows, and records are packed into them. An epoch takes each row once.
 // Its steps share the rows out evenly, and what they leave of their batches is not scored. That order follows
 // from the step alone. So does that of pairs, of which every rank reads the same batches.
 #pragma once
@@ -17,7 +17,7 @@ typedef struct {
     int rank, ranks, batches_per_step; // the last is for each rank
     bool shuffled;
     uint32_t seed;
-    int pack; // the places that records share in a row, or 0 for T
+    int pack; // the token positions that records share in a row, or 0 for T
 } LoaderSettings;
 
 typedef struct {
@@ -48,7 +48,8 @@ void loader_set_slice(Loader *loader, int slice);
 Batch loader_next(Loader *loader, int64_t left);
 
 // Pairs come by these two instead. The first goes on to the next step, and returns how many batches it has:
-// the last step of a pass may have fewer, and its last batch fewer records. A batch is valid until the next.
+// the last step of an epoch may have fewer, and its last batch fewer records. A batch is valid until the
+// next.
 int loader_begin_pairs(Loader *loader);
 const PairBatch *loader_pairs(Loader *loader, int batch);
 // Or which records the whole step has, for free().

@@ -70,8 +70,9 @@ static int *choose_rows(Packing *packing, int longest, int shared) {
 
 Packing packing_of(Shards *shards, int T, int shared, int V) {
     if (shards->records >= INT_MAX - 1)
-        fail(EXIT_BAD_INPUT, "%s: is one of shards with over %d records. Name fewer.", shards->items->path,
-             INT_MAX - 2);
+        fail(EXIT_BAD_INPUT,
+             "%s: brings the shards to over %d records, which is the limit. Train on fewer shards.",
+             shards->items->path, INT_MAX - 2);
     int count = (int)shards->records;
     Packing packing = {read_records(shards, T, V), allocate_ints(T + 1), .slots = allocate_ints(count)};
     qsort(packing.records, (size_t)count, sizeof(Record), longest_first);

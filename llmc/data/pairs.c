@@ -57,8 +57,9 @@ static int64_t tokens_of_longest(const Pairs *pairs, int count) {
 
 Pairs pairs_of(Shards *shards, int B, int T, int V) {
     if (shards->records >= INT_MAX)
-        fail(EXIT_BAD_INPUT, "%s: is one of shards with over %d records. Name fewer.", shards->items->path,
-             INT_MAX - 1);
+        fail(EXIT_BAD_INPUT,
+             "%s: brings the shards to over %d records, which is the limit. Train on fewer shards.",
+             shards->items->path, INT_MAX - 1);
     bool is_scored = shards->kind == SHARD_OF_SCORED_PAIRS;
     Pairs pairs = {.records = (int)shards->records, .width = shards->items->texts};
     pairs.starts = host_allocate((size_t)pairs.records * (size_t)pairs.width + 1, sizeof *pairs.starts);

@@ -8,7 +8,7 @@ enum { TRAVELLING_PASS_TOKENS = 8192, TRAVELLING_HEAD_ROWS = 512 };
 // ---- Where a search starts
 
 // It has no weight gradients to speak of, so its activations are most of its memory. Norms cost it next to
-// nothing, and its products are at full speed with few rows.
+// nothing, and its GEMMs are at full speed with few rows.
 static bool is_lora_on_cpu(const Request *request) {
     return request->model.lora.rank && !request->model.ops->is_gpu;
 }

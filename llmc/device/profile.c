@@ -30,7 +30,7 @@ static void read_pending(void) {
 // what recomputing or re-reading adds is not work.
 typedef struct {
     double flops, reals, floats;
-    int shape[3]; // of a product
+    int shape[3]; // of a GEMM
 } Work;
 
 static void *start(const char *operation, Work work) {
@@ -68,13 +68,13 @@ static Work with_adapter(Work work, int N, int R, int width) {
     return work;
 }
 
-// Two products of the same tensors.
+// Two GEMMs of the same tensors.
 static Work twice(Work work) {
     work.flops *= 2;
     return work;
 }
 
-// Each product has a term for every key that a query sees, were each sequence one document. Each of `passes`
+// Each multiply has a term for every key that a query sees, were each sequence one document. Each of `passes`
 // moves a qkv and an out, or their gradients.
 static Work attention(int B, int T, int NH, int NKV, int D, int window, bool bidirectional, int products,
                       int passes) {

@@ -90,7 +90,7 @@ int32_t *trial_integers(Trial *trial, const int32_t *values, int count) {
 
 static Trial run_trial(const Backend *ops, Precision tested, const Operation *operation, Shape shape) {
     Trial trial = {.ops = ops, .tested = tested, .generator = 1337};
-    size_t bytes = ops->workspace_bytes(shape.width > 128 ? shape.width : 128); // room to slice a product
+    size_t bytes = ops->workspace_bytes(shape.width > 128 ? shape.width : 128); // room to slice a GEMM
     ops->use_workspace(trial_scratch(&trial, (int)(bytes / sizeof(float))), bytes);
     operation->run(&trial, ops, shape);
     return trial;

@@ -76,7 +76,7 @@ static void layernorm_backward(Trial *trial, const Backend *ops, Shape shape) {
         FLOATS(rstd, N), .N = N, .C = C, .offset = shape.modern, .accumulate = true});
 }
 
-// The three products share their shapes: the rows and columns of the result, and the depth.
+// The three GEMMs share their shapes: the rows and columns of the result, and the depth.
 
 static int activation(Shape shape) {
     return shape.encodes ? ACTIVATION_EXACT_GELU : shape.modern ? ACTIVATION_SILU : ACTIVATION_GELU;

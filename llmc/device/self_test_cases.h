@@ -16,7 +16,7 @@ int32_t *trial_integers(Trial *trial, const int32_t *values, int count);
 
 typedef struct {
     int rows, width, other; // the Operation's `sizes` names them
-    int compute_units;      // that the launchers are told of, to make them split a product; 0 is the truth
+    int compute_units;      // that the launchers are told of, to make them split a GEMM; 0 is the truth
     bool modern;            // with the features that GPT-2 lacks, and without those that only it has
     bool coded;             // with weights in NF4
     bool unpacks;           // those, first

@@ -182,7 +182,7 @@ static void open_model(ModelFile *m, const char *path) {
     uint64_t length = 0;
     if (m->file.payload_bytes >= 8) input_read(&m->file, &length, sizeof length);
     if (length < 2 || length > MOST_HEADER_BYTES || (int64_t)length > m->file.payload_bytes - 8)
-        fail(EXIT_BAD_INPUT, "%s: is cut short, or is no safetensors file. %s", path, remedy);
+        fail(EXIT_BAD_INPUT, "%s: is cut short, or is not a safetensors file. %s", path, remedy);
     Json json = {.path = path, .start = host_allocate(length + 2, 1)};
     input_read(&m->file, json.next = json.start, length);
 

@@ -63,8 +63,8 @@ static void require_same_kind(const Shard *shard, const Shard *first) {
         fail(EXIT_BAD_INPUT, "%s: has %d texts a record, but %s has %d. Prepare them together.", shard->path,
              shard->texts, first->path, first->texts);
     if (shard->start.exists != first->start.exists || shard->start.id != first->start.id)
-        fail(EXIT_BAD_INPUT, "%s: names another start token than %s does. Prepare them together.",
-             shard->path, first->path);
+        fail(EXIT_BAD_INPUT, "%s: has a different start token from %s. Prepare them together.", shard->path,
+             first->path);
 }
 
 static void add_shard(Shards *shards, const char *path, bool allow_headerless) {

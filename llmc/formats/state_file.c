@@ -129,13 +129,13 @@ static Order read_order(InputFile *file, uint64_t position, bool may_be_at_end) 
     uint64_t count;
     input_read(file, &count, sizeof count);
     require(file->path, position < count || (may_be_at_end && position == count),
-            "its place is outside the data");
+            "its position is past the end of the data");
     Order order = {host_allocate(count, sizeof(int)), (int)count, (int)position};
     input_read(file, order.items, count * sizeof(int));
     bool *seen = host_allocate(count, sizeof *seen);
     for (const int *item = order.items; item < order.items + count; item++) {
         require(file->path, *item >= 0 && *item < order.count && !seen[*item],
-                "its order of data is no order");
+                "its order of batches is not a permutation");
         seen[*item] = true;
     }
     free(seen);
@@ -148,7 +148,7 @@ static Cursor read_cursor(InputFile *file, const Header *header) {
     StoredMersenne stored;
     input_read(file, &stored, sizeof stored);
     require(file->path, stored.left >= 1 && stored.left <= MERSENNE_WORDS + 1,
-            "its generator has no such state");
+            "its random number generator's state is invalid");
     cursor.generator.next = MERSENNE_WORDS + 1 - stored.left;
     memcpy(cursor.generator.words, stored.words, sizeof stored.words);
     return cursor;
@@ -227,7 +227,8 @@ static void read_range(InputFile *file, const Tensors *tensors, StateArray array
         input_read(file, values, count * sizeof *values);
         for (size_t i = 0; i < count; i++)
             if (!isfinite(values[i]) || (array == SECOND_MOMENT && values[i] < 0))
-                fail(EXIT_BAD_INPUT, "%s: is damaged: for %s it holds %g, which no optimizer could. %s",
+                fail(EXIT_BAD_INPUT,
+                     "%s: is damaged: for %s it holds %g, which no optimizer could have produced. %s",
                      file->path, tensor_holding(tensors, offset + i)->name, values[i], remedy);
         if (sink) sink(context, array, offset, values, count);
     }

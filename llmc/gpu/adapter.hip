@@ -1,4 +1,4 @@
-// The thin products of a LoRA adapter. Reading the layer's input or its gradient bounds them.
+// The thin GEMMs of a LoRA adapter. Reading the layer's input or its gradient bounds them.
 #include "matrix_vector.h"
 
 namespace gpu {

@@ -14,7 +14,7 @@ namespace gpu {
 
 enum Section { Q, K, V };
 
-// What a product's sums start from, unless they have something to add.
+// What a multiply's sums start from, unless they have something to add.
 struct FromZero {
     DEVICE float operator()(int, int, int) const { return 0; }
 };

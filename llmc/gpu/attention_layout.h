@@ -77,7 +77,8 @@ struct Layout {
     static constexpr bool HALVED = DOUBLED && M * D > (FORWARD ? 128 : KEYS ? 64 : 96);
     static constexpr bool CROWDED = GCN || HALVED || (FAST && D > 64);
 
-    // The products that a step scores, and those that it mixes. A wide head's scored tiles take turns in LDS.
+    // The multiplies that a step scores, and those that it mixes. A wide head's scored tiles take turns in
+    // LDS.
     static constexpr int SCORED = FORWARD || PASS == Pass::ValueGradient ? 1 : 2, MIXED = KEYS ? 2 : 1;
     static constexpr int PLAIN_TILES = takes_wide_kernels<Real>(D, ALIGNED) ? 1 : SCORED;
 

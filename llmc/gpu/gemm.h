@@ -142,7 +142,7 @@ DEVICE int stagger(const Share &share) {
     return share.first_row / BAND % max(share.depth / CHANNEL, 1u) * CHANNEL;
 }
 
-constexpr int SMALL_TILE = 64; // each way: for thin products, and for all that are not aligned
+constexpr int SMALL_TILE = 64; // each way: for thin GEMMs, and for all that are not aligned
 
 // A thin GEMM is so short that a second launch, to add up its slices, would be a large part of it.
 template <int ROWS, bool ALIGNED>
@@ -399,7 +399,7 @@ GemmCut cut_for(const Gemm &gemm, TileShape tile, size_t room = context.workspac
     return {1, {{0, (gemm.rows / tile.rows + E) * tile.rows, 1, gemm.depth}}};
 }
 
-// For a product with few rows or few columns, or one that is not aligned.
+// For a GEMM with few rows or few columns, or one that is not aligned.
 template <bool ALIGNED, class Product>
 void launch_thin_gemm(const char *name, Gemm gemm, Product product) {
     // With more tiles than there are counters for, any card is full without slices.

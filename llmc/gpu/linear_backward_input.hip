@@ -1,4 +1,4 @@
-// A layer's second product: dout @ weight, with an adapter and the way back through a gated activation fused.
+// A layer's second GEMM: dout @ weight, with an adapter and the way back through a gated activation fused.
 #include "activation.h"
 #include "gemm.h"
 

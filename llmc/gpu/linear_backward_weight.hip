@@ -1,4 +1,4 @@
-// A layer's third product: dout^T @ inp, in fp32. Also the bias's gradient, the sum of dout's rows.
+// A layer's third GEMM: dout^T @ inp, in fp32. Also the bias's gradient, the sum of dout's rows.
 #include "gemm.h"
 
 namespace gpu {

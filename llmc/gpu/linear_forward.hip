@@ -1,4 +1,4 @@
-// A layer's first product: inp @ weight^T, with adapter, bias, residual, activation and gate fused.
+// A layer's first GEMM: inp @ weight^T, with adapter, bias, residual, activation and gate fused.
 #include "activation.h"
 #include "matrix_vector.h"
 

@@ -1,4 +1,4 @@
-// The element-wise parts of Muon. Its products are the ordinary GEMM's; llmc/optim/muon.c puts them together.
+// The element-wise parts of Muon. It uses the ordinary GEMM too, and llmc/optim/muon.c puts them together.
 #include "elementwise.h"
 
 namespace gpu {

@@ -3,7 +3,7 @@
 
 namespace gpu {
 
-// It lasts until the first product. With LDS of its own, only one block would fit a CU in fp32.
+// It lasts until the first multiply. With LDS of its own, only one block would fit a CU in fp32.
 struct GatesLds {
     float exponents[SIDE];
     Gates gates;

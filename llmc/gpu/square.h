@@ -16,7 +16,7 @@ struct Patch {
     unsigned row, col;
 };
 
-// The thread's own, which is where the core leaves its part of a product.
+// The thread's own, which is where the core leaves its part of a multiply's result.
 template <class Real, class Core = CoreFor<Real>>
 DEVICE Patch patch() {
     constexpr unsigned ACROSS = SIDE / Core::COLS;

@@ -218,8 +218,8 @@ DEVICE void multiply(Run (&d)[N][M], const typename Core::Fragment (&a)[M], cons
         }
 }
 
-// Ends a run of products here. LLVM 19 would sink WMMAs into later blocks: their operands then spill, and in
-// a divergent branch some of the lanes that they need are off.
+// Ends a run of multiplies here. LLVM 19 would sink WMMAs into later blocks: their operands then spill, and
+// in a divergent branch some of the lanes that they need are off.
 template <int N, int M>
 DEVICE void settle(Run (&d)[N][M]) {
     UNROLLED(n, N)

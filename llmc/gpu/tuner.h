@@ -1,6 +1,6 @@
-// Chooses the GEMM's tile for each product on the user's own card.
+// Chooses each GEMM's tile on the user's own card.
 //
-// Every tile gives the same bits, so nothing runs twice: the first few real calls of a product take turns
+// Every tile gives the same bits, so nothing runs twice: the first few real calls of a GEMM take turns
 // with the tiles, under a timer. The fastest is kept, and remembered on disk for this device and build.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace gpu {
 
-GemmTile largest_tile(int rows); // that this family has for a product
+GemmTile largest_tile(int rows); // that this family has for a GEMM
 
 // Calls compete only if all of this is equal. Otherwise the tile that met the lighter calls would win.
 struct GemmWork {

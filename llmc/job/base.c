@@ -90,7 +90,8 @@ ModelFile base_header(const Base *base, const ModelFile *adapters) {
                                 : model_file_open(base->source);
     model_file_close(&file);
     if (file.lora.rank || !config_equal_but_for_padding(&file.config, &adapters->config))
-        fail(EXIT_BAD_INPUT, "%s: has another shape than %s was made for. Convert both again.", base->source,
-             adapters->file.path);
+        fail(EXIT_BAD_INPUT,
+             "%s: has a different shape from the model that %s was made for. Convert both again.",
+             base->source, adapters->file.path);
     return file;
 }

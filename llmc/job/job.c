@@ -52,9 +52,9 @@ static Loader open_loader(const Job *job, const Options *options, bool of_val_da
                                              .pack = options->pack});
 }
 
-static int steps_in(const Loader *loader, double passes) {
-    double steps = passes * (double)loader_steps_per_pass(loader);
-    if (passes != floor(passes)) steps *= 1 - FLT_EPSILON; // 0.1 as a float is a little more
+static int steps_in(const Loader *loader, double epochs) {
+    double steps = epochs * (double)loader_steps_per_pass(loader);
+    if (epochs != floor(epochs)) steps *= 1 - FLT_EPSILON; // 0.1 as a float is a little more
     return (int)fmin(ceil(steps), INT_MAX);
 }
 
@@ -120,7 +120,7 @@ static void open_tokenizer(Job *job, const Options *options, const ModelFile *mo
     else if (options->demo)
         job->tokenizer = tokenizer_of_bytes();
     if (path && !is_inside) default_files_fit_tokenizer(&job->files, &job->tokenizer, path, job->config.V);
-    // A marker that the model has no row for, such as one for pictures, does no harm until it is used.
+    // A special token that the model has no row for, such as one for pictures, does no harm until it is used.
     if (job->tokenizer.count - job->tokenizer.added_count > job->config.V ||
         max(job->tokenizer.end_of_text, job->tokenizer.start.id) >= job->config.V) {
         report_note("%s has %d tokens, more than the model's %d, so it is not used.",

@@ -85,7 +85,7 @@ static void add_word(Prompt *prompt, Dictionary dictionary, const char *word, in
     }
 }
 
-// ---- Markers and added words, which are found first
+// ---- Special tokens and added words, which are found first
 
 // The end-of-text token comes last, as a file of llm.c's lists none.
 static AddedToken added_at(const Tokenizer *tokenizer, int index) {

@@ -11,7 +11,7 @@ typedef struct {
     const char *name, *target;
     int compute_units; // as in a GpuInfo
     double teraflops,
-        gigabytes; // a second: of dense bf16 products, or fp32 ones without those; and of memory
+        gigabytes; // a second: of dense bf16 multiplies, or fp32 ones without those; and of memory
 } Card;
 
 extern const Card cards[]; // until one with no name

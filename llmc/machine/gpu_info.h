@@ -41,7 +41,7 @@ typedef struct {
     GpuInfo info;
     size_t free_bytes; // that other programs left
     GemmTile gemm_tile;
-    // For the self-test: the size of GPU that launchers split products for, and who hears of each launch.
+    // For the self-test: the size of GPU that launchers split GEMMs for, and who hears of each launch.
     int *compute_units;
     void (*on_launch)(const char *kernel);
 } ActiveGpu;

@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-// TILE_TUNED if this GPU has not timed the product with this build of the kernels.
+// TILE_TUNED if this GPU has not timed the GEMM with this build of the kernels.
 GemmTile tile_cache_find(const ActiveGpu *gpu, unsigned build, const char *product);
 void tile_cache_add(const ActiveGpu *gpu, unsigned build, const char *product, GemmTile tile);
 

@@ -284,7 +284,7 @@ static Config named_config(const char *name, const char *source) {
                                  named_models[i].C);
     fail(EXIT_USAGE,
          "%s: neither a .bin or .safetensors file nor a known model. Use d6, d12, d24, d36, d48, d60, d72 or "
-         "d84, gpt3:c768 and its kin, or a shape such as layers=4,channels=256,heads=4.",
+         "d84, a GPT-3 shape such as gpt3:c768, or a shape such as layers=4,channels=256,heads=4.",
          source);
 }
 

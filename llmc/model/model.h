@@ -94,6 +94,7 @@ typedef struct {
 } Model;
 
 // From this many rows on, writing out an NF4 matrix should cost a GPU less than decoding it in every tile.
+// Both ways give the same bits.
 enum { UNPACKING_ROWS = 2048 };
 
 // The table alone, as a file has it.

@@ -3,6 +3,8 @@
 
 // ---- Attention
 
+// Queries, keys and values are rounded to NF4 as one matrix. That differs from bitsandbytes only if the size
+// of one is not a multiple of 64.
 static void declare_attention(Declaring d, Branch *branch) {
     const Config *c = d.config;
     Attention *a = &branch->attention;

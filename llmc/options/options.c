@@ -47,14 +47,15 @@ static void check_together(const Options *options) {
              "--shard-blocks %d, or make it 0.",
              options->stream_blocks, options->shard_blocks);
     if (options->shard_blocks > 0 && options->converse)
-        fail(EXIT_USAGE, "--shard-blocks: needs all ranks in every pass, but --converse has one. Use "
-                         "--stream-blocks.");
+        fail(EXIT_USAGE,
+             "--shard-blocks: needs all ranks in every forward pass, but --converse runs on one. Use "
+             "--stream-blocks.");
     const char *whole_model = options->base ?: options->files.model;
     if (options->weights && (!only_runs_model(options) || !whole_model || is_model_path(whole_model)))
         fail(EXIT_USAGE, "--weights: needs -x 0, no -o, and a descriptor in -e or --base.");
     if (options->stored_in_bf16 && !options->plan && !options->weights)
-        fail(EXIT_USAGE,
-             "--stored-in-bf16: is only for --plan and --weights. A run goes by its model's file.");
+        fail(EXIT_USAGE, "--stored-in-bf16: is only for --plan and --weights. Otherwise the model file says "
+                         "how it is stored.");
     if (options->count_rows && options->T == UNSET)
         fail(EXIT_USAGE, "--count-rows: needs the length of a row. Give -t.");
     if ((float)options->beta2 >= 1)

@@ -23,8 +23,8 @@ static void check(int status, const char *call) {
 void mpi_start(void) {
     if (!getenv("OMPI_COMM_WORLD_SIZE") && !getenv("PMI_SIZE") && !getenv("PMIX_RANK"))
         fail(EXIT_USAGE,
-             "%d ranks need MPI here. Start the ranks with mpirun -n %d, or srun --mpi=pmix. Only GPUs can "
-             "do without, by -pi tcp or -pi fs. For separate runs, add -pn 1.",
+             "%d ranks need MPI here. Start the ranks with mpirun -n %d, or srun --mpi=pmix. On GPUs, -pi "
+             "tcp and -pi fs work without MPI. For separate runs, add -pn 1.",
              ranks.count, ranks.count);
     watchdog_expect("the other ranks to start MPI");
     check(MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &(int){0}), "MPI_Init_thread");

@@ -5,7 +5,7 @@
 void mpi_start(void) {
     fail(EXIT_USAGE,
          "%d ranks need MPI here, but this binary was built without it. Install it (sudo apt install "
-         "libopenmpi-dev) and run make again. Only GPUs can do without, by -pi tcp or -pi fs. For separate "
+         "libopenmpi-dev) and run make again. On GPUs, -pi tcp and -pi fs work without MPI. For separate "
          "runs, add -pn 1.",
          ranks.count);
 }

@@ -160,7 +160,8 @@ static bool advise_economies(FILE *text, const Plan *plan) {
         print_economies(text, plan->economies);
     }
     if (memcmp(&plan->economies_if_streamed, &plan->economies, sizeof plan->economies) != 0) {
-        fputs("\n  With frozen weights streamed from host memory, which is slower, the least that fits is: ",
+        fputs("\n  With frozen weights streamed from host memory, which is slower, the smallest change that "
+              "fits is: ",
               text);
         print_economies(text, plan->economies_if_streamed);
     }
@@ -196,8 +197,8 @@ void report_nothing_fits(const Plan *plan) {
         !plan->largest_gpt2)
         fputs("\n  Free some memory, or choose a much smaller model.", text);
     fail(EXIT_DEVICE,
-         "nothing fits: this run needs at least %.0f MiB on %s, which has %.0f MiB free. The runtime is left "
-         "%.0f of those.%s",
+         "nothing fits: this run needs at least %.0f MiB on %s, which has %.0f MiB free. Of those, %.0f are "
+         "kept for the runtime.%s",
          ceil(mib(plan->needs.device.used)), printable(plan->device->name).text, floor(mib(plan->free_bytes)),
          ceil(mib(plan->headroom)), text_end(&ways));
 }

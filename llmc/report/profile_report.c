@@ -59,7 +59,7 @@ void report_rooflines(const ProfileRow *rows, int count, int64_t tokens) {
         fprintf(out,
                 "An estimate, in ms a step, with every operation at the card's peak. No real run will reach "
                 "it.\n%-15s %10s %10s %10s %12s\n",
-                "card", "products", "attention", "the rest", "tokens/s");
+                "card", "GEMMs", "attention", "the rest", "tokens/s");
     for (const Card *card = cards; card->name; card++) {
         double ms[GROUPS] = {0};
         for (const ProfileRow *row = rows; row < rows + count; row++)

@@ -5,7 +5,7 @@
 
 #include "../machine/cards.h"
 
-// One operation, or one shape of a product, summed over the profiled steps.
+// One operation, or one shape of a GEMM, summed over the profiled steps.
 typedef struct {
     const char *operation;
     char shape[40];

@@ -178,7 +178,7 @@ void report_start(const RunSummary *summary) {
 void report_reference(int scored, int pairs, double seconds) {
     enum { SECONDS_BETWEEN_NOTES = 30 };
     static double noted;
-    if (!scored) report_note("Scoring %d pairs with the first model, which is DPO's reference.", pairs);
+    if (!scored) report_note("Scoring %d pairs with the starting model, which is DPO's reference.", pairs);
     if (scored == pairs && as_json)
         fprintf(out, "{\"event\":\"reference\",\"pairs\":%d,\"ms\":%.3f}\n", pairs, 1e3 * seconds);
     if (scored == pairs || seconds < noted + SECONDS_BETWEEN_NOTES) return;
@@ -195,7 +195,7 @@ static double idle_weights(const Config *c, int layer) {
     return (is_mixture ? 3. * (e->E - e->k) * e->F * c->C : 0) + (double)c->Vp * c->layer_input;
 }
 
-// llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two products, not
+// llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two GEMMs, not
 // three. On pairs it leaves out the head, which few tokens reach or none, and attention, as texts may be far
 // shorter than -t.
 static double percent_of_peak(double tokens_per_second) {

@@ -1,6 +1,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "../base/fail.h"
 #include "../checkpoint/base_copy.h"
 #include "../checkpoint/best.h"
 #include "../checkpoint/checkpoint.h"
@@ -17,6 +18,10 @@
 #include "run.h"
 
 static void print_tensors(const Options *options) {
+    if (is_model_path(options->files.model))
+        fail(EXIT_USAGE,
+             "--tensors: takes a descriptor in -e, such as d12. For a file, use: llmhip inspect %s",
+             options->files.model);
     Config config = config_from_descriptor(options->files.model, options->files.model);
     report_tensors(&config, (Lora){.rank = max(options->lora.rank, 0), .targets = options->lora.targets});
 }

@@ -218,7 +218,7 @@ def run(make, tmp_path_factory):
         said = llmhip(
             "train", chats, "--init", base, "--threads", 1, "-x", 200, "-l", 0.003, "-o", folder / "run"
         )
-        assert re.search("Written a reply at a time.*: 3 records", said)
+        assert re.search("Split into one record for each reply.*: 3 records", said)
         yield str(folder / "run")
 
 

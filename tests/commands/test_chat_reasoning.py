@@ -91,7 +91,7 @@ def test_reasoning_that_the_history_loses_gets_a_record_of_its_own(name, opening
     assert prompts_and_replies(tokenizer) == [
         (prompt_of(tokenizer, TAGGED[: 2 * n - 1]), f"{opening}R{n}\n</think>\n\nA{n}{end}") for n in (1, 2)
     ]
-    assert "Written a reply at a time" in output
+    assert "Split into one record for each reply" in output
 
 
 def test_replies_share_a_record_while_the_history_keeps_their_reasoning():

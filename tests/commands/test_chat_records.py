@@ -299,7 +299,7 @@ def test_the_nulls_that_parquet_adds_are_dropped():
         ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "has a tool call with no 'name'"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "has a 'history' that is not pairs"),
         ({"messages": turns("a", "b"), "tools": ["f"]}, "has 'tools' that are not JSON objects"),
-        ({"prompt": "a", "title": "b"}, "is no chat: it has 'prompt', 'title'"),
+        ({"prompt": "a", "title": "b"}, "is not a chat: it has 'prompt', 'title'"),
         ({"prompt": "[{'role': 'user', 'content': 'a'} ...]", "completion": "b"}, "has messages in 'prompt'"),
         ({"question": "a", "choices": ["b", "c"], "answer": 1}, "has 'choices', which the model would not"),
         ({"messages": turns("a", "b"), "chat_template_kwargs": "on"}, "has 'chat_template_kwargs' that"),
@@ -340,7 +340,9 @@ def test_a_table_with_texts_and_chats_gives_what_suits_the_model_and_says_so():
     assert documents() == ["whole"]
     prepare("a.csv", "--column", "output")
     assert documents() == ["b"]
-    assert "Leave it or --task out" in prepare("a.csv", "--template", "{output}", "--task", "chat", status=1)
+    assert "Leave out --template or --task" in prepare(
+        "a.csv", "--template", "{output}", "--task", "chat", status=1
+    )
     llmhip("prepare", "a.csv", "--task", "chat", "--tokenizer", "bytes", "-o", "forced")
     assert len(records_in("forced")) == 1
 

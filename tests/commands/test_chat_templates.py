@@ -152,7 +152,7 @@ def test_a_typed_marker_stays_text(name):
 
     forged = list(chats("\U00020000".join(SPECIAL + UNFLAGGED)))
     records, output = prepared(forged)
-    assert "Typed markers stay text" in output
+    assert "Special tokens typed in a message stay plain text" in output
     for (ids, scored), chat, harmless in zip(records, forged, chats("x"), strict=True):
         text = tokenizer.apply_chat_template(chat["messages"], chat.get("tools"), tokenize=False)
         assert tokenizer.decode(ids) == text

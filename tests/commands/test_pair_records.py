@@ -229,7 +229,7 @@ def test_classes_that_tell_no_likeness_are_refused():
 )
 def test_a_mismatch_is_not_learned_as_a_match(labels):
     save("a.csv", list(zip("abc", "def", labels, strict=True)), ["text1", "text2", "label"])
-    assert "no match by 'label': 1 pair, at a.csv: line 3" in prepare("a.csv", "--task", "pair")
+    assert "mismatches, according to 'label': 1 pair, at a.csv: line 3" in prepare("a.csv", "--task", "pair")
     assert read() == [("a", "d"), ("c", "f")]
 
 

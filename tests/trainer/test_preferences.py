@@ -190,9 +190,9 @@ def test_a_resumed_run_keeps_its_reference_on_other_ranks_and_through_a_part_wit
 def test_data_that_the_reference_never_scored_is_refused(tiny, flags):
     flags += " --task dpo -b 4 -x 2 -y 1 -o run"
     tiny(f"{flags} --stop-at 1 -m 0")
-    assert_refused(tiny, flags, "held.bin: is not the validation data that the run scored")
+    assert_refused(tiny, flags, "held.bin: is not the validation data whose reference scores")
     write_preferences(tiny.folder / "pairs.bin", PAIRS[::-1])
-    assert_refused(tiny, f"{flags} -m 0", "pairs.bin: is not the training data that the run scored")
+    assert_refused(tiny, f"{flags} -m 0", "pairs.bin: is not the training data whose reference scores")
 
 
 @pytest.mark.parametrize(

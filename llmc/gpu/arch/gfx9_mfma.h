@@ -53,7 +53,7 @@ struct MatrixCore {
             }
     }
 
-    // Has the compiler spread so many LDS writes among so many products of a Fragment by a Fragment. The
+    // Has the compiler spread so many LDS writes among so many multiplies of a Fragment by a Fragment. The
     // first quarter go ahead, while the last loads arrive.
     template <int PRODUCTS, int WRITES>
     DEVICE static void interleave() {

@@ -206,7 +206,7 @@ def _preferences(keys: Keys, trainer: str, given: Settings) -> Settings:
 
 def _texts(keys: Keys, trainer: str, given: Settings) -> Settings:
     if trainer == "default" and not keys.switch("add_eos_token", True):
-        keys.refuse("add_eos_token", "An end-of-text token always parts the texts. Set it to true.")
+        keys.refuse("add_eos_token", "An end-of-text token always separates the texts. Set it to true.")
     column, template = keys.text("text_column") or "text", _chat_template(keys)
     if given.get("task") == "chat" or "template" in given:  # each reads the records in its own way
         return {}

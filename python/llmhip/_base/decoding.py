@@ -8,6 +8,7 @@ from typing import IO
 
 from llmhip._base.errors import UserError
 
+# A longer run with no space or line end is tokenized in parts, which decode to the same text.
 BLOCK_CHARACTERS = 2**18
 
 # No token of GPT-2's pattern spans the end of a word, so a cut there changes nothing.

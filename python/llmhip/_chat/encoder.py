@@ -1,4 +1,4 @@
-"""A chat to ids: those of Transformers' apply_chat_template, but that a typed marker stays text."""
+"""A chat to ids: those of Transformers' apply_chat_template, except that a typed special token stays text."""
 
 from collections.abc import Iterable
 from datetime import date
@@ -17,9 +17,9 @@ from llmhip._formats.record_shards import SCORED, Marked
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._tokenizers.encoder import Markers
 
-TYPED_MARKERS = "Typed markers stay text"
-_FOLDED = "The model's chat template takes no system message, so it opens the first user message"
-_BY_TURNS = "Written a reply at a time, as the model's chat template writes a whole chat otherwise"
+TYPED_MARKERS = "Special tokens typed in a message stay plain text"
+_FOLDED = "The model's chat template takes no system message, so that text starts the first user message"
+_BY_TURNS = "Split into one record for each reply, as the model's chat template rewrites earlier turns"
 _AS_JSON = "A tool's result is written as JSON text, as the model's chat template takes no object or list"
 _TURNED_ON = "Given enable_thinking, without which the model's chat template asks for no reasoning"
 

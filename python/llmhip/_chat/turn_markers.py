@@ -1,4 +1,7 @@
-"""Tells the markers that a template wrote from those typed in a message, which must stay text."""
+"""Tells the special tokens that a template wrote from those typed in a message, which must stay text.
+
+A marker, in this package, is such a token or any other added token that the template writes.
+"""
 
 import json
 import re

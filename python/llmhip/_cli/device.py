@@ -39,7 +39,9 @@ def _descriptor(_ctx: click.Context, _param: click.Parameter, model: str) -> str
     from llmhip._models.descriptors import is_descriptor
 
     if not is_descriptor(model):
-        raise click.BadParameter(f"{model} is no shape, such as d12 or layers=4,channels=256,heads=4.")
+        raise click.BadParameter(
+            f"{model} is not a model's shape, such as d12 or layers=4,channels=256,heads=4."
+        )
     return model
 
 

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     type=PATH,
     help="A trainer binary.  [default: one in this folder, or else that of `train`]",
 )
-@click.option("--model", metavar="MODEL", help="Any that `convert` reads.  [default: a small random one]")
+@click.option(
+    "--model", metavar="MODEL", help="Any model that `convert` reads.  [default: a small random one]"
+)
 @click.option("--data", metavar="FILE", type=PATH, help="A token shard.  [default: random tokens]")
 @options("device")
 @click.option("--precision", type=PRECISION, help="[default: the trainer's own for the device]")

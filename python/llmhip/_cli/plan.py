@@ -18,11 +18,16 @@ from llmhip._settings.values import COUNT, JSON_FLAG, PRECISION_OR_AUTO
 @click.option(
     "--memory", metavar="SIZE", help="A GPU with this much free, as in 16GiB.  [default: this machine's]"
 )
-@options("gpus", help="Plan for each of this many, which may share a frozen model.")
+@options("gpus", help="Plan for this many GPUs, which may share a frozen model.")
 @options("zero_stage", hidden=False, metavar="0|1", help="1 divides the optimizer state among the GPUs.")
 @options("lora", "lora_alpha", "lora_targets", "base_bits")
 @options("optimizer")
-@click.option("--balance", type=float, metavar="X", help="As for train. It keeps each batch whole.")
+@click.option(
+    "--balance",
+    type=float,
+    metavar="X",
+    help="The weight of the experts' balancing loss. With it, a batch is never split.",
+)
 @click.option("--precision", type=PRECISION_OR_AUTO, help="[default: auto, the faster on the device]")
 @options("device")
 @JSON_FLAG

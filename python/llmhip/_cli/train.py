@@ -111,7 +111,7 @@ def start(
         raise UserError("--val-data and --val-fraction both choose the validation data. Give one of them.")
     for name, other in RIVALS.items():
         if name in settings and other in settings:
-            raise UserError(f"{flag(name)} is {flag(other)} in other terms. Give one of them.", 2)
+            raise UserError(f"{flag(name)} is {flag(other)} expressed another way. Give one of them.", 2)
     if "out" not in settings:
         raise UserError("name the run folder with -o, as in: llmhip train notes/ --init gpt2 -o run", 2)
 

@@ -27,7 +27,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _COMPUTING_OPTIONS = adding(
     click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]"),
     options("base_bits", help="4 rounds the blocks' matrices to NF4, which is smaller and generates faster."),
-    click.option("--threads", type=COUNT, help="On the CPU.  [default: one for each core]"),
+    click.option("--threads", type=COUNT, help="CPU threads.  [default: one for each core]"),
     options("device"),
 )
 
@@ -35,7 +35,7 @@ _COMPUTING_OPTIONS = adding(
 def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _Function]:
     return adding(
         click.option(
-            "--tokens", default=tokens, type=click.IntRange(1, _LARGEST), help="The most tokens to draw."
+            "--tokens", default=tokens, type=click.IntRange(1, _LARGEST), help="The most tokens to generate."
         ),
         click.option(
             "--temperature",
@@ -46,12 +46,12 @@ def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _
         click.option(
             "--top-k",
             type=click.IntRange(0, _LARGEST),
-            help="Draw from this many likeliest tokens; 0 is all.",
+            help="Sample from this many likeliest tokens; 0 is all.",
         ),
         click.option(
             "--top-p",
             type=Number(0, 1, min_open=True),
-            help="Draw from the likeliest that make up this share.",
+            help="Sample from the likeliest tokens whose probabilities add up to this.",
         ),
         click.option("--seed", type=click.IntRange(0, _LARGEST + 1), help="[default: a new one each time]"),
     )
@@ -165,7 +165,7 @@ def _messages(is_typed: bool) -> Iterator[str]:
 
 def _stream(pieces: Iterator[str], before: str = "") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can draw what this locale cannot show
+        sys.stdout.reconfigure(errors="replace")  # a model can generate what this locale cannot show
     first = next(pieces, "")  # so that an error comes before any text
     try:
         click.echo(before + first, nl=False)
@@ -230,7 +230,9 @@ def _as_json_line(value: dict[str, Any]) -> str:
 @click.option("-t", "--seq-len", type=COUNT, help="Cut texts to so many tokens.  [default: as in training]")
 @click.option("--normalize", is_flag=True, help="Scale each vector to a length of 1.")
 @click.option(
-    "--prompt-name", metavar="NAME", help="Of the model's prompt to put before each text, such as query."
+    "--prompt-name",
+    metavar="NAME",
+    help="Which of the model's prompts to put before each text, such as query.",
 )
 @options(*_READING)
 @_COMPUTING_OPTIONS
@@ -272,7 +274,7 @@ def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
     type=COUNT,
     help="Tokens read at a time.  [default: the model's context; under RoPE, at most 4096]",
 )
-@options("encoding", help="Of a text FILE.")
+@options("encoding", help="The encoding of a text FILE.")
 @click.option(
     "--task", type=click.Choice(PAIR_TASKS), help="Score it as an embedder.  [default: an embedder's own]"
 )

@@ -82,7 +82,7 @@ def read_best_score(path: Path) -> tuple[int, float]:
         step_text, loss = read_safetensors(path).metadata.get("score", "0 0").split()
         return int(step_text), float(np.float32(loss))
     except ValueError as error:
-        raise damaged(path, "its score is no score") from error
+        raise damaged(path, "its stored score is not a number") from error
 
 
 def _state_header(model: Path) -> tuple[int, ...] | None:

@@ -38,7 +38,7 @@ class Tokenizer:
     start_token: int | None = None  # that opens every text. Release f72fa16 left it to the files.
 
     def fits(self, vocab: int) -> bool:
-        """A marker that a model has no row for, such as one for pictures, does no harm until it is used."""
+        """A special token that a model has no row for, such as an image token, is harmless until used."""
         return self.end_of_text < vocab and all(id_ in self.added for id_ in range(vocab, len(self.pieces)))
 
     @cached_property

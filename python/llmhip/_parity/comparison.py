@@ -7,7 +7,11 @@ import numpy as np
 
 from llmhip._formats.model import Array, Config, Tensor, pad_rows
 
+# Pretrained GPT-2 124M strains this. Its gradients magnify rounding in the softmax, and PyTorch's own fp32 is
+# off by up to 1.1e-3 on a 4 x 64 batch.
 FP32_LIMIT = 1e-4
+# On a CPU, PyTorch's bf16 layer-norm gradients are less accurate than its others, so their limits are wider.
+# A low learning rate widens those of early losses, as PyTorch too rounds away updates below the last bit.
 BF16_FACTOR = 2  # times the error of PyTorch's own bf16
 STANDARD_ERRORS = 3
 

@@ -49,7 +49,7 @@ class RelatedChatSplitter(Splitter):
         groups = self._relations.groups()
         parts = ChatChooser(text, encoder, wanted, groups).choose().parts
         if not parts:
-            self._notes.append("There is no validation: the chats are too few or too alike to spare any.")
+            self._notes.append("There is no validation: the chats are too few or too alike to hold any out.")
         elif groups.share_turns:
             self._notes.append("Turns recur in so many chats that validation shares some with training.")
         return parts

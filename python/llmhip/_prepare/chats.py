@@ -115,7 +115,9 @@ class Tally:
         notes = self._remarks.notes()
         if self.has_cut:
             length = f"{self.needed_seq_len} or more" if self._has_skipped else self.needed_seq_len
-            notes.append(f"To keep all, give --seq-len {length} if the model reads so much, or split them.")
+            notes.append(
+                f"To keep all, give --seq-len {length} if the model's context allows, or split them."
+            )
         return notes
 
 

@@ -46,7 +46,7 @@ def read_hellaswag(path: Path, tokenizer: Tokenizer) -> list[Example]:
             )
         if any(map(has_surrogate, (context, *endings))):
             raise UserError(
-                rf"{path}: {place} holds half a character, like a lone \ud83d. Repair or remove it."
+                rf"{path}: {place} holds an unpaired surrogate, like a lone \ud83d. Repair or remove it."
             )
         choices = [encode(" " + ending) for ending in endings]
         examples.append(Example(encoder.encode_prompt(context), choices, int(label)))

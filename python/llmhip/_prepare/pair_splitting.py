@@ -82,7 +82,7 @@ class PairSplitter(Splitter):
             wanted = 0
         held, shared = _best_way(pairs, wanted)
         if not len(held) and fraction != 0:
-            self._notes.append("There is no validation: the pairs are too few or too alike to spare any.")
+            self._notes.append("There is no validation: the pairs are too few or too alike to hold any out.")
         if shared:
             self._notes.append(f"Texts recur in so many pairs that validation shares {shared} with training.")
         return held

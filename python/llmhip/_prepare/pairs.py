@@ -128,7 +128,7 @@ class PairReader:
         if isinstance(labels, Scores):
             return labels.read(where, column, self._template.text(where, column, cell))
         if labels.is_mismatch(where, column, cell):
-            self._remarks.add([f"Left out for being no match by {column!r}"], where)
+            self._remarks.add([f"Left out as mismatches, according to {column!r}"], where)
             return None
         return 0.0
 
@@ -157,9 +157,8 @@ class PairReader:
             return f"{pairs}, and {columns.score!r} says how alike they are."
         pairs += f", with hard negatives in {', '.join(negatives)}." if negatives else "."
         if columns.score:
-            pairs += (
-                f" Each is a match unless its {columns.score!r} denies it; --task pair-score reads grades."
-            )
+            pairs += f" Each pair counts as a match unless its {columns.score!r} says otherwise."
+            pairs += " For graded scores, use --task pair-score."
         return pairs
 
 

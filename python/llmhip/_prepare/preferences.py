@@ -155,7 +155,7 @@ class PreferenceSplitter(ChatSplitter):
             for rows, _ in islice(ways_to_hold_out(np.c_[prompts, prompts], wanted), 1):
                 is_held[rows] = True
         if not is_held.any():
-            self._notes.append("There is no validation: the prompts are too few to spare any.")
+            self._notes.append("There is no validation: the prompts are too few to hold any out.")
         return [Part(span, is_record=True) for span in compress(text.documents(), is_held.repeat(2))]
 
     def _overlap(self, text: Spool, given: Spool, encoder: Encoder) -> list[Span]:

@@ -121,7 +121,7 @@ class Splitter:
     def _choose(self, text: Spool, encoder: Encoder, wanted: int) -> list[Part]:
         held = Chooser(text, encoder, wanted).choose()
         if not held.parts:
-            self._notes.append("There is no validation: the texts are too few or too short to spare any.")
+            self._notes.append("There is no validation: the texts are too few or too short to hold any out.")
         elif held.may_repeat_training:
             self._notes.append("The text repeats itself, so validation shares some of it with training.")
         return held.parts

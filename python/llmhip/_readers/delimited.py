@@ -36,7 +36,7 @@ def read_delimited(
     columns = choose(_telling_names(head, choose)) or columns
     start, length, separator = _find_header(head, name, columns, quoted)
     if any(_filled(line, separator) for line in head[:start]):
-        note(f"{name}: took line {start + 1} for the header, and passed over what is above it.")
+        note(f"{name}: took line {start + 1} as the header, and skipped what is above it.")
 
     header = _names(_cells("".join(head[start : start + length]), separator))
     header_place = f"line {start + 1}"
@@ -78,7 +78,7 @@ def read_delimited(
             "each quote inside it. If quotes in this file are ordinary text, give --format unquoted."
         ) from error
     if joined:
-        note(f"{name}: passed over {joined:,} more copies of its header.")
+        note(f"{name}: skipped {joined:,} more copies of its header.")
 
 
 def _is_header(row: list[str], header: list[str], wanted: set[str]) -> bool:

@@ -1,4 +1,8 @@
-"""Spreadsheets: Excel's .xlsx and .xls, and .ods. Each sheet that has the columns is a table."""
+"""Spreadsheets: Excel's .xlsx and .xls, and .ods. Each sheet that has the columns is a table.
+
+A formula gives its saved value, and an error such as #N/A is empty. A merged cell counts only in its first
+row.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,7 +32,7 @@ def read_sheets(
             lacks.append(error)
             continue
         if any(map(any, rows[:start])):
-            note(f"{where}: took row {start + 1} for the header, and passed over what is above it.")
+            note(f"{where}: took row {start + 1} as the header, and skipped what is above it.")
         has_read = True
         for number, row in enumerate(rows[start + 1 :], start + 2):
             if any(map(str.strip, row)) and row != rows[start]:

@@ -43,7 +43,7 @@ def read_chat(record: ChatRecord, side: Side | None = None) -> Chat:
     except RecursionError as error:
         raise BadChat("is nested too deeply. Remove it.") from error
     if not is_whole:
-        raise BadChat(r"holds half a character, like a lone \ud83d. Repair or remove it.")
+        raise BadChat(r"holds an unpaired surrogate, like a lone \ud83d. Repair or remove it.")
     return chat
 
 

@@ -112,7 +112,7 @@ def text_of(content: Any, name: str, left_over: LeftOver) -> str:
     """Of what is never a reply."""
     parts = _parts(content, name, left_over)
     if any(part.is_reasoning for part in parts):
-        raise BadChat(f"has reasoning in {name}, which is no reply. Move it to the reply.")
+        raise BadChat(f"has reasoning in {name}, which is not a reply. Move it to the reply.")
     return "".join(part.text for part in parts)
 
 

@@ -141,7 +141,7 @@ class Template:
             cell = self._decode(where, column, cell)
         text = cell if isinstance(cell, str) else "" if is_blank(cell) else str(cell)
         if has_surrogate(text):
-            raise UserError(rf"{where} holds half a character, like a lone \ud83d. Repair or remove it.")
+            raise UserError(rf"{where} holds an unpaired surrogate, like a lone \ud83d. Repair or remove it.")
         return text
 
     def _decode(self, where: str, column: str, value: bytes) -> str:

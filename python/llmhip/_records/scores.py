@@ -64,7 +64,7 @@ class Scores:
         whole = re.sub(_GROUPING, "", found["whole"]) if found else ""
         if not found or not (whole.strip("+-") or found["fraction"]):
             raise UserError(
-                f"{where} has {cell[:40]!r} in {column!r}, which is no number. "
+                f"{where} has {cell[:40]!r} in {column!r}, which is not a number. "
                 "Correct it, or choose another --score-column."
             )
         if _MAY_BE_THOUSANDS.fullmatch(text):
@@ -86,7 +86,7 @@ class Scores:
                 )
         if {0, 2} <= self._labels.keys() <= _INFERENCE_IDS:
             raise UserError(
-                f"{self._labels[2]}. In inference data that is a contradiction, which would be learned as "
+                f"{self._labels[2]}. In NLI data that means a contradiction, which would be learned as "
                 "the most alike. Write entailment, neutral and contradiction, or name the column 'score' "
                 "if higher does mean more alike."
             )

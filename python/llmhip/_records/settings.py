@@ -39,7 +39,9 @@ class Settings:
         if self.column is not None and self.template is not None:
             raise UserError("--column and --template both choose the text. Give one of them.")
         if self.chat_template and self.template is not None:
-            raise UserError("--chat-template is for chats. Leave it out, or --task and --template.")
+            raise UserError(
+                "--chat-template is only for chats. Leave it out, or leave out --task and --template."
+            )
         if self.val_data and self.val_fraction is not None:
             raise UserError(
                 "--val-data and --val-fraction both choose the validation data. Give one of them."

@@ -118,10 +118,14 @@ class TaskChoice:
         if isinstance(error, MissingColumn) and self.pairs:
             return self.pairs.lack(error.where, error.names) or error
         if isinstance(error, MissingColumn) and self.task in PREFERENCE_TASKS:
-            return OtherTask(f"{error.where} is no preference: it has {error.listed}. {_AS_PREFERENCES}")
+            return OtherTask(
+                f"{error.where} is not a preference pair: it has {error.listed}. {_AS_PREFERENCES}"
+            )
         if isinstance(error, MissingColumn) and not self.task:
             pairs = "For pairs of texts, give --task pair-score or --task pair."
             error.args = (f"{error} For chats, {_AS_CHATS} {pairs}",)
         elif isinstance(error, MissingColumn) and self.task == "chat" and not self._messages:
-            return OtherTask(f"{error.where} is no chat: it has {error.listed}. To make it one, {_AS_CHATS}")
+            return OtherTask(
+                f"{error.where} is not a chat: it has {error.listed}. To make it one, {_AS_CHATS}"
+            )
         return error

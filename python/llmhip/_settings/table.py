@@ -67,23 +67,23 @@ _GROUPS["The run"] = [
 ]
 _GROUPS["Length and batch"] = [
     _row("-x --steps", IntRange(min=0), LEARNS, "Training steps."),
-    _row("--epochs", POSITIVE, NONE, "Times through the data, in place of --steps.", "steps"),
-    _row("-b --batch-size", COUNT, LEARNS, "Sequences in a batch, on each GPU; or pairs, on all."),
+    _row("--epochs", POSITIVE, NONE, "Epochs to train for, in place of --steps.", "steps"),
+    _row("-b --batch-size", COUNT, LEARNS, "Sequences in each GPU's batch, or pairs over all GPUs."),
     _row("-t --seq-len", COUNT, LEARNS, "Tokens in a sequence, or the most in a pair's text."),
     _row("-d --tokens-per-step", INT, LEARNS, "Tokens to accumulate gradients over."),
     _row("--accumulate", COUNT, NONE, "Batches in a step, in place of --tokens-per-step.", "tokens_per_step"),
 ]
 _GROUPS["Learning"] = [
     _row("-l --learning-rate", Number(min=0), LEARNS, "Peak learning rate."),
-    _row("-k --schedule", str, LEARNS, "Of the learning rate: cosine, linear, constant or wsd.  "
+    _row("-k --schedule", str, LEARNS, "The learning rate's schedule: cosine, linear, constant or wsd.  "
          "[default: cosine]", metavar="NAME"),
-    _row("-u --warmup", INT, LEARNS, "Steps over which the rate rises.  [default: 5% of them, up to 700]"),
-    _row("--warmup-ratio", Number(0, 1), NONE, "The same, as a share of the steps.", "warmup"),
-    _row("-c --weight-decay", FLOAT, LEARNS, "Of the matrices.  [default: 0.1, or 0 with --lora]"),
+    _row("-u --warmup", INT, LEARNS, "Warm-up steps.  [default: 5% of the steps, up to 700]"),
+    _row("--warmup-ratio", Number(0, 1), NONE, "Warm-up as a share of the steps.", "warmup"),
+    _row("-c --weight-decay", FLOAT, LEARNS, "Applies to matrices.  [default: 0.1, or 0 with --lora]"),
     _row("--optimizer", str, LEARNS, "adamw, adamw8 or muon.  [default: adamw]", metavar="NAME"),
-    _row("--beta", POSITIVE, LEARNS, "For dpo, how close to stay to the first model; for orpo, the weight of "
-         "the odds ratio.  [default: 0.1]"),
-    _row("--seed", INT, LEARNS, "For new weights and the order of the data.  [default: 42]"),
+    _row("--beta", POSITIVE, LEARNS, "For dpo, how close to stay to the starting model; for orpo, the "
+         "weight of the odds ratio.  [default: 0.1]"),
+    _row("--seed", INT, LEARNS, "The random seed, for new weights and the order of the data.  [default: 42]"),
 ]
 _GROUPS["LoRA"] = [
     _row("--lora", IntRange(0, 1024), FLAG | FIXED, "Train adapters, and freeze the model. 16 suits most "
@@ -97,19 +97,19 @@ _GROUPS["LoRA"] = [
 ]
 _GROUPS["Validation"] = [
     _row("--val-fraction", Number(0, 1, max_open=True), FORMS,
-         "Share to validate on; 0 is none.  [default: 0.1, or less of large data]"),
+         "Share of the data to hold out for validation; 0 is none.  [default: 0.1, or less for large data]"),
     _row("--val-data", str, READS | FILE, "Validate on this. May be repeated.", "val_fraction",
          metavar="INPUT", multiple=True),
     _row("--val-split", str, FORMS, "Split of a data set in --val-data.", metavar="NAME",
          default="validation"),
     _row("-v --val-every", INT, LEARNS, "Steps between validations."),
     _row("--val-epochs", POSITIVE, NONE, "Epochs between validations, in place of --val-every.", "val_every"),
-    _row("--patience", INT, LEARNS, "Stop after this many validations with no gain.  [default: never]"),
+    _row("--patience", INT, LEARNS, "Stop if this many validations show no progress.  [default: never]"),
 ]
 _GROUPS["Device"] = [
     _row("--device", str, FLAG, "auto, cpu, gpu or gpu:N.", default="auto", callback=values.device_name),
     _row("--gpus", IntRange(1, 64), STAGED, "Ranks to launch, one for each GPU.", default=1),
-    _row("--threads", INT, FLAG, "On the CPU.  [default: one for each core]"),
+    _row("--threads", INT, FLAG, "CPU threads.  [default: one for each core]"),
     _row("--precision", str, FLAG, "fp32, bf16 or auto.  [default: auto, the faster]", metavar="NAME"),
     _row("--memory", str, FLAG, "Use at most this much of the device, as in 8GiB.", metavar="SIZE"),
 ]
@@ -125,7 +125,8 @@ _GROUPS["Reading the data"] = [
     _row("--chat-template", Choice(["tokenizer", "chatml", "zephyr", "none"]), FORMS,
          "Write chats in this template, and learn them whole, or with --task chat only the replies. With "
          "none, dpo and orpo take their texts as they are."),
-    _row("--date", str, FORMS, "For a chat template that writes one.  [default: today]", metavar="YYYY-MM-DD",
+    _row("--date", str, FORMS, "The date to give a chat template that writes one.  [default: today]",
+         metavar="YYYY-MM-DD",
          callback=values.iso_date),
 ]
 _GROUPS["Columns"] = [
@@ -134,7 +135,7 @@ _GROUPS["Columns"] = [
     _column("first", "Of a pair's first text", "sentence1, anchor, query"),
     _column("second", "Of its second text", "sentence2, positive, answer"),
     _column("score", "For pair-score", "score, similarity, label"),
-    _column("negative", "For pair: a text that does not match, or '' for none", "negative, negative_1"),
+    _column("negative", "Column of hard negatives for --task pair, or '' for none", "negative, negative_1"),
     _column("prompt", "For dpo and orpo", "prompt, question, messages"),
     _column("chosen", "Of the better reply", "chosen, chosen_response"),
     _column("rejected", "Of the worse reply", "rejected, rejected_response"),

@@ -39,7 +39,7 @@ class Chat(OfChats[Lengths]):
 
     def check_reading(self, reading: Reading) -> None:
         if reading.template is not None:
-            raise UserError("--template makes plain text, not chats. Leave it or --task out.")
+            raise UserError("--template makes plain text, not chats. Leave out --template or --task.")
 
     def misfit(self, data: Data, seq_len: int) -> str:
         if seq_len < (longest := max(self.size(data.train + data.val))):

@@ -36,7 +36,9 @@ class Pairs(InPairs):
         if reading.first_column is not None and reading.first_column == reading.second_column:
             raise UserError("--first-column and --second-column name the same column. Change one of them.")
         if reading.chat_template:
-            raise UserError("--chat-template is for chats. Leave it out, or --task and --template.")
+            raise UserError(
+                "--chat-template is only for chats. Leave it out, or leave out --task and --template."
+            )
 
     def pair_columns(self, reading: Reading) -> PairColumns:
         return PairColumns(reading, self._is_scored)

@@ -64,7 +64,7 @@ class TextEncoder:
 
     def notes(self) -> list[str]:
         texts = f"{self._cuts:,} texts, first" if self._cuts > 1 else "1 text,"
-        way_out = f"To keep all, give --seq-len {self.longest} if the model reads so much."
+        way_out = f"To keep all, give --seq-len {self.longest} if the model's context allows."
         cuts = f"Cut to {self._max_length:,} tokens: {texts} at {self._first_cut}. {way_out}"
         return [cuts] if self._cuts else []
 

@@ -258,7 +258,8 @@ class Job:
         length = f" ({summary.in_epochs(epochs)})" if (epochs := self.epochs_at(steps)) else ""
         rate = settings.get("learning_rate")
         self._note(
-            f"{steps:,} steps of {size}{length} at a learning rate of {rate}; see {self.folder.settings}"
+            f"{steps:,} step{'s' * (steps != 1)} of {size}{length} at a learning rate of {rate}; "
+            f"see {self.folder.settings}"
         )
 
     def _drop_unused_settings(self) -> None:

@@ -32,7 +32,7 @@ def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: da
         raise UserError(
             f"{run.path}: was trained on something else: {'; '.join(found[:5])}{more}.\n"
             f"  To resume it as it was:   llmhip train -o {as_word(run.path)}\n"
-            f"  To start anew:            choose another folder with -o\n"
+            f"  To start again:           choose another folder with -o\n"
             f"  To build on its model:    choose another folder, and add --init {as_word(run.path)}"
         )
 

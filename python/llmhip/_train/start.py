@@ -176,7 +176,9 @@ def _pretrained_model(init: str, settings: Settings, path: Path) -> tuple[Start,
     if path.with_name(MODEL_TOKENIZER).exists():
         tokenizer = replace(read_tokenizer(path.with_name(MODEL_TOKENIZER)), model_vocab=0)
         if tokenizer_name and named_tokenizer(tokenizer_name).pieces != tokenizer.pieces:
-            raise UserError(f"--tokenizer {tokenizer_name}: is not the one of {init}. Leave the option out.")
+            raise UserError(
+                f"--tokenizer {tokenizer_name}: is not the tokenizer of {init}. Leave the option out."
+            )
     elif tokenizer_name or model.config.vocab == len(byte_tokenizer().pieces):
         tokenizer = named_tokenizer(tokenizer_name or "bytes")
     else:

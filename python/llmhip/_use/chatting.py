@@ -67,7 +67,7 @@ class Conversation:
         self._stack.close()
 
     def reply(self, prompt: str | Sequence[Message]) -> Iterator[str]:
-        """Yields the reply to a message, or to a list of them, as it is drawn."""
+        """Yields the reply to a message, or to a list of them, as it is generated."""
         if not self.is_open:
             raise UserError("the conversation is closed. Start another.")
         if not isinstance(prompt, Iterable):

@@ -23,7 +23,7 @@ def sample(
     markers: Markers = "token",
     **settings: Any,
 ) -> Iterator[str]:
-    """Yields the text that follows `prompt` as it is drawn, in whole characters.
+    """Yields the text that follows `prompt` as it is generated, in whole characters.
 
     It stops after `tokens`, or at any of the model's stop tokens unless `past_end`. Temperature 0 is greedy.
     """

@@ -54,7 +54,7 @@ def describe_peft_folder(source: str) -> Described | None:
     for name, value in options.items():
         if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, ()):
             raise UserError(
-                f"{where}: sets {name[:40]!r} to {repr(value)[:60]}, which llmhip cannot honour. {MERGE}"
+                f"{where}: sets {name[:40]!r} to {repr(value)[:60]}, which llmhip does not support. {MERGE}"
             )
     _require_ranks_and_alphas(where, options)
     base = source if _holds_its_base(source) else options.get("base_model_name_or_path")

@@ -61,7 +61,7 @@ def assemble_model(
             raise UserError(f"{source}: {part.key} is quantized, as {found.type}. Choose the original model.")
         if found is None or found.shape != (part.shape[::-1] if is_flipped else part.shape):
             raise UserError(
-                f"{source}: {part.key} is missing, or has another shape than {config.descriptor} implies. "
+                f"{source}: {part.key} is missing, or its shape does not fit {config.descriptor}. "
                 "Check that the weights and the config belong together."
             )
         if is_flipped:
