@@ -66,6 +66,7 @@ def test_a_card_tells_the_run_and_nothing_private(flags, tmp_path, monkeypatch):
     card = ModelCard.load("out/README.md")
     assert (card.data.library_name, card.data.base_model) == ("peft" if flags else "transformers", None)
     assert not re.search(f"secret|{tmp_path.name}|Permission", card.content)
+    assert ("base is not from the hub" in card.text) == bool(flags)
     for line in ("task: text", "steps: 4", "learning_rate: 0.01", "lora: 2"):
         assert f"\n{line}\n" in card.text
     for kind, label in (("step", "Training loss"), ("val", "Validation loss")):
@@ -81,6 +82,17 @@ def test_a_card_names_a_base_from_the_hub(monkeypatch):
     card, options = ModelCard.load("run/README.md"), json.loads(Path("run/adapter_config.json").read_bytes())
     assert card.data.base_model == "distilbert/distilgpt2"
     assert options["revision"] in card.text
+
+
+def test_dpos_card_has_no_first_accuracy_as_every_pair_ties():
+    save_family("secret-base", "llama")
+    pairs = [{"prompt": f"say {n}", "chosen": " a", "rejected": " b"} for n in range(40)]
+    Path("pairs.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in pairs))
+    flags = ["--task", "dpo", "--chat-template", "none", "--val-fraction", 0.2, "--export", "model"]
+    llmhip("train", "pairs.jsonl", *TRAIN, *flags)
+    card = Path("run/README.md").read_text("utf-8")
+    assert "| Validation loss | 0.6931 |" in card
+    assert re.search(r"\| Validation accuracy \|  \| \d\.\d{4} \|", card)
 
 
 def test_an_embedders_card_loads_it_and_the_users_own_card_stays(monkeypatch):

@@ -22,6 +22,7 @@ from llmhip._models.sources import recorded_name
 from llmhip._settings import Use, names_for
 from llmhip._tokenizers.embedders import embedder_of
 from llmhip._weights.names import Names
+from llmhip._weights.peft_folder import CONFIG as PEFT_CONFIG
 
 CARD = "README.md"
 _PINNED = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?@[0-9a-f]{40}", re.ASCII)  # as only hub names are
@@ -65,7 +66,7 @@ def write_card(
     ]
     if settings:
         sections.append(f"## Settings\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```")
-    if run and step and (table := _results(run, step)):
+    if run and step and (table := _results(run, step, task)):
         sections.append(f"## Results\n\n{table}")
     (folder / CARD).write_text("\n\n".join(sections) + "\n", "utf-8")
 
@@ -108,7 +109,10 @@ def _summary(model: Model, base: HubName | None, as_adapters: bool, is_trained: 
         )
     how = f"{what}, {'trained' if is_trained else 'converted'} with llmhip."
     if not base:
-        return how
+        local = (
+            f"Their base is not from the hub: set `base_model_name_or_path` in `{PEFT_CONFIG}` to its folder."
+        )
+        return f"{how} {local}" if as_adapters else how
     link = f"[{base.repository}](https://huggingface.co/{base.repository})"
     return f"{how} Its base is {link}, at commit `{base.commit}`. That model's license applies."
 
@@ -136,13 +140,15 @@ def _example(model: Model, tokenizer: Tokenizer | None, as_adapters: bool) -> st
     return "\n".join([*lines, "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))"])
 
 
-def _results(run: Path, step: int) -> str:
+def _results(run: Path, step: int, task: str | None) -> str:
     series: dict[str, Series] = {}
     with suppress(UserError):
         series = read_log(run).series
     rows = []
     for key, label in _SCORES.items():
         points = series.get(key, {})
+        if task == "dpo" and MEASURES.get(key) == "accuracy":  # at first every pair ties with the reference
+            points.pop(0, None)
         # A training loss is logged before its update, so under the number of the step before.
         values = points.get(0, math.nan), points.get(step - (key == "trl"), math.nan)
         if any(map(math.isfinite, values)):
