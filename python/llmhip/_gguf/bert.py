@@ -97,7 +97,7 @@ WRITERS: dict[str, Callable[[Json, list[str], list[TokenType], list[int]], Json]
 }
 
 
-# ---- Reading. Each gives its steps of tokenizer.json, and llama.cpp's defaults for what the file leaves out.
+# ---- Reading. Each gives its steps of tokenizer.json, and the file's settings as llama.cpp takes them.
 
 
 def read_word_pieces(_: object, stated: Json, vocab: dict[str, int]) -> tuple[Json, Json]:
@@ -111,17 +111,19 @@ def read_word_pieces(_: object, stated: Json, vocab: dict[str, int]) -> tuple[Js
         for word, id_ in vocab.items()
     }
     model = {"vocab": spelled, "unk_token": stated["tokens"][unknown], "max_input_chars_per_word": 100}
+    case = {
+        key: stated.get(f"normalizer.{key}", x) for key, x in (("lowercase", True), ("strip_accents", None))
+    }
     pipeline = {
         "model": {"type": "WordPiece", "continuing_subword_prefix": _GOES_ON, **model},
-        "normalizer": _UNCASED,
+        "normalizer": _UNCASED | case,
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "decoder": {"type": "WordPiece", "prefix": _GOES_ON, "cleanup": True},
     }
-    # It puts these around every text, whatever the file says.
-    first, last = stated.get("cls_token_id", 101), stated.get("seperator_token_id", 102)
-    return pipeline, {
-        "bos_token_id": first,
-        "eos_token_id": last,
+    # It puts these around every text, whatever else the file says.
+    return pipeline, stated | {
+        "bos_token_id": stated.get("bos_token_id", stated.get("cls_token_id", 101)),
+        "eos_token_id": stated.get("seperator_token_id", 102),
         "add_bos_token": True,
         "add_eos_token": True,
     }
@@ -138,7 +140,7 @@ def read_unigram(_: object, stated: Json, vocab: dict[str, int]) -> tuple[Json, 
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         "decoder": spaces,
     }
-    return pipeline, {"eos_token_id": 1, "add_eos_token": True}
+    return pipeline, {"eos_token_id": 1, "add_eos_token": True} | stated
 
 
 READERS = {"bert": read_word_pieces, "t5": read_unigram}

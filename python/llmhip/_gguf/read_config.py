@@ -80,6 +80,11 @@ def _architecture_of(container: Container) -> tuple[str, Architecture]:
     if kind == "imatrix" or name == "clip":
         what = "an importance matrix" if kind == "imatrix" else "a multimodal model's projector (mmproj)"
         raise UserError(f"{path}: holds {what}, and no language model. Give the model's own GGUF file.")
+    if container.under("prism.hadamard."):
+        raise UserError(
+            f"{path}: its weights are stored rotated (prism.hadamard), which llmhip cannot undo. "
+            f"{USE_THE_ORIGINAL}"
+        )
     named = [each for each in ARCHITECTURES if each.name == _SAME_TENSORS.get(name, name)]
     if not named:
         names = ", ".join(dict.fromkeys([*(each.name for each in ARCHITECTURES), *_SAME_TENSORS]))

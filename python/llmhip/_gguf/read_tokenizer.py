@@ -13,7 +13,7 @@ from llmhip._gguf.embedder import read_embedder
 from llmhip._gguf.tokenizer import KEPT_BY_PHI3, SPACE_FIRST, SPACES_SPELLED, SPLITTERS
 from llmhip._tokenizers.embedders import marked
 from llmhip._tokenizers.hf_tokenizer import tokenizer_from_files
-from llmhip._tokenizers.pipeline import GPT2, Json
+from llmhip._tokenizers.pipeline import GPT2, Json, steps_of
 from llmhip._tokenizers.tokenizer_files import GENERATION, SETTINGS, TEMPLATE
 
 # Other names under which llama.cpp splits text in one of the ways that we export.
@@ -31,10 +31,20 @@ _SPLITTERS = {
     for name in (usual, *_SYNONYMS.get(usual, "").split())
 }
 _ADDS_START_TOKEN = ("llama-bpe", "tekken")  # unless the file says otherwise
+_NFC = {"type": "NFC"}
 _IN_NFC = ("qwen2", "qwen35")  # as the models were trained, though llama.cpp leaves that out
+# llama.cpp stops at these by their names, so a file need not list them.
+_TURN_ENDS = (
+    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>",
+)  # fmt: skip
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _GEMMA4S_VISIBLE = re.compile(r'<\|[\w"]+\|?>|<\w+\|>')  # special tokens that llama.cpp must not hide
+# The keys under tokenizer.ggml that are read here, or that do not change how a text is split.
+_KNOWN = re.compile(
+    r"model|pre|tokens|token_type(_count)?|scores|merges|\w+_token_id|add_(bos|eos|sep)_token|add_space_prefix"
+    r"|remove_extra_whitespaces|precompiled_charsmap|clean_spaces|normalizer\.(nfc|lowercase|strip_accents)"
+)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
@@ -54,6 +64,13 @@ def read_tokenizer(container: Container) -> Tokenizer | None:
     return marked(tokenizer, read_embedder(container))
 
 
+def unused_by_tokenizer(container: Container) -> list[str]:
+    stated = container.under("tokenizer.ggml.")
+    if stated.get("metaspace.prepend_scheme") != "first":  # add_space_prefix tells the others
+        stated.pop("metaspace.prepend_scheme", None)
+    return [f"tokenizer.ggml.{key}" for key, x in stated.items() if x and not _KNOWN.fullmatch(key)]
+
+
 def _files_of(container: Container, stated: Json) -> dict[str, bytes]:
     words: list[str] = stated["tokens"]
     types = stated.get("token_type") or [TokenType.NORMAL] * len(words)
@@ -64,8 +81,10 @@ def _files_of(container: Container, stated: Json) -> dict[str, bytes]:
             f"{container.path}: its tokenizer is of the kind {stated['model'][:40]!r}, which llmhip cannot "
             f"read from a GGUF file. {USE_THE_ORIGINAL}"
         )
-    pipeline, defaults = _MODELS[stated["model"]](container, stated, vocab)
-    stated = defaults | stated
+    pipeline, stated = _MODELS[stated["model"]](container, stated, vocab)
+    if stated.get("normalizer.nfc"):
+        steps = [_NFC, *steps_of(pipeline["normalizer"])]
+        pipeline["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps[1:] else _NFC
     ids = {
         name: id_
         for name in (*_NAMED, "eot", "eom")
@@ -75,7 +94,9 @@ def _files_of(container: Container, stated: Json) -> dict[str, bytes]:
     pipeline["added_tokens"] = _added_tokens(container, vocab, types)
     pipeline["post_processor"] = _between(before, after, words)
 
-    stops = list(dict.fromkeys(ids[name] for name in ("eos", "eot", "eom") if name in ids))
+    templates = _templates(container)
+    stops = [ids[name] for name in ("eos", "eot", "eom") if name in ids]
+    stops += [vocab[x] for x in _TURN_ENDS if x in vocab and x.encode() in templates.get(TEMPLATE, b"")]
     named = {key: words[ids[name]] for name, key in _NAMED.items() if name in ids}
     files = {
         "tokenizer.json": {"version": "1.0", **pipeline},
@@ -84,11 +105,9 @@ def _files_of(container: Container, stated: Json) -> dict[str, bytes]:
             "clean_up_tokenization_spaces": False,
             **named,
         },
-        GENERATION: {"bos_token_id": ids.get("bos"), "eos_token_id": stops},
+        GENERATION: {"bos_token_id": ids.get("bos"), "eos_token_id": list(dict.fromkeys(stops))},
     }
-    return {name: json.dumps(x, ensure_ascii=False).encode() for name, x in files.items()} | _templates(
-        container
-    )
+    return {name: json.dumps(x, ensure_ascii=False).encode() for name, x in files.items()} | templates
 
 
 def _templates(container: Container) -> dict[str, bytes]:
@@ -125,7 +144,7 @@ def _between(before: list[int], after: list[int], words: list[str]) -> Json | No
     return {"type": "TemplateProcessing", **step} if tokens else None
 
 
-# ---- Each kind gives its steps of tokenizer.json, and llama.cpp's defaults for what the file leaves out.
+# ---- Each kind gives its steps of tokenizer.json, and the file's settings as llama.cpp takes them.
 
 
 def _byte_level(container: Container, stated: Json, vocab: dict[str, int]) -> tuple[Json, Json]:
@@ -150,10 +169,10 @@ def _byte_level(container: Container, stated: Json, vocab: dict[str, int]) -> tu
             "merges": _merges(stated, vocab),
             "ignore_merges": skips_merges,
         },
-        "normalizer": {"type": "NFC"} if usual in _IN_NFC else None,
+        "normalizer": None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, last]} if splits else last,
         "decoder": _BYTE_LEVEL,
-    }, {"add_bos_token": usual in _ADDS_START_TOKEN}
+    }, {"add_bos_token": usual in _ADDS_START_TOKEN, "normalizer.nfc": usual in _IN_NFC} | stated
 
 
 def _merges(stated: Json, vocab: dict[str, int]) -> list[tuple[str, str]]:
@@ -182,11 +201,13 @@ def _sentencepiece(_: Container, stated: Json, vocab: dict[str, int]) -> tuple[J
     made = sorted((x for x in vocab if types[vocab[x]] == TokenType.NORMAL), key=lambda x: -scores[vocab[x]])
     merges = [(x[:i], x[i:]) for x in made for i in range(1, len(x)) if x[:i] in vocab and x[i:] in vocab]
     defaults = {"add_bos_token": True, "bos_token_id": 1, "eos_token_id": 2}
-    return _with_byte_fallback(vocab, merges, stated.get("add_space_prefix", True)), defaults
+    return _with_byte_fallback(vocab, merges, stated.get("add_space_prefix", True)), defaults | stated
 
 
 def _gemma4(_: Container, stated: Json, vocab: dict[str, int]) -> tuple[Json, Json]:
-    return _with_byte_fallback(vocab, _merges(stated, vocab), has_prefix=False), {"add_bos_token": True}
+    """It always gets its start token, though early files say that it does not."""
+    pipeline = _with_byte_fallback(vocab, _merges(stated, vocab), has_prefix=False)
+    return pipeline, stated | {"add_bos_token": True}
 
 
 _MODELS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, **bert.READERS}
