@@ -17,13 +17,15 @@ from click.testing import CliRunner
 
 from llmhip import embed
 from llmhip._cli import main
+from llmhip._formats.shards import as_tokens, write_shard
 from llmhip._models.sources import load
-from llmhip._parity.torch_model import forward, token_losses
+from llmhip._parity.torch_model import forward
 from llmhip._tokenizers.encoder import Encoder
 from tests.commands import test_gguf_text as texts
 from tests.commands.test_gguf import MODELS, PROMPT, QUANTIZED, field, save
 from tests.conftest import ROOT
 from tests.support.chats import GEMMA4_TOKENS, save_gemma4_tokenizer, shipped_templates
+from tests.support.encoders import save_encoder
 from tests.support.families import save_family
 from tests.support.helpers import ANY_SIZES, llmhip
 from tests.support.llama_cpp import llama_cpp
@@ -157,16 +159,18 @@ def test_a_file_from_llama_quantize_gives_llama_cpps_perplexity(require_tool, te
     llmhip("convert", "HuggingFaceTB/SmolLM2-135M", "whole.gguf")
     subprocess.run([require_tool("llama-quantize"), "whole.gguf", "q.gguf", "q4_k_m", "1"], check=True)
     Path("text.txt").write_text(text := (test_data / "tinyshakespeare.txt").read_text()[:6000])
-    flags = ["-m", "q.gguf", "-f", "text.txt", "-c", "256", "--chunks", "4", "-t", "1"]
+    # It adds half a stride to the context, which makes windows of 256 tokens. It scores 255 of each.
+    windows = ["-c", "129", "-b", "129", "--ppl-stride", "255", "--chunks", "4"]
+    flags = ["-m", "q.gguf", "-f", "text.txt", "-t", "1", *windows]
     said = subprocess.run(
         [require_tool("llama-perplexity"), *flags], check=True, capture_output=True, text=True
     )
-    theirs = float(re.search(r"PPL = ([\d.]+)", said.stdout + said.stderr)[1])
+    theirs = float(re.search(r"\[4\]([\d.]+)", said.stdout + said.stderr)[1])
 
-    model, tokenizer, *_ = load("q.gguf")
-    ids = torch.tensor(Encoder(tokenizer).encode_prompt(text)[: 4 * 256]).view(4, 256)
-    logits = forward(model.config, tensors_of(model), ids)[:, 128:-1]  # it scores each chunk's second half
-    assert token_losses(logits, ids[:, 129:]).mean().exp().item() == pytest.approx(theirs, rel=0.01)
+    ids = Encoder(load("q.gguf").tokenizer).encode_prompt(text)
+    write_shard(Path("text.bin"), as_tokens(ids[: 4 * 255 + 1]))
+    ours = json.loads(llmhip("eval", "q.gguf", "text.bin", "-t", 255, "--json"))
+    assert ours["perplexity"] == pytest.approx(theirs, rel=0.01)
     for path in Path().glob("*.gguf"):
         path.unlink()  # which pytest would keep
 
@@ -215,6 +219,46 @@ def test_gemma_4s_visible_tokens_are_special_again():
     assert_same_tokenizer(source, [*texts.TRIED, " a ".join(GEMMA4_TOKENS)])
 
 
+def test_gemma_4_starts_and_stops_as_in_llama_cpp_though_its_file_does_not_say_so(require_tool):
+    source = save_gemma4_tokenizer("source", shipped_templates()["gemma4"], texts.TRAINED_ON)
+    texts.export_gemma4(source)
+    early = {"add_bos_token": False, "eot_token_id": None, "eom_token_id": None}
+    llmhip("convert", rewritten({f"tokenizer.ggml.{key}": x for key, x in early.items()}), "back")
+    stops = transformers.GenerationConfig.from_pretrained("back").eos_token_id
+    with llama_cpp(require_tool("llama-server"), "other.gguf") as llama:
+        ids = llama.tokens("the")
+        assert transformers.AutoTokenizer.from_pretrained("back").encode("the") == ids
+        marks = source.convert_tokens_to_ids(["<eos>", *GEMMA4_TOKENS])
+        ends = {x for x in marks if llama.greedy(ids, 2, logit_bias=[[x, 99]])["stop_type"] == "eos"}
+    assert set(stops) == ends > {source.eos_token_id}
+
+
+@pytest.mark.parametrize(
+    ("stated", "options"),
+    [
+        ({"normalizer.lowercase": False}, {"do_lower_case": False}),
+        ({"normalizer.strip_accents": False}, {"strip_accents": False}),
+        ({"add_eos_token": False, "add_sep_token": True, "eos_token_id": 0}, {}),
+    ],
+    ids=["cased", "with accents", "ends with its separator"],
+)
+def test_a_word_list_splits_text_as_its_file_says(stated, options):
+    vocab = save_encoder("source", "bert").tokenizer.get_vocab()
+    llmhip("convert", "source", "model.gguf")
+    llmhip("convert", rewritten({f"tokenizer.ggml.{key}": x for key, x in stated.items()}), "back")
+    text, usual = "To be é", transformers.BertTokenizer(vocab)
+    expected = transformers.BertTokenizer(vocab, **options).encode(text)
+    assert transformers.AutoTokenizer.from_pretrained("back").encode(text) == expected
+    assert (expected != usual.encode(text)) == bool(options)
+
+
+def test_a_tokenizer_joins_accents_if_its_file_says_so():
+    texts.export(texts.trained())
+    for path, joins in (("model.gguf", False), (rewritten({"tokenizer.ggml.normalizer.nfc": True}), True)):
+        encode = Encoder(load(path).tokenizer).encode_prompt
+        assert (encode("cafe\u0301") == encode("café")) == joins
+
+
 def test_phi_3s_special_tokens_swallow_spaces_again():
     tokenizer = texts.stripping(texts.TOKENIZERS["llama2"](), ["<unk>", "<|endoftext|>"])
     tokenizer = texts.stripping(tokenizer, [*texts.MARKERS[1:], "<think>", "▁▁"], rstrip=True)
@@ -248,6 +292,19 @@ def test_a_run_from_a_gguf_file_trains_chats_and_exports_again(lora, require_too
         assert reply.stdout.strip() == "they say"
     with llama_cpp(require_tool("llama-server"), "tuned.gguf") as llama:
         assert llama.chat(chat["messages"][:1], 20) == ("they say", "stop")
+
+
+@pytest.mark.parametrize("base", ["q4_k_m", "fp32"])
+@pytest.mark.parametrize("lora", [0, 4])
+def test_an_export_that_rounds_back_to_its_base_says_so(lora, base):
+    save_family("source", "llama", size="aligned", hidden_size=256)
+    llmhip("convert", "source", "base.gguf", "--precision", base)
+    Path("text.txt").write_text(PROSE)
+    flags = ["--val-fraction", 0, "-x", 1, "-t", 16, "-b", 1, "-l", 1e-3 if lora else 1e-4, "--lora", lora]
+    llmhip("train", "text.txt", "-o", "run", "--init", "base.gguf", "--precision", "fp32", *flags)
+    for precision in ("q4_k_m", "fp16"):
+        said = llmhip("convert", "run", f"{precision}.gguf", "--precision", precision)
+        assert ("of what training changed" in said) == (precision == base), precision
 
 
 def test_every_command_takes_it_whatever_its_name():
@@ -299,6 +356,7 @@ REFUSED = {
     "its architecture is 'falcon', which llmhip cannot run": ({}, lambda _: None, "falcon"),
     "holds LoRA adapters": ({"general.type": "adapter"},),
     "projector (mmproj)": ({}, lambda _: None, "clip"),
+    "stored rotated (prism.hadamard)": ({"prism.hadamard.version": 1},),
     "holds no weights": ({}, dict.clear),
     "lacks the tensor blk.1.ffn_up.weight": ({}, lambda tensors: tensors.pop("blk.1.ffn_up.weight")),
     "has the tensor 'blk.0.attn_sinks.weight'": ({}, with_spare("blk.0.attn_sinks.weight")),
@@ -329,8 +387,9 @@ def test_what_cannot_be_read_is_refused_by_name(cause):
 
 def test_a_setting_that_is_not_used_is_named():
     exported("llama")
-    said = llmhip("convert", rewritten({"llama.attention.sliding_window": 4}), "back")
-    assert "are not used: 'attention.sliding_window'" in said
+    rewritten({"llama.attention.sliding_window": 4, "tokenizer.ggml.suppress_tokens": [5]})
+    said = llmhip("convert", "other.gguf", "back")
+    assert "are not used: 'attention.sliding_window, tokenizer.ggml.suppress_tokens'" in said
 
 
 def test_a_damaged_file_is_refused_wherever_it_is_cut():

@@ -60,7 +60,7 @@ def write_gguf(
                 f"{origin}: {name} reaches {largest:.3g}, which is too large for {precision}. "
                 "Give --precision bf16."
             )
-        return name, ENCODERS[type_](values) if type_ in ENCODERS else gguf.quantize(values, type_)
+        return name, encode(values, type_)
 
     with path.open("ab") as file:
         writer.write_padding(file, file.tell())
@@ -68,6 +68,10 @@ def write_gguf(
             file.writelines(blocks.tobytes() for _, blocks in of_tensor)
             writer.write_padding(file, file.tell())
     return _remarks_on_rows(types, usual)
+
+
+def encode(values: Array, type_: Type) -> Array:
+    return ENCODERS[type_](values) if type_ in ENCODERS else gguf.quantize(values, type_)
 
 
 def _remarks_on_rows(types: list[Type], usual: Type) -> list[str]:

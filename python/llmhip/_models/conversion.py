@@ -12,7 +12,7 @@ from llmhip._formats.model import Model, Precision
 from llmhip._formats.model_file import LLM_C, SUFFIXES, is_safetensors, write_model
 from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
 from llmhip._models.card import write_card
-from llmhip._models.sources import GGUF, load, to_lie_beside, tokenizer_of_base
+from llmhip._models.sources import GGUF, before_training, load, to_lie_beside, tokenizer_of_base
 from llmhip._tokenizers.embedder_folder import MODULES
 from llmhip._tokenizers.embedders import embedder_of
 from llmhip._tokenizers.hf_tokenizer import (
@@ -63,7 +63,7 @@ def _to_gguf(source: str, path: Path, precision: str) -> str:
     if path.is_dir():
         raise UserError(f"{path}: is a folder. Move it, or give the GGUF file another name.")
     model, tokenizer, origin, caveat = load(source)
-    advice = export_gguf(path, model, tokenizer, precision, origin)
+    advice = export_gguf(path, model, tokenizer, precision, origin, before_training(model, origin))
     return "\n".join(filter(None, [_headline(path, model, precision, origin), caveat, *advice]))
 
 

@@ -27,6 +27,7 @@ from llmhip._formats.model_file import (
     read_passthrough,
     read_tokenizer_inside,
     require_undamaged,
+    suffix_for,
 )
 from llmhip._formats.run_log import LOG_NAME
 from llmhip._formats.tokenizer import DATA_TOKENIZER, GPT2_VOCAB, MODEL_TOKENIZER, Tokenizer, read_tokenizer
@@ -64,17 +65,23 @@ class Outline(NamedTuple):
 
 
 IsChecked = Callable[[str], bool]
+Note = Callable[[str], None]
 
 
-def load(source: str, is_checked: IsChecked = lambda _: False) -> Loaded:
+def load(source: str, is_checked: IsChecked = lambda _: False, note_unused: Note = lambda _: None) -> Loaded:
     """`source` is a model file, a GGUF file, a run, nanoGPT's file, a Hugging Face folder or a hub name.
 
     Any may hold adapters, and then the model is an `Adapted`. `is_checked` is asked about the origin of
     the whole model before that is opened, and may save the pass over its weights that looks for damage.
+    `note_unused` is told of a GGUF file's unused settings, for a command that prints no other caveat.
     """
     path = _single_file(Path(source))
     if path:
-        return (_load_adapters if holds_adapters(path) else _load_file)(path, is_checked)
+        return (
+            _load_adapters(path, is_checked)
+            if holds_adapters(path)
+            else _load_file(path, is_checked, note_unused)
+        )
     described = describe_peft_folder(source := pinned(source))
     return _load_peft_folder(source, described, is_checked) if described else _load_folder(source, is_checked)
 
@@ -86,10 +93,10 @@ def _load_folder(source: str, is_checked: IsChecked) -> Loaded:
     return Loaded(model, read_hf_tokenizer(source), source)
 
 
-def _load_file(path: Path, is_checked: IsChecked) -> Loaded:
+def _load_file(path: Path, is_checked: IsChecked, note_unused: Note = lambda _: None) -> Loaded:
     is_sound, from_nanogpt = is_checked(str(path)), path.suffix.lower() in _NANOGPT_SUFFIXES
     if is_gguf(path):
-        return _load_gguf(path)
+        return _load_gguf(path, note_unused)
     model = read_nanogpt(path) if from_nanogpt else read_model(path)
     if not is_sound:
         require_finite(model.weights, str(path))
@@ -106,11 +113,25 @@ def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == GGUF or (path.is_file() and next(blocks_of(path), b"").startswith(b"GGUF"))
 
 
-def _load_gguf(path: Path) -> Loaded:
+def _load_gguf(path: Path, note_unused: Note = lambda _: None) -> Loaded:
     from llmhip._gguf.read import read_gguf  # here, so that no other model imports gguf
 
-    model, tokenizer, caveat = read_gguf(path)
-    return Loaded(model, tokenizer, str(path), caveat)
+    model, tokenizer, unused, rounding = read_gguf(path)
+    if unused:
+        note_unused(unused)
+    return Loaded(model, tokenizer, str(path), f"{unused}\n{rounding}".strip())
+
+
+def before_training(model: Model, origin: str) -> Model | None:
+    """The base of adapters, or the model that the run of that file started from."""
+    if isinstance(model, Adapted):
+        return model.base
+    path = Path(origin)
+    if path.is_file() and path.with_name(LOG_NAME).is_file():
+        with suppress(UserError, OSError):  # the trained model is whole without it
+            first = read_model((path.parent / _FIRST_MODEL).with_suffix(suffix_for(model.config)))
+            return first if first.config.descriptor == model.config.descriptor else None
+    return None
 
 
 def _with_passthrough_of_run(model: Model, path: Path) -> Model:
