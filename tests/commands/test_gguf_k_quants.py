@@ -69,7 +69,7 @@ def test_each_tensor_has_llama_quantizes_type_and_no_more_error(name, require_to
     types = types_in("ours.gguf")
     assert types == types_in("theirs.gguf")
     assert set(types.values()) >= set(MIXES[name][2].split())
-    assert ("no multiple of 256" in said) == ("Q5_0" in types.values())
+    assert ("not a multiple of 256" in said) == ("Q5_0" in types.values())
     assert field("ours.gguf", "general.file_type") == field("theirs.gguf", "general.file_type")
     exact, ours, theirs = map(decoded, ["whole.gguf", "ours.gguf", "theirs.gguf"])
     for type_ in set(types.values()):  # a tensor may have too few blocks to compare

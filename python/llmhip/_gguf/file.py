@@ -77,7 +77,11 @@ def encode(values: Array, type_: Type) -> Array:
 def _remarks_on_rows(types: list[Type], usual: Type) -> list[str]:
     remarks = []
     if wider := types.count(Type.Q5_0):
-        remarks.append(f"{wider} matrices are in Q5_0 and not Q4_K, as their rows are no multiple of 256.")
+        remarks.append(
+            f"{wider} matrices are in Q5_0 and not Q4_K, as their row length is not a multiple of 256."
+        )
     if usual != Type.F16 and Type.F16 in types:
-        remarks.append(f"{types.count(Type.F16)} matrices are in fp16, as their rows are no multiple of 32.")
+        remarks.append(
+            f"{types.count(Type.F16)} matrices are in fp16, as their row length is not a multiple of 32."
+        )
     return remarks

@@ -20,7 +20,7 @@ def in_a_form_that_runs(model: Model, architecture: Architecture) -> tuple[Model
     ):
         caveats.append(
             f"The file's context is {config.context:,} tokens, not {stated:,}: past that length the model "
-            "treats positions otherwise, and llmhip does not run it. For the longer one, convert it to a "
+            "scales positions differently, and llmhip does not run it. For the longer one, convert it to a "
             "Hugging Face folder and use llama.cpp's converter."
         )
     if not architecture.has_windows:

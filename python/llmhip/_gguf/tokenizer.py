@@ -100,7 +100,7 @@ def vocabulary_for(
         caveats += unstripped
     except Unlike as unlike:
         raise UserError(
-            f"{origin}: llama.cpp would split text otherwise than its tokenizer, which {unlike}. "
+            f"{origin}: llama.cpp would tokenize text differently from its tokenizer, which {unlike}. "
             "Convert it to a Hugging Face folder."
         ) from None
 
@@ -198,7 +198,7 @@ def _byte_level(pipeline: Json) -> tuple[Json, list[str]]:
         splits = " and then ".join(patterns) or "nothing"
         raise Unlike(f"splits at {splits}, with ignore_merges {str(model['ignore_merges']).lower()}")
     if name in ("tekken", "gpt-4o"):
-        caveats.append("llama.cpp tells capitals only in ASCII, so it may split other words otherwise.")
+        caveats.append("llama.cpp recognises only ASCII capitals, so it may split other words differently.")
     return {"model": "gpt2", "pre": name, "merges": _merges(pipeline)}, caveats
 
 
