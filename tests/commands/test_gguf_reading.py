@@ -388,8 +388,9 @@ def test_what_cannot_be_read_is_refused_by_name(cause):
 def test_a_setting_that_is_not_used_is_named():
     exported("llama")
     rewritten({"llama.attention.sliding_window": 4, "tokenizer.ggml.suppress_tokens": [5]})
-    said = llmhip("convert", "other.gguf", "back")
-    assert "are not used: 'attention.sliding_window, tokenizer.ggml.suppress_tokens'" in said
+    for command in (["convert", "other.gguf", "back"], ["sample", "other.gguf", "--tokens", 1]):
+        said = llmhip(*command)
+        assert "are not used: 'attention.sliding_window, tokenizer.ggml.suppress_tokens'" in said
 
 
 def test_a_damaged_file_is_refused_wherever_it_is_cut():

@@ -137,7 +137,7 @@ def open_runner(
     note: Callable[[str], None] = print_note,
 ) -> Iterator[Runner]:
     model, tokenizer, origin, _ = load(
-        str(model_of_run(Path(source), note) or source), _is_checked_by_trainer
+        str(model_of_run(Path(source), note) or source), _is_checked_by_trainer, note
     )
     if embedder_of(tokenizer) and not as_embedder:
         raise UserError(
