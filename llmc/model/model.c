@@ -192,7 +192,7 @@ static size_t workspace_bytes(const Model *model) {
     return model->ops->workspace_bytes(max(model->widest_sum, (model->wide + 3) / 4));
 }
 
-// Room for the largest NF4 matrix, which is 112 MiB in Llama 3.1 8B. Experts have too few rows each to gain.
+// Room for the largest NF4 matrix, which is 112 MiB in an 8B model. Experts have too few rows each to gain.
 // And once blocks travel, the room is better spent on keeping more of them.
 static size_t unpacked_bytes(const Model *model) {
     bool travels = model->placement.sharded_blocks || model->placement.streamed_blocks;

@@ -295,7 +295,7 @@ def test_the_nulls_that_parquet_adds_are_dropped():
         ([{"role": "user<|endoftext|>", "content": "b"}], "has the role 'user<|endoftext|>'"),
         (turns("a", None), "has no 'content' in message 2"),
         (turns([{"type": "tool_use"}], "b"), "has a part of the type 'tool_use' in message 1"),
-        (turns("\ud83d", "b"), "holds half a character"),
+        (turns("\ud83d", "b"), "holds an unpaired surrogate"),
         ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "has a tool call with no 'name'"),
         ({"instruction": "a", "output": "b", "history": ["c"]}, "has a 'history' that is not pairs"),
         ({"messages": turns("a", "b"), "tools": ["f"]}, "has 'tools' that are not JSON objects"),

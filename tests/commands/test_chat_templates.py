@@ -121,7 +121,7 @@ def test_a_refused_system_message_opens_the_first_question():
     tokenizer = save_tokenizer("model", "gemma2")
     records, output = prepared([turns("a", "b"), turns("a", "b", system="Rule")])
     assert records[1][0] == ids_of(tokenizer, turns("Rule\n\na", "b"))
-    assert "opens the first user message: 1 record, at chats.jsonl: line 2" in output
+    assert "starts the first user message: 1 record, at chats.jsonl: line 2" in output
 
 
 @pytest.mark.parametrize(

@@ -70,4 +70,4 @@ def test_a_cards_report_has_its_roofline_and_nothing_personal(card, monkeypatch)
 
 
 def test_bench_takes_no_file(cpu):
-    assert "is no shape" in llmhip("bench", "--model", "my/model", status=2)
+    assert "is not a model's shape" in llmhip("bench", "--model", "my/model", status=2)

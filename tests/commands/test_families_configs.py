@@ -356,7 +356,8 @@ def test_conversion_holds_one_tensor_and_not_the_model():
     with Path("model/model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(header := json.dumps(entries).encode())) + header)
         file.truncate(file.tell() + end)
-    script = "import llmhip, sys; llmhip.convert(*sys.argv[1:]); print(open('/proc/self/status').read())"
+    script = "import llmhip, sys; llmhip.convert(*sys.argv[1:], precision='fp32')"
+    script += "; print(open('/proc/self/status').read())"
     for pair in (("model", "a.safetensors"), ("a.safetensors", "export")):
         status = subprocess.check_output([sys.executable, "-c", script, *pair], text=True)
         assert int(status.split("VmHWM:")[1].split()[0]) * 1024 < end / 2

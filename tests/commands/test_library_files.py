@@ -232,7 +232,7 @@ def test_tables_joined_with_cat(columns, quoting, mark):
             )
         }
     )
-    assert "passed over 1 more copies of its header" in prepare("a.csv")
+    assert "skipped 1 more copies of its header" in prepare("a.csv")
     assert documents() == TEXTS * 2
 
 

@@ -65,6 +65,20 @@ def test_a_run_and_its_exports_are_not_among_the_data_beside_them(out, tmp_path_
         assert documents() == ["more"]
 
 
+@pytest.mark.parametrize(
+    ("readme", "is_data"),
+    [
+        ("My notes", True),
+        ("---\ntitle: Notes\n---\nlibrary_name: x", True),
+        ("---\nlicense: mit\nlibrary_name: transformers\n---\nA model", False),
+    ],
+)
+def test_a_readme_beside_a_model_is_data_unless_it_is_a_model_card(readme, is_data):
+    write({"m/vocab.json": "{}", "m/merges.txt": "a b", "m/notes.txt": "note", "m/README.md": readme})
+    prepare("m")
+    assert len(documents()) == 1 + is_data
+
+
 def test_data_in_a_models_folder_is_read_if_that_is_named():
     write({"m/vocab.json": json.dumps({"text": "x"}), "m/merges.txt": "a b", "m/notes.txt": "note"})
     assert "Skipped 2 of a run's or a model's own files" in prepare("m")

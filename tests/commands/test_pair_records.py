@@ -114,7 +114,7 @@ def test_scores_as_spreadsheets_write_them(cells, scores):
     [
         *((cell, "no score in 'score'") for cell in ("", " ")),
         *(
-            (cell, "which is no number")
+            (cell, "which is not a number")
             for cell in ("n/a", "NaN", "inf", "-", ".", "1_0", "3/5", "1.2.3", "1,2,3")
         ),
         ("1e99", "too large"),
@@ -143,7 +143,7 @@ def test_a_bad_score_is_named_by_file_and_line(cell, cause):
             "no column for the first text; it has 'a', 'b', 'c'. Name it with --first-column",
         ),
         ("premise,hypothesis,label\na,b,0\nc,d,2", "", "no column for the first text"),  # 2 is unlike
-        ("text1,text2,label\na,b,0\nc,d,2\ne,f,1", "", "line 3 has 2 in 'label'. In inference"),
+        ("text1,text2,label\na,b,0\nc,d,2\ne,f,1", "", "line 3 has 2 in 'label'. In NLI"),
         ("text1,text2,score\na,b,0\nc,d,4.5", "--task pair", "not every pair seems to match"),
         ("text1,text2,score\na,['b' 'c'],1", "", "line 2 has a list of texts, but one score"),
         ("text1,text2\na,b", "", "no column for the score; it has 'text1', 'text2'"),

@@ -142,7 +142,7 @@ def test_what_is_left_out_is_reported():
     write({"a.csv": "Title\nid,text\n1,a\n2,\n", "b.jsonl": '{"text": null}\n{"text": NaN}\n{"text": "b"}'})
     summary = prepare("a.csv", "b.jsonl")
     assert documents() == ["a", "b"]
-    assert "a.csv: took line 2 for the header" in summary
+    assert "a.csv: took line 2 as the header" in summary
     assert "Skipped 3 without any text, such as a.csv: line 4" in summary
     write({"c.txt": "id,body"})
     assert "No columns were read" in prepare("c.txt", "--column", "body")
@@ -180,7 +180,7 @@ REFUSED = [
     ("a.jsonl", '{"text": "a"}\n12\n', "line 2 is not valid"),
     ("a.jsonl", '{"text": ["a"]}', "line 1 has a list in 'text'"),
     ("a.jsonl", '{"text": {"en": "a"}}', "--column, as in 'text.en'"),
-    ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2 holds half a character"),
+    ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2 holds an unpaired surrogate"),
     ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3 is not valid"),
     ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3 is not valid"),
     ("a.json", '{"data": [{"text": "a"}, {"body": "b"}]}', "line 1, item 2 has no column"),

@@ -35,7 +35,7 @@ def test_cells_are_read_as_they_were_typed():
         [None, "id", "Text"],
     ]
     save("a.xlsx", notes=rows)
-    assert "sheet 'notes': took row 3 for the header" in prepare("a.xlsx")
+    assert "sheet 'notes': took row 3 as the header" in prepare("a.xlsx")
     assert documents() == ["two\nlines, é", "3", "0.3", "123456789012", "007", "2024-01-02"]
 
 

@@ -276,7 +276,7 @@ def test_a_base_from_a_descriptor_is_saved_whole(tiny, emulator, flags):
         ("--lora 2 --stream-blocks 1", "--stream-blocks 1: moves weights from a GPU to the host"),
         ("--lora 2 --host-tables 1", "--host-tables 1: moves tables from a GPU to the host"),
         ("--lora 2 --shard-blocks 1 --stream-blocks 2", "can stream only their shards"),
-        ("--lora 2 --shard-blocks 1 --converse -x 0", "--converse has one"),
+        ("--lora 2 --shard-blocks 1 --converse -x 0", "--converse runs on one"),
     ],
 )
 def test_flags_that_cannot_work(tiny, flags, message):

@@ -26,6 +26,7 @@ _MODEL_FILES = _any_of(
     "added_tokens.json", "special_tokens_map.json", "chat_template.json", "modules.json",
     "[0-9]_*/config.json",
 )  # fmt: skip
+_CARD_HEADER = re.compile(rb"---\r?\n(?:(?!---).*\n)*?(?:library_name|pipeline_tag|base_model):")
 _RUN_MARKS = ("train.lock", ".llmhip-train.json")  # the lock is there before any other file
 _RUN_FILES = _any_of(
     "init/*", "data/*.bin", "data/sources.yaml", "tensorboard/*", "settings.yaml", "train.lock", "main.log",
@@ -61,7 +62,15 @@ def is_output(file: Path) -> bool:
         (_RUN_FILES.match(name) and _holds_a_run(folder))
         or (_MODEL_FILES.match(name) and holds_a_model(folder))
         for name, folder in zip(names, file.parents, strict=False)
-    )
+    ) or _is_model_card(file)
+
+
+def _is_model_card(file: Path) -> bool:
+    """The header tells it from the user's own README.md, which an export leaves in place."""
+    if file.name != "README.md" or not holds_a_model(file.parent) or not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return bool(_CARD_HEADER.match(stream.read(2**16)))
 
 
 def _holds_a_run(folder: Path) -> bool:
