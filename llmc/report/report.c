@@ -162,14 +162,17 @@ void report_start(const RunSummary *summary) {
             : ", %s, using %.0f MiB\n"
               "model:  %zu parameters (%d layers, %d channels, %d heads, vocabulary %d, context %d)\n",
         precision, ceil((double)run.memory_bytes / (1 << 20)), parameters, c->L, c->C, c->NH, c->V, c->max_T);
-    if (run.task && !as_json)
-        fprintf(out, "run:    %d steps of %lld pairs, in batches of %d, for --task %s\n", run.steps,
-                (long long)run.tokens_per_step / run.T, run.B, run.task);
+    const char *steps = run.steps == 1 ? "step" : "steps";
+    long long tokens = run.tokens_per_step;
+    if (as_json)
+        fprintf(out, ",\"steps\":%d,\"tokens_per_step\":%lld,\"batch_size\":%d,\"seq_len\":%d}\n", run.steps,
+                tokens, run.B, run.T);
+    else if (run.task)
+        fprintf(out, "run:    %d %s of %lld pairs, in batches of %d, for --task %s\n", run.steps, steps,
+                tokens / run.T, run.B, run.task);
     else
-        fprintf(out,
-                as_json ? ",\"steps\":%d,\"tokens_per_step\":%lld,\"batch_size\":%d,\"seq_len\":%d}\n"
-                        : "run:    %d steps of %lld tokens, in batches of %d x %d\n",
-                run.steps, (long long)run.tokens_per_step, run.B, run.T);
+        fprintf(out, "run:    %d %s of %lld tokens, in batches of %d x %d\n", run.steps, steps, tokens, run.B,
+                run.T);
     if (run.lora.rank && run.steps > run.first_step)
         report_note("Training %zu parameters in adapters of rank %d and alpha %g, on a frozen model%s.",
                     run.trained, run.lora.rank, run.lora.alpha, run.lora.in_nf4 ? " in 4 bits" : "");

@@ -13,7 +13,7 @@ from llmhip._formats.model_file import read_model, write_model
 from llmhip._formats.shards import write_shard
 from llmhip._parity.synthetic import random_model, random_tokens
 from llmhip._trainer import read_debug_state
-from tests.conftest import ROOT
+from tests.conftest import ROOT, slow_except
 from tests.support.adapters import random_records, write_records
 from tests.support.helpers import train
 
@@ -244,7 +244,7 @@ def test_merged_batches_have_the_same_data_and_loss(make, tiny, trainer, merging
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize("target", ["cpu", "fp32", "bf16"])
+@pytest.mark.parametrize("target", slow_except(["cpu", "fp32", "bf16"], "cpu", "bf16"))
 def test_recomputing_and_offloading_change_no_bit(learned, target, optimizer):
     plain = learned(target, "--optimizer", optimizer, "-r", 0)
     for flags in (["-r", 2], ["-r", 3], *[["--offload", 1], ["--offload", 2]] * (target != "cpu")):
@@ -261,7 +261,7 @@ def test_a_run_says_in_one_line_how_it_was_fitted(run, plan):
     assert re.findall(r"^To fit in memory: (\d) of 8 sequences.*\(--slice (\d) ", result.stdout, re.M) == [
         ("4", "4")
     ]
-    assert "1 steps of 320 tokens, in batches of 8 x 40" in result.stdout
+    assert "1 step of 320 tokens, in batches of 8 x 40" in result.stdout
 
 
 def test_a_refused_allocation_is_planned_again(run, stand_in):
