@@ -16,18 +16,21 @@ from tests.support.tiny_run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that the emulator plays
-OTHER_MFMAS = [
-    "gfx908",
-    "gfx950",
-]  # which it also plays. They differ little from gfx942, and get fewer tests.
+# Which it also plays. They differ little from gfx942, and get fewer tests.
+OTHER_MFMAS = ["gfx908", "gfx950"]
+CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+
+
+def slow_except(cases, *quick):
+    """Parameters for a test that `make test` runs on a few cases, and CI on all."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
 
 # For whole models; each operation is tested on every family in both precisions. In fp32 only the wave's size
 # and the registers tell families apart.
-_QUICK = ["cpu-fp32", "gfx942-fp32", "gfx942-bf16", "gfx1100-fp32", "gfx1100-bf16"]
-_SLOW = ["gfx906-fp32", "gfx906-bf16", "gfx1030-bf16", "gfx1201-bf16", "sm80-bf16"]
-CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-_QUICK += ["cpu-bf16"] * ("avx512_bf16" in CPU_FLAGS)
-TARGETS = [*_QUICK, *(pytest.param(target, marks=pytest.mark.slow) for target in _SLOW)]
+_CPUS = ["cpu-fp32", *["cpu-bf16"] * ("avx512_bf16" in CPU_FLAGS)]
+_GPUS = ["gfx906-fp32", "gfx942-fp32", "gfx1100-fp32", *(f"{family}-bf16" for family in FAMILIES)]
+TARGETS = _CPUS + slow_except(_GPUS, "gfx942-fp32", "gfx1100-bf16")
 
 # These test our use of tinygrad, which is the contributor's to supply and no part of CI.
 collect_ignore = [] if os.environ.get("TINYGRAD") else ["kernels/test_machine_code.py"]

@@ -12,7 +12,7 @@ STREAMED_TILES = {"forward": 2, "query_gradient": 3, "key_value_gradient": 4}
 STREAMED_TILES |= {"wide_query_gradient": 3, "wide_key_gradient": 3, "wide_value_gradient": 2}
 STATISTICS_LOADS = {"key_value_gradient": 8, "wide_key_gradient": 2, "wide_value_gradient": 1}
 
-# Where more than one LDS read for each matrix instruction is allowed. docs/contributing/kernel-counts.md says why.
+# Where a matrix instruction may have more than one LDS read. docs/contributing/kernel-counts.md says why.
 READ_LIMITS: dict[str, dict[str, dict[int, float]]] = {
     "gfx942": {},
     "gfx1201": {

@@ -2,20 +2,15 @@
 
 import subprocess
 
-import pytest
-
 from dev.opcheck import Server, check, report
 from dev.opcheck.attention import attention_backward
 from dev.opcheck.cases import case
 from dev.opcheck.linear import linear_backward_input, linear_backward_weight, linear_forward
 from dev.opcheck.norms import layernorm_backward
-from tests.conftest import CPU_FLAGS, ROOT
-from tests.kernels.test_ops import INSTRUCTION_SETS
+from tests.conftest import ROOT
+from tests.kernels.test_ops import INSTRUCTION_SETS, each_instruction_set
 
 THREADS = 64
-each_instruction_set = pytest.mark.parametrize(
-    "isa", [isa for isa, (_, flags) in INSTRUCTION_SETS.items() if flags <= CPU_FLAGS]
-)
 
 
 def build_counter(isa, folder):

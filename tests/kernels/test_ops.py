@@ -11,7 +11,7 @@ import torch
 from dev.opcheck import Server, ServerError, check, codes, contract, report, select
 from dev.opcheck.checker import FP32_LIMIT, execute, judge
 from dev.opcheck.optimizers import adamw8
-from tests.conftest import CPU_FLAGS, FAMILIES
+from tests.conftest import CPU_FLAGS, FAMILIES, slow_except
 
 # The name that each instruction set reports, and the flags that it needs in /proc/cpuinfo.
 INSTRUCTION_SETS = {
@@ -20,6 +20,8 @@ INSTRUCTION_SETS = {
     "avx2": ("AVX2", {"avx2", "fma"}),
     "avx512": ("AVX-512", {"avx512f", "avx512dq", "avx512vl", "avx512bw"}),
 }
+_AT_HAND = [isa for isa, (_, flags) in INSTRUCTION_SETS.items() if flags <= CPU_FLAGS]
+each_instruction_set = pytest.mark.parametrize("isa", slow_except(_AT_HAND, _AT_HAND[-1]))
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +107,7 @@ def test_threads_default_to_the_affinity_mask(make, require_tool):
         assert server.name.endswith(", 1 thread)")
 
 
-@pytest.mark.parametrize("isa", [isa for isa, (_, flags) in INSTRUCTION_SETS.items() if flags <= CPU_FLAGS])
+@each_instruction_set
 def test_cpu_is_right_and_gives_the_same_bits_on_any_number_of_threads(make, isa):
     name, _ = INSTRUCTION_SETS[isa]
     checksums = []
@@ -150,9 +152,12 @@ def test_the_largest_moment_of_a_block_gets_the_last_code_whatever_the_dice(make
         assert codes.moment_field(moments, name, count).view(blocks, -1)[largest].tolist() == [last] * blocks
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_gpu_kernels_under_the_emulator(make, family, precision):
+EMULATED = [f"{family}-{precision}" for family in FAMILIES for precision in ("fp32", "bf16")]
+
+
+@pytest.mark.parametrize("target", slow_except(EMULATED, "gfx942-bf16", "gfx1100-fp32"))
+def test_gpu_kernels_under_the_emulator(make, target):
+    family, precision = target.split("-")
     with Server([make("build/op_server_emu")], "gpu", precision, env={"LLMHIP_EMU_ARCH": family}) as server:
         check_all(server)
 

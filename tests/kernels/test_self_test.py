@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.conftest import CPU_FLAGS, FAMILIES, OTHER_MFMAS, ROOT
+from tests.conftest import CPU_FLAGS, FAMILIES, OTHER_MFMAS, ROOT, slow_except
 
 OPERATIONS = re.findall(r"X\((\w+), \w+\)", (ROOT / "llmc/ops.h").read_text())
 ONE_STEP = ["-x", "1", "-b", "1", "-t", "8", "-m", "0", "-s", "0"]
@@ -37,7 +37,7 @@ def every_row():
     return {(operation, precision) for operation in OPERATIONS for precision in ("bf16", "fp32")}
 
 
-@pytest.mark.parametrize("family", FAMILIES + OTHER_MFMAS)
+@pytest.mark.parametrize("family", slow_except(FAMILIES + OTHER_MFMAS, "gfx906"))
 def test_every_operation_passes_with_no_files(make, run, tmp_path, family):
     result = run(make("build/train_gpt2emu"), "--self-test", LLMHIP_EMU_ARCH=family)
     assert result.returncode == 0, result.stdout + result.stderr

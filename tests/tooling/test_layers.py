@@ -76,7 +76,9 @@ def test_imports_point_down():
 
 @pytest.mark.parametrize(("folder", "layers"), [("llmc", C_LAYERS), ("python/llmhip", PYTHON_LAYERS)])
 def test_the_docs_list_the_layers_in_their_order(folder, layers):
-    tree = re.search(rf"^{folder}/.*\n((?:  .*\n)+)", (ROOT / "docs/contributing/architecture.md").read_text(), re.M)[1]
+    tree = re.search(
+        rf"^{folder}/.*\n((?:  .*\n)+)", (ROOT / "docs/contributing/architecture.md").read_text(), re.M
+    )[1]
     depth = {name: index for name, index in depths(layers).items() if "/" not in name and "__" not in name}
     listed = re.findall(r"^  (\w+)", tree, re.M)
     assert sorted(listed) == sorted(depth)

@@ -224,6 +224,7 @@ def test_a_rank_whose_allocation_is_refused_takes_the_others_with_it(tiny, make)
 # ---- Nothing is lost
 
 
+@pytest.mark.slow
 def test_a_killed_rank_loses_nothing(use, tiny):
     use()
     flags = f"{JOB} -b 1 --base-bits 4 -x 60 -n 2 -nk 2 -y 1"

@@ -62,6 +62,7 @@ def write_seeds(tiny, folder):
         (folder / str(index)).write_bytes(data)
 
 
+@pytest.mark.slow
 def test_libfuzzer_finds_nothing_under_the_sanitizers(make, require_tool, tiny):
     require_tool("clang-19")
     write_seeds(tiny, tiny.folder / "corpus")

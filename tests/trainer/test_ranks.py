@@ -107,6 +107,7 @@ def test_mpirun_passes_on_a_request_to_stop(tiny):
 
 
 @pytest.mark.parametrize("rename", [2, 3, 6, 8])
+@pytest.mark.slow
 def test_a_rank_killed_in_a_save(require_tool, tiny, rename):
     flags = "-x 6 -n 2 -nk 1 -z 1 -y 1"
     killer = [require_tool("strace"), "-o", "/dev/null", "-e", f"inject=/^rename:signal=KILL:when={rename}"]
@@ -171,6 +172,7 @@ def test_an_mpicc_without_its_header_is_left_out(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_rank_that_stalls_ends_the_job(tiny):
     process = tiny.start("-x 1000000 --timeout 8", ranks=2)
     wait_for_step(process, 2)
@@ -206,6 +208,7 @@ def test_the_cpu_needs_mpirun(tiny):
     assert "Start the ranks with mpirun" in error
 
 
+@pytest.mark.slow
 def test_without_mpi_it_builds_and_says_what_is_missing(make, tiny):
     trainer = make("build/no-mpi/train_gpt2", BUILD="build/no-mpi", MPICC="", CFLAGS="-O0")
     assert "libmpi" not in subprocess.check_output(["ldd", trainer], text=True)
@@ -335,6 +338,7 @@ def test_stale_rendezvous_files_fool_no_one(gpu, tiny, meeting):
     assert len(job(gpu, flags, 2).losses) == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies(gpu, meeting):
     first, second = (gpu(f"-x 1000000 {meeting['fs']} -pn 2 -pr {rank} --timeout 8") for rank in (0, 1))
     wait_for_step(first, 1)
