@@ -85,7 +85,9 @@ def test_a_wrong_lane_mapping_is_caught_by_both_forms(plant, run, right, wrong, 
     trainer = plant("train_gpt2emu", "gfx1100", "arch/gfx11_wmma.h", right, wrong, only="|".join(operations))
     result = run(trainer, "--self-test")
     assert result.returncode == 1
-    assert rows(result, "OFF") == {(name, "bf16") for name in OPERATIONS if name.startswith(operations)}
+    spoiled = {name for name in OPERATIONS if name.startswith(operations)}
+    spoiled.remove("attention_decode")  # which uses no matrix instruction
+    assert rows(result, "OFF") == {(name, "bf16") for name in spoiled}
     assert "Kernels: attention_forward, attention_query_gradient" in result.stdout
 
     result = run(trainer, *ONE_STEP, **BRIEF)
