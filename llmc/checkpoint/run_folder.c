@@ -105,7 +105,7 @@ static int by_step_then_kind(const void *left, const void *right) {
     return a->step != b->step ? (a->step > b->step) - (a->step < b->step) : (int)a->kind - (int)b->kind;
 }
 
-// In the order of steps, and each marker after its files. For free().
+// In the order of steps, and each DONE file after its checkpoint's files. For free().
 static Entries list(const char *folder) {
     Entries entries = {0};
     int descriptor = path_open(folder, O_RDONLY | O_DIRECTORY);
@@ -144,7 +144,7 @@ void run_folder_set_aside(RunPath path, const char *why) {
 }
 
 static void remove_entry(const char *folder, Entry entry) {
-    // A marker is empty, and so is of any kind.
+    // A DONE file is empty, so it has no header to check.
     remove_if_of_kind(path_in(folder, entry).text, entry.kind == MODEL ? MAGIC_MODEL : MAGIC_OPTIMIZER_STATE);
 }
 

@@ -22,7 +22,7 @@ typedef struct {
     const char *path; // NULL without -o
     bool writes_safetensors;
     int log;             // main.log, once it is open; or -1
-    Entries checkpoints; // the markers of the whole ones, oldest first
+    Entries checkpoints; // the DONE files of the whole ones, oldest first
     int oldest;          // those before it are gone, or are kept for good
 } RunFolder;
 

@@ -143,7 +143,7 @@ def test_qwen3_5_keeps_marks_in_their_words(server):
 
 def test_a_space_before_only_the_first_word_is_right_in_plain_text_and_the_rest_is_told(server):
     said, tokenizer = export(metaspace("first"))
-    assert "adds a space before a leading space and after a marker" in said
+    assert "adds a space before a leading space and after a special token" in said
     plain = [text for text in TRIED if "<" not in text and not text.startswith(" ")]
     with server() as llama:
         assert [llama.tokens(text) for text in plain] == [tokenizer.encode(text) for text in plain]

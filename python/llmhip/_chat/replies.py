@@ -99,14 +99,14 @@ class ReplyFinder:
     def _end_from(self, start: int, chat: Chat, index: int, text: str) -> int:
         if self._template.turn_ends:
             so_far = text if index + 1 == len(chat.messages) else ""
-            if not so_far and "tool_calls" in chat.messages[index]:  # which may end in a marker of their own
+            if not so_far and "tool_calls" in chat.messages[index]:  # which may have their own end token
                 so_far = self._render(chat.up_to(index + 1))
             limit = len(so_far) if so_far and text.startswith(so_far) else 0
             ends = (marker.end() for marker in self._end.finditer(text, start, limit or len(text)))
             first = next(ends, limit)
             if not limit:
                 return first
-            # Its reasoning may end in the same marker as a turn does.
+            # Its reasoning may end in the same token as a turn does.
             reply = chat.messages[index]
             return next((end for end in (first, *ends, limit) if not left_out(reply, text[start:end])), first)
         # Only plain text ends a turn.

@@ -249,13 +249,13 @@ def _sentencepiece(
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
     scores = [-float(ranks.get(word, len(model["merges"]))) for word in words]
 
-    # llama.cpp puts a space at the start and after every marker, or nowhere.
+    # llama.cpp puts a space at the start and after every special token, or nowhere.
     has_prefix, caveats = scheme != "never", []
     if scheme == "first" and chat and chat.startswith(tuple(t["content"] for t in pipeline["added_tokens"])):
         has_prefix = False
         caveats.append("So that chats get the tokenizer's own tokens, a bare prompt must start with a space.")
     elif scheme in ("first", "always"):
-        where = "before a leading space" + " and after a marker" * (scheme == "first")
+        where = "before a leading space" + " and after a special token" * (scheme == "first")
         caveats.append(f"Unlike the tokenizer, llama.cpp adds a space {where}.")
     return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": has_prefix}, caveats
 

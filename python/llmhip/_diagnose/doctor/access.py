@@ -59,7 +59,7 @@ def _check_devices(root: Sysroot, machine: Machine) -> Iterator[Finding]:
         )
         yield Finding("device-not-passed", "error" if fatal else "note", cause, evidence, PASS_DEVICES)
     else:
-        cause = f"The driver lists an AMD GPU whose device nodes do not open, so HIP {outcome}."
+        cause = f"The driver lists an AMD GPU whose device nodes cannot be opened, so HIP {outcome}."
         yield Finding("device-missing", "error" if fatal else "warning", cause, evidence, KERNEL_LOG)
 
 
@@ -95,8 +95,8 @@ def _check_wsl2(machine: Machine) -> Iterator[Finding]:
     yield Finding(
         "wsl2",
         "warning",
-        "This is WSL2, so could not tell which GPU there is. An AMD card needs AMD's Windows driver for WSL2 "
-        "and the WSL build of ROCm. It is no fault that /dev/kfd is absent or that amd-smi fails. "
+        "Could not tell which GPU there is, as this is WSL2. An AMD card needs AMD's Windows driver for WSL2 "
+        "and the WSL build of ROCm. Under WSL2 it is normal for /dev/kfd to be absent and amd-smi to fail. "
         "llmhip uses the CPU here only with --device cpu.",
         "/dev/dxg exists",
         "rocminfo | grep -e gfx -e 'Marketing Name'",

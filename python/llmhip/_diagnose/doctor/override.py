@@ -21,9 +21,9 @@ VERDICTS = {
     r".*": "unsafe",  # another generation
 }
 MEANINGS: dict[str, tuple[Severity, str]] = {
-    "redundant": ("note", "That is what it is, so the variable does nothing."),
-    "safe": ("note", "That is safe: it has all that such code takes for granted. llmhip does not need it."),
-    "risky": ("warning", "That is risky: such code assumes half as many vector registers again as it has."),
+    "redundant": ("note", "That is its real target, so the variable does nothing."),
+    "safe": ("note", "That is safe: the card has all that such code needs. llmhip does not need it."),
+    "risky": ("warning", "That is risky: such code assumes 50% more vector registers than the card has."),
     "unknown": ("warning", "Could not tell whether that is safe."),
     "unsafe": ("error", "That is unsafe: the instructions differ, so it can hang or give wrong numbers."),
 }

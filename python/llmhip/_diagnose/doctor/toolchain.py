@@ -122,7 +122,7 @@ def check_rocblas(root: Sysroot, libraries: str, gpus: list[Gpu]) -> Iterator[Fi
             "rocblas-no-code",
             "warning",
             f"This rocBLAS has no kernels for {', '.join(missing)}, so programs that use it abort at their "
-            "first matrix product. They need a release that has them. llmhip does not use rocBLAS.",
+            "first matrix multiply. They need a release that has them. llmhip does not use rocBLAS.",
             f"{folder} has {', '.join(sorted(shipped))}",
             f"make train_gpt2amd AMDGPU_TARGETS={quote(real)}",
         )

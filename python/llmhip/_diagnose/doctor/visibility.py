@@ -27,7 +27,7 @@ def apply_visibility(gpus: list[Gpu], environment: Mapping[str, str]) -> tuple[l
             fix = f"unset {HIP} {CUDA}" if name == HIP and CUDA in environment else f"unset {name}"
             findings.append(Finding("gpus-hidden", "error", cause, "\n".join(evidence), fix))
         elif rejected is not None:
-            cause = f"{name} is ignored from {rejected!r} on: a stray space, a repeat or no such GPU."
+            cause = f"{name} is cut off at {rejected!r}, which has a space, is a repeat or is not a GPU."
             meant, _ = _filter(name, environment[name].replace(" ", ""), before)
             fix = f"export {name}={','.join(str(before.index(gpu)) for gpu in meant)}"
             findings.append(Finding("visibility-cut-short", "warning", cause, evidence[-1], fix))
