@@ -237,8 +237,7 @@ static void restore_place(const Trainer *trainer, Job *job, const StateRecord *f
     }
     if (!is_exact)
         report_note("The shards, -b, -t, --seed or the number of ranks has changed, so the order of the data "
-                    "may have "
-                    "too. This run goes on %lld tokens into the new order.",
+                    "may have too. This run goes on %lld tokens into the new order.",
                     (long long)job->history.tokens);
     loader_skip(&job->task.train, job->history.tokens);
 }

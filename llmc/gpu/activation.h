@@ -28,8 +28,8 @@ constexpr Curve silu_curve() { return Curve(1, 0); }
 // Any Activation, a Run at a time, so that exact GELU costs the others one uniform branch.
 struct Activator {
     Curve curve;
-    bool is_curve,
-        is_exact_gelu; // one of them. An else would keep a Run's inputs beside its results, and spill.
+    // Just one is set. An else would keep a Run's inputs beside its results, and spill.
+    bool is_curve, is_exact_gelu;
 
     DEVICE static float normal_distribution(float x) {
         constexpr float TERMS[] = EXACT_GELU_TERMS;

@@ -86,8 +86,8 @@ void generate_sample(const Model *model, const Job *job) {
     window.random = random_for(options, 0);
     window.count = fill_window(window.tokens, tokens, given, min(given, model->T), job->tokenizer.start);
     for (int count = given; count - given < drawn; count++) {
-        if (window.count >
-            model->T) { // positions are absolute, so a full window restarts from its later half
+        // Positions are absolute, so a full window restarts from its later half.
+        if (window.count > model->T) {
             window.count =
                 fill_window(window.tokens, tokens, count, (model->T + 1) / 2, job->tokenizer.start);
             window.cached = 0;

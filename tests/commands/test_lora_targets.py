@@ -11,20 +11,19 @@ from safetensors.numpy import load_file
 
 import llmhip as api
 from llmhip._formats.adapters import read_adapters
-from tests.commands.test_adapters import PROSE, SHORT, first_val_loss, held_loss, save_base
+from tests.commands.test_adapters import (
+    PROSE,
+    SHORT,
+    _work_in_a_fresh_folder,  # noqa: F401  (an autouse fixture)
+    first_val_loss,
+    held_loss,
+    save_base,
+)
 from tests.support.adapters import SOME_TARGETS, targeting, with_adapters
 from tests.support.encoders import save_encoder
 from tests.support.helpers import llmhip
 
 TRAIN = f"train {SHORT} -t 64 --init base --lora 3"
-
-
-@pytest.fixture(autouse=True)
-def _work_in_a_fresh_folder(make, tmp_path, monkeypatch):
-    monkeypatch.setenv("LLMHIP_TRAINER", str(make("build/train_gpt2")))
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text(PROSE, "utf-8")
-    Path("held.txt").write_text(PROSE[40:80], "utf-8")
 
 
 def run(command, status=0):

@@ -15,9 +15,9 @@ from llmhip._chat.template import has_template
 from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Model
 from llmhip._formats.model_file import read_best_score
-from llmhip._formats.run_log import LOG_NAME, Series, read_log
+from llmhip._formats.run_log import Series, read_log
 from llmhip._formats.tokenizer import Tokenizer
-from llmhip._models.runs import SETTINGS_NAME, model_named, numbered_models, step_of
+from llmhip._models.runs import SETTINGS_NAME, is_in_run, model_named, numbered_models, step_of
 from llmhip._models.sources import recorded_name
 from llmhip._settings import Use, names_for
 from llmhip._tokenizers.embedders import embedder_of
@@ -77,7 +77,7 @@ def _is_embedder(model: Model, tokenizer: Tokenizer | None) -> bool:
 
 def _step_in_run(path: Path) -> int | None:
     """Or None, if no run saved that file."""
-    if not path.is_file() or not path.with_name(LOG_NAME).is_file():
+    if not is_in_run(path):
         return None
     if path in numbered_models(path.parent):
         return step_of(path)

@@ -26,6 +26,10 @@ class Chosen(NamedTuple):
         return f"The model is {self.path}, {self.why}."
 
 
+def is_in_run(file: Path) -> bool:
+    return file.is_file() and file.with_name(LOG_NAME).is_file()
+
+
 def numbered_models(run: Path) -> list[Path]:
     """From the earliest step to the latest."""
     return sorted(path for suffix in SUFFIXES for path in run.glob(f"model_{'[0-9]' * 8}{suffix}"))

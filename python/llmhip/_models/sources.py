@@ -31,7 +31,7 @@ from llmhip._formats.model_file import (
 )
 from llmhip._formats.run_log import LOG_NAME
 from llmhip._formats.tokenizer import DATA_TOKENIZER, GPT2_VOCAB, MODEL_TOKENIZER, Tokenizer, read_tokenizer
-from llmhip._models.runs import model_of_run
+from llmhip._models.runs import is_in_run, model_of_run
 from llmhip._tokenizers.hf_tokenizer import named_tokenizer, read_hf_tokenizer
 from llmhip._tokenizers.tokenizer_files import GENERATION, MODEL_IDS
 from llmhip._weights.hf_model import read_hf_config, read_hf_model, says_bf16
@@ -127,7 +127,7 @@ def before_training(model: Model, origin: str) -> Model | None:
     if isinstance(model, Adapted):
         return model.base
     path = Path(origin)
-    if path.is_file() and path.with_name(LOG_NAME).is_file():
+    if is_in_run(path):
         with suppress(UserError, OSError):  # the trained model is whole without it
             first = read_model((path.parent / _FIRST_MODEL).with_suffix(suffix_for(model.config)))
             return first if first.config.descriptor == model.config.descriptor else None
