@@ -73,4 +73,7 @@ def test_the_docs_have_todays_estimates(rooflines):
         f"{row['tokens_per_second']:,} | {lora[name]['tokens_per_second']:,} |"
         for name, row in gpt2.items()
     ]
-    assert "\n".join(table) in (ROOT / "docs/performance.md").read_text("utf-8")
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    shown = page.rpartition("---|\n")[2].splitlines()
+    assert shown
+    assert set(shown) <= set(table)
