@@ -2,7 +2,9 @@
 
 # ---- The source emulator. SANITIZE=address,undefined builds it, and all host code, with those sanitizers.
 
-EMU_FAMILIES ?= gfx906 gfx908 gfx942 gfx950 gfx1030 gfx1100 gfx1201 sm80
+# Each family takes a while to compile, so a test run without the slow tests builds only two.
+QUICK_TEST := $(if $(SLOW)$(CI),,$(filter test,$(GOALS)))
+export EMU_FAMILIES ?= gfx942 gfx1100 $(if $(QUICK_TEST),,gfx906 gfx908 gfx950 gfx1030 gfx1201 sm80)
 DEFINES_sm80 := -DLLMHIP_NVIDIA
 COMMAND_emu = $(CXX) -x c++ -std=c++17 -fno-strict-aliasing -fno-exceptions $(CXXFLAGS) $(WARNINGS) -Wno-psabi \
     -Wno-unknown-pragmas $(SANITIZERS)
@@ -56,7 +58,7 @@ LLVM_TOOL = $(or $(shell command -v $1-19),$1)
 C_SOURCES := $(wildcard *.hip $(foreach folder,llmc llmc/* llmc/gpu/arch dev dev/* dev/amd/* tests/*,$(folder)/*.[ch] $(folder)/*.hip $(folder)/*.cpp))
 
 test: $(VENV)/installed $(BUILD)/train_gpt2 $(BUILD)/train_gpt2emu
-	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(if $(SLOW)$(CI),,-m "not slow") $(PYTEST_FLAGS)
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(if $(QUICK_TEST),-m "not slow") $(PYTEST_FLAGS)
 
 TIDIED := $(addprefix tidy/,train_gpt2.hip $(filter-out llmc/cpu/isa_avx% llmc/cpu/isa_neon.c,$(HOST_SOURCES)))
 .PHONY: lint-python $(TIDIED)

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 FAMILIES = ["gfx906", "gfx942", "gfx1030", "gfx1100", "gfx1201", "sm80"]  # that the emulator plays
 # Which it also plays. They differ little from gfx942, and get fewer tests.
 OTHER_MFMAS = ["gfx908", "gfx950"]
+QUICK_FAMILIES = {"gfx942", "gfx1100"}  # which dev.mk builds when the slow tests are left out
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 
 
@@ -44,12 +45,17 @@ os.environ["LLMHIP_BRIEF_SELF_TEST"] = "1"
 torch.set_num_threads(1)  # each core has a worker, and more threads only spin
 
 
+def emulates_a_slow_family(item):
+    words = set(re.findall(r"\w+", item.name.partition("[")[2]))
+    return "make" in item.fixturenames and words & {*FAMILIES, *OTHER_MFMAS} - QUICK_FAMILIES
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "test_data" in item.fixturenames:
             item.add_marker("reference_data")
-        if {"plant", "cuda_trainers"} & set(item.fixturenames):
+        if {"plant", "cuda_trainers"} & set(item.fixturenames) or emulates_a_slow_family(item):
             item.add_marker("slow")
 
 

@@ -55,7 +55,7 @@ def test_no_bank_conflicts(launches, family, head_size):
 
 
 def test_shared_keys_have_one_owner_and_are_not_copied(launches):
-    assert [launch["blocks"] for launch in launches("gfx1201", [128], NH=6, D=64, group=3)] == [6, 6, 2]
+    assert [launch["blocks"] for launch in launches("gfx942", [128], NH=6, D=96, group=3)] == [6, 6, 2]
 
 
 def unmasked_tiles(documents, window, rows, kernel):

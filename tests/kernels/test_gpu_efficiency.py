@@ -380,7 +380,7 @@ def test_the_tuner_tries_every_tile_once_and_remembers(make, tmp_path, monkeypat
 
     tile_cache.write_text("damaged\n" + tile_cache.read_text().replace("\t128x128", "\t256x128"))
     assert run("gfx1100", 2) == (losses[:2], ["256x128"] * 2)
-    assert run("gfx1201", 2)[1] == ["128x128", "256x128"]  # another device starts afresh
+    assert run("gfx942", 3)[1] == TILES["gfx942"]  # another device starts afresh
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def every_row():
     return {(operation, precision) for operation in OPERATIONS for precision in ("bf16", "fp32")}
 
 
-@pytest.mark.parametrize("family", slow_except(FAMILIES + OTHER_MFMAS, "gfx906"))
+@pytest.mark.parametrize("family", slow_except(FAMILIES + OTHER_MFMAS, "gfx942"))
 def test_every_operation_passes_with_no_files(make, run, tmp_path, family):
     result = run(make("build/train_gpt2emu"), "--self-test", LLMHIP_EMU_ARCH=family)
     assert result.returncode == 0, result.stdout + result.stderr
