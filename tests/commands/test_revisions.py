@@ -99,6 +99,13 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(hub):
     assert weights_from("owner/model@v1") == weights_from(NEW)
 
 
+def test_a_hub_name_is_inspected_as_its_folder_is_without_its_weights():
+    for name, commit in (("owner/model", OLD), ("owner/model@refs/pr/2", NEW)):
+        on_hub, here = (json.loads(llmhip("inspect", each, "--json")) for each in (name, commit))
+        assert on_hub == here | {"path": name, "commit": commit}
+    assert not list(Path("hub").rglob("*.safetensors"))
+
+
 def test_a_push_during_the_download_mixes_no_files(hub):
     hub.pushed = {"main": NEW}
     assert weights_from("owner/model") == weights_from(OLD)

@@ -15,7 +15,7 @@ from llmhip._settings.values import JSON_FLAG, PATH
 def inspect(paths: tuple[Path, ...], as_json: bool) -> None:
     """Describe a model, shard, tokenizer, checkpoint, log or run folder.
 
-    Several runs are compared in one table. With --json, each PATH gets one line.
+    A PATH may also be a hub name. Several runs are compared in one table. With --json, each gets one line.
     """
     from llmhip._use import inspection, run_table
 

@@ -34,8 +34,11 @@ class Read(NamedTuple):
 
 
 def read_gguf(path: Path) -> Read:
+    return read_contents(read_container(path))
+
+
+def read_contents(container: Container) -> Read:
     """A weight that is not finite is refused when its tensor is read."""
-    container = read_container(path)
     architecture, config, origin, unused = read_config(container)
     weights, tokenizer = read_weights(container, config, architecture), read_tokenizer(container)
     if origin and tokenizer:
@@ -45,7 +48,7 @@ def read_gguf(path: Path) -> Read:
     return Read(
         _Decoded(config, weights, origin, decoded_to=precision_of(container)),
         tokenizer,
-        f"These settings of {path} are not used: {', '.join(unused)[:300]!r}." if unused else "",
+        f"These settings of {container.path} are not used: {', '.join(unused)[:300]!r}." if unused else "",
         _rounding_of(container),
     )
 
@@ -55,6 +58,6 @@ def _rounding_of(container: Container) -> str:
     if not types:
         return ""
     return (
-        f"{container.path} is quantized ({', '.join(types)}), so the weights carry that rounding, and a "
-        "4-bit export can erase a fine-tune of them. For the best results, start from the original model."
+        f"{container.path} is quantized ({', '.join(types)}), so the weights carry that rounding. "
+        "For the best results, start from the original model."
     )

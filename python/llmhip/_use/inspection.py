@@ -1,6 +1,7 @@
 """`llmhip inspect`: describes one of the project's files or folders."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from llmhip._base.errors import UserError
+from llmhip._base.hub import HubName, fetch_folder, pinned
 from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
 from llmhip._formats.adapters import Adapters, base_beside, holds_adapters, read_adapters
 from llmhip._formats.eval_file import read_eval_file
 from llmhip._formats.header import Format, format_of, read_header
 from llmhip._formats.model_file import (
+    SUFFIXES,
     is_safetensors,
     read_best_score,
     read_described,
@@ -26,7 +29,7 @@ from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME, read_log
 from llmhip._formats.shards import read_shard
 from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
 from llmhip._models.runs import checkpoint_steps, choose_model, model_named, numbered_models, step_of
-from llmhip._models.sources import is_gguf, load, recorded_name
+from llmhip._models.sources import GGUF, is_gguf, recorded_name
 from llmhip._prepare.chats import first_record
 from llmhip._prepare.pairs import first_pair
 from llmhip._tokenizers.embedder_folder import MODULES
@@ -35,6 +38,7 @@ from llmhip._tokenizers.hf_tokenizer import read_hf_tokenizer
 from llmhip._weights.hf_model import read_hf_config
 from llmhip._weights.lora_targets import Targets
 from llmhip._weights.names import Names
+from llmhip._weights.peft_folder import CONFIG as PEFT_CONFIG
 from llmhip._weights.peft_folder import describe_peft_folder
 
 Facts = dict[str, Any]
@@ -47,6 +51,9 @@ def describe(path: Path) -> Facts:
     """Has `path` and `kind`, then the facts of that kind. A number that is not finite becomes None."""
     if path.is_dir():
         return {"path": str(path), **_folder(path)}
+    if not os.path.lexists(path) and path.suffix.lower() not in (*SUFFIXES, GGUF, ".log"):
+        name = pinned(str(path))
+        return {"path": str(path), **_hugging_face(name), "commit": HubName.parse(name).commit}
     if is_gguf(path):
         return {"path": str(path), "kind": "GGUF file", "bytes": path.stat().st_size, **_gguf(path)}
     if kind := Format.MODEL_FILE if is_safetensors(path) else format_of(path):
@@ -104,8 +111,9 @@ def _model(path: Path) -> Facts:
 
 def _gguf(path: Path) -> Facts:
     from llmhip._gguf.container import read_container  # here, so that no other file imports gguf
+    from llmhip._gguf.read import read_contents
 
-    container, (model, tokenizer, *_) = read_container(path), load(str(path))
+    model, tokenizer, *_ = read_contents(container := read_container(path))
     return {
         "architecture": container.settings["general.architecture"],
         "tensor_types": sorted({each.type.name for each in container.tensors.values()}),
@@ -257,17 +265,8 @@ def is_run(folder: Path) -> bool:
 def _folder(folder: Path) -> Facts:
     if is_run(folder):
         facts = {"kind": "run folder", **_run(folder)}
-    elif peft := describe_peft_folder(str(folder)):
-        return {
-            "kind": "PEFT folder",
-            "base": peft.base,
-            "lora": peft.settings.lora,
-            "lora_alpha": peft.settings.lora_alpha,
-            **_embedder_in(folder),
-        }
-    elif (folder / "config.json").exists():
-        described = read_hf_config(str(folder))[0].described
-        return {"kind": "Hugging Face folder", **described, **_embedder_in(folder)}
+    elif (folder / "config.json").exists() or describe_peft_folder(str(folder)):
+        return _hugging_face(str(folder))
     elif shards := [path for path in sorted(folder.glob("*.bin")) if format_of(path) in _SHARDS]:
         facts = {"kind": "data folder", **_data(shards)}
     else:
@@ -277,8 +276,16 @@ def _folder(folder: Path) -> Facts:
     return facts
 
 
-def _embedder_in(folder: Path) -> Facts:
-    return _embedder(read_hf_tokenizer(str(folder))) if (folder / MODULES).exists() else {}
+def _hugging_face(source: str) -> Facts:
+    """A folder or a hub name. No weights are downloaded."""
+    facts: Facts
+    if peft := describe_peft_folder(source):
+        rank, alpha, *_ = peft.settings
+        facts = {"kind": "PEFT folder", "base": peft.base, "lora": rank, "lora_alpha": alpha}
+    else:
+        facts = {"kind": "Hugging Face folder", **read_hf_config(source)[0].described}
+    is_embedder = (fetch_folder(source, "config.json", PEFT_CONFIG, MODULES) / MODULES).exists()
+    return facts | (_embedder(read_hf_tokenizer(source)) if is_embedder else {})
 
 
 def _run(folder: Path) -> Facts:
