@@ -263,7 +263,8 @@ def test_a_conversion_may_be_repeated_but_replaces_nothing():
     llmhip("convert", "source", "a.bin")
     assert "a.bin: already exists" in llmhip("convert", "source", "a.bin", "--precision", "bf16", status=1)
     assert Path("a.bin").read_bytes() == before
-    assert "source: is not empty" in llmhip("convert", "a.bin", "source", status=1)
+    assert "source: already holds a model" in llmhip("convert", "a.bin", "source", status=1)
+    assert ".: is not empty" in llmhip("convert", "a.bin", ".", status=1)
 
 
 def test_another_tokenizer_beside_the_destination_is_kept():

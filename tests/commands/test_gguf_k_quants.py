@@ -6,10 +6,13 @@ import subprocess
 from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
 from llmhip._gguf import file, k_quants
+from llmhip._gguf.encoding import encode
+from llmhip._gguf.erasure import needs_dither
 from tests.commands.test_gguf import error_of, field, save, types_in
 from tests.support.families import GEMMA4_MIXTURE
 from tests.support.helpers import llmhip
@@ -108,7 +111,7 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_weights_are_rounded_as_well_as_by_ggml(name, type_, require_tool):
     values = AWKWARD[name].astype(np.float32)
-    ours = k_quants.ENCODERS[type_](values)
+    ours = k_quants.ENCODERS[type_](values, None)
     theirs = np.empty_like(ours)
     ggml = ctypes.CDLL(str(Path(require_tool("llama-quantize")).resolve().parents[1] / "lib/libggml-base.so"))
     getattr(ggml, f"quantize_row_q{type_.name[1:]}_ref")(values.ctypes, theirs.ctypes, ctypes.c_int64(_SIZE))
@@ -117,7 +120,38 @@ def test_awkward_weights_are_rounded_as_well_as_by_ggml(name, type_, require_too
     assert np.array_equal(values, AWKWARD[name].astype(np.float32))
 
 
-def test_the_bytes_do_not_depend_on_how_the_work_is_shared(monkeypatch):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("type_", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"])
+def test_awkward_weights_are_not_taken_for_a_fine_tune(type_):
+    pruned = AWKWARD["heavy tails"] * (np.arange(_SIZE) % 4 < 2)
+    for name, values in (AWKWARD | {"pruned": pruned}).items():
+        assert not needs_dither(values.astype(np.float32), gguf.GGMLQuantizationType[type_]), name
+
+
+@pytest.mark.parametrize(
+    "types", ["Q4_0", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "Q5_0 Q4_0", "Q4_0 Q5_0"]
+)
+def test_a_small_update_to_a_quantized_matrix_is_kept_on_average(types):
+    first, last = (gguf.GGMLQuantizationType[types.split()[i]] for i in (0, -1))
+    generator = np.random.default_rng(1)
+    original, noise = generator.standard_normal((2, _SIZE), np.float32)
+    base = gguf.dequantize(encode(original, first), first).ravel()
+    update, dither = 0.4 * (base - original).std() * noise, generator.random(_SIZE, np.float32) - 0.5
+    assert needs_dither(base + update, last)
+    assert needs_dither(original + update, last) is False
+    assert needs_dither(base.astype(ml_dtypes.bfloat16).astype(np.float32), last) is None  # as it is read
+
+    def kept(dither):
+        stored = gguf.dequantize(encode(base + update, last, dither), last).ravel()
+        return (stored - base) @ update / (update @ update)
+
+    assert kept(dither) == pytest.approx(1, abs=0.1)
+    assert abs(kept(None) - 1) > 0.5
+
+
+@pytest.mark.parametrize("is_dithered", [False, True])
+def test_the_bytes_do_not_depend_on_how_the_work_is_shared(monkeypatch, is_dithered):
+    monkeypatch.setattr(file, "needs_dither", lambda _, type_: is_dithered and type_.name[0] == "Q")
     save("llama", **_WIDE)
     llmhip("convert", "source", "a.gguf", "--precision", "q4_k_m")
     monkeypatch.setattr(file, "CHUNK", 3 * 256)

@@ -294,17 +294,23 @@ def test_a_run_from_a_gguf_file_trains_chats_and_exports_again(lora, require_too
         assert llama.chat(chat["messages"][:1], 20) == ("they say", "stop")
 
 
-@pytest.mark.parametrize("base", ["q4_k_m", "fp32"])
-@pytest.mark.parametrize("lora", [0, 4])
-def test_an_export_that_rounds_back_to_its_base_says_so(lora, base):
+@pytest.mark.parametrize(("lora", "precision"), [(4, "q4_k_m"), (0, "q4_0")])
+def test_a_fine_tune_survives_an_export_in_the_type_of_its_base(lora, precision):
     save_family("source", "llama", size="aligned", hidden_size=256)
-    llmhip("convert", "source", "base.gguf", "--precision", base)
+    assert "stochastically" not in llmhip("convert", "source", "base.gguf", "--precision", precision)
     Path("text.txt").write_text(PROSE)
-    flags = ["--val-fraction", 0, "-x", 1, "-t", 16, "-b", 1, "-l", 1e-3 if lora else 1e-4, "--lora", lora]
+    flags = ["--val-fraction", 0, "-x", 1, "-t", 16, "-b", 1, "-l", 3e-3 if lora else 3e-4, "--lora", lora]
     llmhip("train", "text.txt", "-o", "run", "--init", "base.gguf", "--precision", "fp32", *flags)
-    for precision in ("q4_k_m", "fp16"):
-        said = llmhip("convert", "run", f"{precision}.gguf", "--precision", precision)
-        assert ("of what training changed" in said) == (precision == base), precision
+    llmhip("convert", "run", "folder")
+    for source in ("run", "folder"):
+        assert "stochastically" in llmhip("convert", source, f"{source}.gguf", "--precision", precision)
+    assert Path("run.gguf").read_bytes() == Path("folder.gguf").read_bytes()
+    base, trained, stored = (
+        np.concatenate([x.ravel() for x in load(name).model.weights.values() if x.ndim > 1], dtype=float)
+        for name in ("base.gguf", "run", "run.gguf")
+    )
+    update = trained - base
+    assert (stored - base) @ update / (update @ update) == pytest.approx(1, abs=0.1)
 
 
 def test_every_command_takes_it_whatever_its_name():

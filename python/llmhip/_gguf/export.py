@@ -14,15 +14,13 @@ from llmhip._chat.tokenizer import reply_ends
 from llmhip._chat.turn_markers import reply_tokens
 from llmhip._formats.model import Model
 from llmhip._formats.tokenizer import Tokenizer
-from llmhip._gguf.architectures import Architecture, architecture_for
+from llmhip._gguf.architectures import architecture_for
 from llmhip._gguf.embedder import embedder_settings
-from llmhip._gguf.erasure import share_kept
 from llmhip._gguf.file import write_gguf
 from llmhip._gguf.model import in_a_form_that_runs, settings_for
 from llmhip._gguf.modelfile import go_template_for, modelfile_text
-from llmhip._gguf.precisions import types_for
 from llmhip._gguf.tokenizer import Chats, vocabulary_for
-from llmhip._gguf.weights import Weight, weights_for
+from llmhip._gguf.weights import weights_for
 from llmhip._tokenizers.embedders import Embedder, embedder_of, marked
 from llmhip._tokenizers.hf_tokenizer import with_files
 
@@ -30,9 +28,9 @@ _OLLAMAS_TURN_END = "<turn|>"  # in the template that it has for an architecture
 
 
 def export_gguf(
-    path: Path, model: Model, tokenizer: Tokenizer | None, precision: str, origin: str, base: Model | None
+    path: Path, model: Model, tokenizer: Tokenizer | None, precision: str, origin: str
 ) -> list[str]:
-    """Returns lines for the user: what to know, and how to run it. `base` is the model before training."""
+    """Returns lines for the user: what to know, and how to run it."""
     if not (name := as_utf8(path.name)).isprintable():
         raise UserError(f"{path}: has a character that a Modelfile cannot hold. Choose another name.")
     if tokenizer is None:
@@ -97,30 +95,12 @@ def export_gguf(
         lines += write_gguf(
             scratch / path.name, architecture.name, config, settings, weights, precision, origin
         )
-        lines += _if_training_is_erased(weights, base, architecture, precision) if base else []
         modelfile = _place_for(recipe, path)
         (scratch / modelfile.name).write_bytes(recipe)
         publish(scratch)
     return lines + _commands(
         path, modelfile, is_chat=template is not None, is_embedder=bool(embedder), without_reasoning=is_opt_in
     )
-
-
-def _if_training_is_erased(
-    weights: list[Weight], base: Model, architecture: Architecture, precision: str
-) -> list[str]:
-    base = in_a_form_that_runs(base, architecture)[0]
-    types, middle = (
-        types_for(weights, precision, architecture.name, base.config),
-        (base.config.layers - 1) // 2,
-    )
-    if (kept := share_kept(weights, list(weights_for(base, architecture)), types, middle)) is None:
-        return []
-    return [
-        f"warning: this file keeps only about {kept:.0%} of what training changed. {precision} rounds the "
-        "weights back to those of the base, as happens if that was quantized too. "
-        f"Give --precision {'fp16' if precision == 'q8_0' else 'q8_0'}, or train from the original model."
-    ]
 
 
 def _reasons_only_if_asked(template: ChatTemplate) -> bool:

@@ -14,13 +14,15 @@ from gguf import GGUFValueType
 
 from llmhip._base.errors import UserError
 from llmhip._formats.model import Array, Config
-from llmhip._gguf.k_quants import ENCODERS
+from llmhip._gguf.encoding import encode
+from llmhip._gguf.erasure import needs_dither
 from llmhip._gguf.precisions import PRECISIONS, types_for
 from llmhip._gguf.threads import CHUNK, map_in_threads
 from llmhip._gguf.weights import Weight
 
 _KINDS = {int: GGUFValueType.UINT32, bytes: GGUFValueType.ARRAY}  # where the library would choose another
 _LARGEST_FP16 = float(np.finfo(np.float16).max)  # in which quantized blocks hold their scales too
+_Chunk = tuple[str, Type, Array, Array | None]  # a tensor's name and type, some values, and any dither
 
 
 def write_gguf(
@@ -48,30 +50,42 @@ def write_gguf(
     writer.write_ti_data_to_file()
     writer.close()  # it takes only whole tensors
 
-    def chunks() -> Iterator[tuple[str, Type, Array]]:
-        for weight, type_ in zip(weights, types, strict=True):
-            for piece in map(np.ravel, weight.pieces()):
-                yield from ((weight.name, type_, piece[i : i + CHUNK]) for i in range(0, len(piece), CHUNK))
+    dithered: set[str] = set()
+    generator = np.random.default_rng(0)
 
-    def encoded(chunk: tuple[str, Type, Array]) -> tuple[str, Array]:
-        name, type_, values = chunk
+    def chunks() -> Iterator[_Chunk]:
+        for weight, type_ in zip(weights, types, strict=True):
+            is_dithered = None
+            for piece in map(np.ravel, weight.pieces()):
+                is_dithered = needs_dither(piece, type_) if is_dithered is None else is_dithered
+                if is_dithered:
+                    dithered.add(weight.name)
+                for values in np.split(piece, range(CHUNK, len(piece), CHUNK)):
+                    # Up to half a step either way is stochastic rounding, which is right on average.
+                    dither = generator.random(len(values), np.float32) - 0.5 if is_dithered else None
+                    yield weight.name, type_, values, dither
+
+    def encoded(chunk: _Chunk) -> tuple[str, Array]:
+        name, type_, values, dither = chunk
         if type_ not in (Type.F32, Type.BF16) and (largest := np.abs(values).max()) > _LARGEST_FP16:
             raise UserError(
                 f"{origin}: {name} reaches {largest:.3g}, which is too large for {precision}. "
                 "Give --precision bf16."
             )
-        return name, encode(values, type_)
+        return name, encode(values, type_, dither)
 
     with path.open("ab") as file:
         writer.write_padding(file, file.tell())
         for _, of_tensor in groupby(map_in_threads(encoded, chunks()), itemgetter(0)):
             file.writelines(blocks.tobytes() for _, blocks in of_tensor)
             writer.write_padding(file, file.tell())
-    return _remarks_on_rows(types, usual)
-
-
-def encode(values: Array, type_: Type) -> Array:
-    return ENCODERS[type_](values) if type_ in ENCODERS else gguf.quantize(values, type_)
+    remarks = _remarks_on_rows(types, usual)
+    if dithered:
+        remarks.append(
+            f"{len(dithered)} matrices seem to be fine-tuned from a quantized model. They are rounded "
+            "stochastically, which keeps that training."
+        )
+    return remarks
 
 
 def _remarks_on_rows(types: list[Type], usual: Type) -> list[str]:

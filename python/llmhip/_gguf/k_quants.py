@@ -25,7 +25,7 @@ def _groups_of(values: Array, size: int) -> Array:
     return np.ascontiguousarray(values.reshape(-1, _BLOCK // size, size).T).reshape(size, -1)
 
 
-def _over(a: Array | float, b: Array) -> Array:
+def over(a: Array | float, b: Array) -> Array:
     """a / b, or 0 where b is 0."""
     quotient: Array = np.divide(a, b, out=np.zeros_like(b), where=np.abs(b) > _TINY)
     return quotient
@@ -36,7 +36,7 @@ def _dot(a: Array, b: Array) -> Array:
     return sums
 
 
-def _rounded(x: Array, least: int, most: int) -> Array:
+def rounded(x: Array, least: int, most: int) -> Array:
     """In place."""
     np.rint(x, out=x).clip(least, most, out=x)
     return x
@@ -73,7 +73,7 @@ def _fit_grid(x: Array, top: int) -> tuple[Array, Array, Array]:
     mean, lowest = _dot(importance, x), np.minimum(x.min(0), 0)  # an offset cannot be negative
     pull = importance * (x - mean)
     spread = x.max(0) - lowest
-    shares = (x - lowest) * _over(1, spread)
+    shares = (x - lowest) * over(1, spread)
 
     best_gain, best_scale, best_mean = np.full_like(mean, -np.inf), np.zeros_like(mean), np.zeros_like(mean)
     codes, squares = np.empty_like(x), np.empty_like(x)
@@ -96,19 +96,21 @@ def _fit_grid(x: Array, top: int) -> tuple[Array, Array, Array]:
     return best_scale, mean, best_mean
 
 
-def _with_offsets(values: Array, bits: int) -> Array:
+def _with_offsets(values: Array, dither: Array | None, bits: int) -> Array:
     """Q4_K and Q5_K: eight groups of 32, each with a scale and an offset of 6 bits."""
     x, top = _groups_of(values, 32), 2**bits - 1
     scale, mean, mean_code = (each.reshape(8, -1) for each in _fit_grid(x, top))
     unit = _unit_for(scale, 63)
-    scales = _rounded(scale / unit, 0, 63)
+    scales = rounded(scale / unit, 0, 63)
     offset = np.maximum(unit * scales * mean_code - mean, 0)  # the best for the scale as it was rounded
     offset_unit = _unit_for(offset, 63)
-    offsets = _rounded(offset / offset_unit, 0, 63)
+    offsets = rounded(offset / offset_unit, 0, 63)
 
     x += (offset_unit * offsets).ravel()
-    x *= _over(1, unit * scales).ravel()
-    codes = _rounded(x, 0, top).astype(np.uint8).reshape(32, 8, -1).swapaxes(0, 1)
+    x *= over(1, unit * scales).ravel()
+    if dither is not None:
+        x += _groups_of(dither, 32)
+    codes = rounded(x, 0, top).astype(np.uint8).reshape(32, 8, -1).swapaxes(0, 1)
     (low, high), (low_offsets, high_offsets) = (
         each.astype(np.uint8).reshape(2, 4, -1) for each in (scales, offsets)
     )
@@ -122,7 +124,7 @@ def _with_offsets(values: Array, bits: int) -> Array:
     )
 
 
-def _q6_k(values: Array) -> Array:
+def _q6_k(values: Array, dither: Array | None) -> Array:
     """Sixteen groups of 16, each with a signed scale of 8 bits. Codes go from -32 to 31."""
     x = _groups_of(values, 16)
     lowest, highest = x.min(0), x.max(0)
@@ -132,7 +134,7 @@ def _q6_k(values: Array) -> Array:
     least_error, scales = np.full(peak.size, np.inf, np.float32), np.zeros(peak.size, np.float32)
     exact, codes = np.empty_like(x), np.empty_like(x)
     for code in _PEAK_CODES:
-        trial = _rounded(peak / (-code * unit), -128, 127)
+        trial = rounded(peak / (-code * unit), -128, 127)
         trial = np.where(trial == 0, 1, trial)
         step = (trial * unit).ravel()
         np.multiply(x, 1 / step, out=exact)
@@ -143,7 +145,9 @@ def _q6_k(values: Array) -> Array:
 
     scales = scales.reshape(16, -1)
     x *= (1 / (unit * scales)).ravel()
-    in_order = (_rounded(x, -32, 31) + 32).astype(np.uint8).reshape(16, 16, -1).swapaxes(0, 1)
+    if dither is not None:
+        x += _groups_of(dither, 16)
+    in_order = (rounded(x, -32, 31) + 32).astype(np.uint8).reshape(16, 16, -1).swapaxes(0, 1)
     return _blocks(
         _packed(in_order.reshape(2, 2, 64, -1).swapaxes(0, 1), 4),
         _packed(in_order.reshape(2, 4, 32, -1).swapaxes(0, 1) >> 4, 2),
@@ -152,8 +156,8 @@ def _q6_k(values: Array) -> Array:
     )
 
 
-# Each takes whole blocks in fp32, and gives a row of bytes for each.
-ENCODERS: dict[Type, Callable[[Array], Array]] = {
+# Each takes whole blocks in fp32 and any dither, and gives a row of bytes for each.
+ENCODERS: dict[Type, Callable[[Array, Array | None], Array]] = {
     Type.Q4_K: partial(_with_offsets, bits=4),
     Type.Q5_K: partial(_with_offsets, bits=5),
     Type.Q6_K: _q6_k,

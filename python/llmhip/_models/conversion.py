@@ -12,7 +12,7 @@ from llmhip._formats.model import Model, Precision
 from llmhip._formats.model_file import LLM_C, SUFFIXES, is_safetensors, write_model
 from llmhip._formats.tokenizer import MODEL_TOKENIZER, Tokenizer, write_tokenizer
 from llmhip._models.card import write_card
-from llmhip._models.sources import GGUF, before_training, load, to_lie_beside, tokenizer_of_base
+from llmhip._models.sources import GGUF, load, to_lie_beside, tokenizer_of_base
 from llmhip._tokenizers.embedder_folder import MODULES
 from llmhip._tokenizers.embedders import embedder_of
 from llmhip._tokenizers.hf_tokenizer import (
@@ -26,6 +26,7 @@ from llmhip._weights.fingerprint import fingerprint
 from llmhip._weights.hf_model import caveat_for_export, read_hf_model, write_hf_model
 from llmhip._weights.names import Names
 from llmhip._weights.peft_export import write_peft_folder
+from llmhip._weights.peft_folder import CONFIG as PEFT_CONFIG
 
 _OTHER_FORMATS = (".pt", ".pth", ".onnx", ".zip")
 
@@ -63,15 +64,21 @@ def _to_gguf(source: str, path: Path, precision: str) -> str:
     if path.is_dir():
         raise UserError(f"{path}: is a folder. Move it, or give the GGUF file another name.")
     model, tokenizer, origin, caveat = load(source)
-    advice = export_gguf(path, model, tokenizer, precision, origin, before_training(model, origin))
+    advice = export_gguf(path, model, tokenizer, precision, origin)
     return "\n".join(filter(None, [_headline(path, model, precision, origin), caveat, *advice]))
 
 
 def _require_empty(folder: Path) -> None:
-    if found := contents_of(folder):
+    found = [path.name for path in contents_of(folder)]
+    if "config.json" in found or PEFT_CONFIG in found:
         raise UserError(
-            f"{folder}: is not empty, as it holds {found[0].name}. "
-            "Give a new folder, or a name that ends in .safetensors or .bin."
+            f"{folder}: already holds a model, perhaps from an earlier export, and convert never overwrites "
+            "one. Remove that folder, or choose another name."
+        )
+    if found:
+        raise UserError(
+            f"{folder}: is not empty: it holds {found[0]}. "
+            "Choose a new folder, or a file name that ends in .safetensors, .bin or .gguf."
         )
 
 
