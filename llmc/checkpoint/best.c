@@ -27,7 +27,7 @@ static void load(void *context) {
                  file.lora.targets == lora.targets && file.base_checksum == best->base->checksum &&
                  (lora.rank ? config_equal_but_for_padding : config_equal)(&file.config, config);
     if (!suits || !(file.score.step || file.score.loss))
-        fail(EXIT_BAD_INPUT, "%s: is not from this run's --keep-best.", best->path.text);
+        fail(EXIT_BAD_INPUT, "%s: is not a best model that this run saved.", best->path.text);
     model_file_read(best->path.text, state_store_weights, &best->trainer->optimizer);
 }
 
@@ -55,7 +55,7 @@ bool best_review(const RunFolder *folder, Trainer *trainer, Job *job) {
     Best best = {.trainer = trainer, .base = &job->base, .path = run_folder_best(folder)};
     if (!job->options->keep_best) {
         if (ranks.rank == 0 && job->steps > job->first_step)
-            run_folder_set_aside(best.path, "later models are not compared with it without --keep-best");
+            run_folder_set_aside(best.path, "this run no longer keeps its best model (--keep-best)");
         return false;
     }
     if (!load_on_all_ranks(&best)) return true;

@@ -44,7 +44,8 @@ static void assess(Job *job, int step, double loss) {
     Health *health = &job->health;
     bool is_sound = loss <= 2 * fmax(health->first_loss, log(job->config.V));
     if (!is_sound && !health->blown_rate && ranks.rank == 0)
-        warn("step %d: the loss is %.4g, so the run may have diverged. Resuming with a lower -l goes back to "
+        warn("step %d: the loss is %.4g, so the run may have diverged. Resuming at a lower learning rate "
+             "goes back to "
              "step %d.",
              step, loss, health->sound_step);
     health->blown_rate = is_sound ? 0 : fmaxf(health->blown_rate, job->schedule.peak);
@@ -158,7 +159,7 @@ Resumed checkpoint_find(const Options *options) {
         int blown = candidate.step;
         candidate = find_whole(options->output, candidate.health.sound_step + 1);
         if (ranks.rank == 0)
-            warn("The loss had blown up by step %d, under a higher -l. Going back to step %d.", blown,
+            warn("The loss had blown up by step %d, at a higher learning rate. Going back to step %d.", blown,
                  candidate.step < 0 ? 0 : candidate.step);
     }
     if (candidate.step < 0) return (Resumed){.step = -1};
@@ -236,8 +237,8 @@ static void restore_place(const Trainer *trainer, Job *job, const StateRecord *f
         if (is_exact) return;
     }
     if (!is_exact)
-        report_note("The shards, -b, -t, --seed or the number of ranks has changed, so the order of the data "
-                    "may have too. This run goes on %lld tokens into the new order.",
+        report_note("The data, batch size, sequence length, seed or number of ranks has changed, so the data "
+                    "may come in a new order. Training continues %lld tokens into that order.",
                     (long long)job->history.tokens);
     loader_skip(&job->task.train, job->history.tokens);
 }

@@ -42,11 +42,12 @@ static Economies least_economies_that_fit(const Request *request) {
     return (Economies){0};
 }
 
-static double count_parameters(Config config, int layers) {
+static double parameters_with(Config config, int layers) {
     config.L = layers;
     Tensors tensors = tensors_of(&config, (Lora){0});
+    size_t count = count_parameters(&tensors);
     tensors_free(&tensors);
-    return (double)tensors.parameters;
+    return (double)count;
 }
 
 // Each has its own share of the host's memory.
@@ -79,8 +80,8 @@ void find_ways_out(Request request, Plan *plan) {
     }
     plan->longest_T = largest_that_fits(&request, &request.model.purpose.T);
     int layers = largest_that_fits(&request, &request.model.config.L);
-    plan->most_parameters = layers ? count_parameters(request.model.config, layers) : 0;
-    plan->parameters = count_parameters(request.model.config, request.model.config.L);
+    plan->most_parameters = layers ? parameters_with(request.model.config, layers) : 0;
+    plan->parameters = parameters_with(request.model.config, request.model.config.L);
     plan->largest_gpt2 = config_is_gpt2(&request.model.config) ? largest_gpt2_that_fits(request) : NULL;
     Options unpinned = *request.options;
     unpinned.slice = unpinned.head_rows = unpinned.recompute = unpinned.offload = UNSET;

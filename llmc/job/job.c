@@ -80,7 +80,7 @@ static void open_data(Job *job, const Options *options) {
              "-d %d: is more than the %lld training tokens. Lower -d, or set the steps with -x.",
              options->tokens_per_step, (long long)job->task.train.shards.tokens);
     if (job->steps < job->first_step) {
-        report_note("The checkpoint is of step %d, past -x %d, so there is nothing to train.",
+        report_note("The run is already at step %d, past the %d asked for, so there is nothing to train.",
                     job->first_step, job->steps);
         job->steps = job->first_step;
     }
@@ -146,12 +146,13 @@ static void note_what_has_no_effect(const Job *job, const Options *options) {
                     "To save GPU memory, use --offload 1.");
     if (options->checkpoint_every && !options->output) report_note("-n: with no -o, no checkpoint is saved.");
     if (job->task.T > job->config.max_T)
-        report_note("-t %d is past the context of %d that the model was made for.", job->task.T,
-                    job->config.max_T);
+        report_note("Sequences of %d tokens are longer than the context of %d that the model was made for.",
+                    job->task.T, job->config.max_T);
     if (job->task.T < job->config.max_T && learns_positions(&job->config) && !job->base.lora.rank &&
         job->task.objective->uses_head && options->steps != 0 && !options->plan)
-        report_note("-t %d is below the context of %d, so later positions are not trained.", job->task.T,
-                    job->config.max_T);
+        report_note("Sequences of %d tokens are shorter than the model's context of %d, so later positions "
+                    "are not trained.",
+                    job->task.T, job->config.max_T);
 }
 
 void job_take_rank(const Options *options) {
@@ -195,9 +196,10 @@ Job job_open(const Options *options, Resumed resumed) {
         report_note(
             "GPT-2 124M and Tiny Shakespeare are not both here, so this trains a small byte-level model on "
             "llmhip's own docs and sources.");
-    if (options->dump_state && (ranks.count > 1 || options->resume))
+    if (options->dump_state && (ranks.count > 1 || job_resumes(&job)))
         fail(EXIT_USAGE,
-             "--dump-state: is for the first step of one process. Leave out -y 1, and start one rank.");
+             "--dump-state: records the first step of a new run on one rank, but this run %s. Leave it out.",
+             ranks.count > 1 ? "has several" : "resumes from a checkpoint");
     if (options->dump_state) debug_state_check_path(options->dump_state);
     if (options->earlier_steps) follow_earlier_steps(&job, options->earlier_steps);
     choose_batch(&job, options);
@@ -236,19 +238,18 @@ void job_close(Job *job) {
 void job_report_start(const Job *job, const Model *model, Footprint memory) {
     const Tensors *tensors = &model->tensors;
     const Objective *named = objective_of(job->options->task);
-    report_start(
-        &(RunSummary){.backend = model->ops,
-                      .config = job->config,
-                      .task = named->shares_batches ? named->name : NULL,
-                      .B = job->task.B,
-                      .T = job->task.T,
-                      .ranks = ranks.count,
-                      .first_step = job->first_step,
-                      .steps = job->steps,
-                      .tokens_per_step = job->tokens_per_step,
-                      .parameters = tensors->frozen_values + (tensors->lora.rank ? 0 : tensors->parameters),
-                      .memory_bytes = memory.device.used,
-                      .host_bytes = memory.host_bytes,
-                      .lora = tensors->lora,
-                      .trained = tensors->lora.rank ? tensors->adapter_values : tensors->parameters});
+    report_start(&(RunSummary){.backend = model->ops,
+                               .config = job->config,
+                               .task = named->shares_batches ? named->name : NULL,
+                               .B = job->task.B,
+                               .T = job->task.T,
+                               .ranks = ranks.count,
+                               .first_step = job->first_step,
+                               .steps = job->steps,
+                               .tokens_per_step = job->tokens_per_step,
+                               .parameters = count_parameters(tensors),
+                               .memory_bytes = memory.device.used,
+                               .host_bytes = memory.host_bytes,
+                               .lora = tensors->lora,
+                               .trained = count_trained_parameters(tensors)});
 }

@@ -107,8 +107,8 @@ static int default_gpu(const GpuRuntime *runtime, const GpuInfo *gpus, int count
     if (own_rank < 0 || count == 1) return best; // a scheduler may show each rank only its own
     for (int i = 0; i < count; i++)
         if (class_of(&gpus[i]) == class_of(&gpus[best]) && usable++ == own_rank) return i;
-    gpu_unusable("This machine has %d GPU%s to use%s, too few for a rank each. Start fewer ranks, or give "
-                 "the number on a machine with -pg.",
+    gpu_unusable("This machine has %d GPU%s to use%s, too few for a rank each. Start fewer ranks. If they "
+                 "are on several machines, give the trainer the number on each with -pg.",
                  usable, usable > 1 ? "s" : "",
                  usable < count ? ", not counting any that is integrated or has no kernels" : "");
 }

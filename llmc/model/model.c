@@ -53,8 +53,8 @@ static Block declare_block(Declaring d, Branch *first, Branch *spare) {
         declare_branch(d, branch, BRANCH_LAYER_INPUT, (NormNames){.after = "ln3postw"});
         branch++->after.epsilon *= 2; // the same as dividing its input by sqrt(2): see layers/layer_input.c
     }
-    // Nothing gives the scale a gradient. It is padded, so that the parameters after it stay aligned.
-    Tensor scale = {c->layer_scales ? "layerscale" : NULL, .rows = 8, .used_rows = 1,
+    // The scale is padded, so that the parameters after it stay aligned.
+    Tensor scale = {c->layer_scales ? "layerscale" : NULL, .rows = 8, .used_rows = 1, .is_buffer = true,
                     .start = {START_CONSTANT, .value = 1}};
     return (Block){first, branch, .scale = declare(d, scale)};
 }

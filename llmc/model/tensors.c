@@ -16,7 +16,6 @@ Tensors tensors_begin(int most, Lora lora) {
 
 static void freeze(Tensors *tensors, Tensor *tensor) {
     tensor->is_frozen = true, tensor->is_nf4 = tensor->is_projection && tensors->lora.in_nf4;
-    tensors->frozen_values += tensor_size(tensor);
 }
 
 const Tensor *tensors_add(Tensors *tensors, Tensor tensor) {
@@ -64,6 +63,20 @@ void tensors_freeze_all(Tensors *tensors) {
 void tensors_free(Tensors *tensors) {
     free(tensors->items);
     free((void *)tensors->stored);
+}
+
+static size_t count_used(const Tensors *tensors, bool with_frozen) {
+    size_t count = 0;
+    for (const Tensor *each = tensors->items; each < tensors->items + tensors->count; each++)
+        if (!each->is_adapter && !each->is_buffer && (with_frozen || !each->is_frozen))
+            count += (size_t)each->used_rows * (size_t)each->columns;
+    return count;
+}
+
+size_t count_parameters(const Tensors *tensors) { return count_used(tensors, true); }
+
+size_t count_trained_parameters(const Tensors *tensors) {
+    return tensors->lora.rank ? tensors->adapter_values : count_used(tensors, false);
 }
 
 const Tensor *tensor_named(const Tensors *tensors, const char *name) {

@@ -52,6 +52,7 @@ struct Tensor {
     bool is_matrix;     // and so is decayed
     bool is_projection; // a block multiplies by it, so it suits NF4 and Muon
     bool is_looked_up;  // a pass reads only its tokens' rows
+    bool is_buffer;     // it lies among the parameters, but nothing gives it a gradient
     bool is_adapter, is_frozen, is_nf4;
     bool in_bf16; // though the precision is fp32
     Adapted adapted;
@@ -75,7 +76,7 @@ typedef struct {
     // that are not frozen, end to end.
     Tensor **stored;
     int stored_count;
-    size_t parameters, frozen_values;
+    size_t parameters;
     size_t adapter_values; // less the zeros that they keep
     Lora lora;
     LoraTargets offered; // all that could have adapters
@@ -88,6 +89,10 @@ void tensors_end(Tensors *tensors);
 void tensors_freeze(Tensors *tensors, const char *name); // if there is one. It must be stored last.
 void tensors_freeze_all(Tensors *tensors); // which can then be read from a file, but not written to one
 void tensors_free(Tensors *tensors);
+
+// The model's parameters as PyTorch counts them, with no padding and no adapters.
+size_t count_parameters(const Tensors *tensors);
+size_t count_trained_parameters(const Tensors *tensors); // under LoRA, those of the adapters
 
 const Tensor *tensor_named(const Tensors *tensors, const char *name); // or NULL
 const Tensor *tensor_holding(const Tensors *tensors, size_t offset);

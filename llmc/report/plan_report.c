@@ -22,62 +22,71 @@ static const struct {
     {"scratch_bytes", "scratch"},
 };
 
-static void print_passes(FILE *out, const Plan *plan) {
+static int kept_blocks(Fit fit) { return fit.recompute == RECOMPUTE_BLOCKS ? fit.kept_blocks : 0; }
+
+// Starts a line with the flag that would make this choice. The caller adds what it means.
+static FILE *choice(FILE *out, const char *flag, int value) {
+    char words[32];
+    snprintf(words, sizeof words, "%s %d", flag, value);
+    fprintf(out, "\n  %-20s", words);
+    return out;
+}
+
+static void print_micro_batch(FILE *out, const Plan *plan) {
     Fit fit = plan->fit;
-    bool merges = fit.slice > plan->B;
+    choice(out, fit.prompts ? "--prompts" : "--slice", fit.prompts ?: fit.slice);
     if (fit.prompts)
         fprintf(out, "%d prompt%s at a time", fit.prompts, fit.prompts > 1 ? "s" : "");
     else if (!fit.head_rows) // it embeds
-        fprintf(out, "%d tokens at a time", fit.slice * plan->T);
+        fprintf(out, "%d tokens go through the model at a time", fit.slice * plan->T);
+    else if (fit.slice > plan->B)
+        fprintf(out, "%d batches are merged into one micro-batch", fit.slice / plan->B);
     else
-        fprintf(out, "%d %s %d sequences at a time, logits for %d tokens at a time",
-                merges ? fit.slice / plan->B : fit.slice, merges ? "batches of" : "of", plan->B,
+        fprintf(out, "a micro-batch takes %d of a batch's %d sequences", fit.slice, plan->B);
+    if (fit.head_rows)
+        fprintf(choice(out, "--head-chunk", fit.head_rows), "logits are computed for %d tokens at a time",
                 fit.head_rows);
 }
 
+static void print_recomputation(FILE *out, const Plan *plan) {
+    Fit fit = plan->fit;
+    char with_norms[32] = "layer norms";
+    if (plan->activation) snprintf(with_norms, sizeof with_norms, "%s and layer norms", plan->activation);
+    const char *const recomputed[] = {NULL, plan->activation, with_norms, "whole blocks"};
+    choice(out, "--recompute", fit.recompute);
+    if (recomputed[fit.recompute])
+        fprintf(out, "the backward pass recomputes %s, to store fewer activations",
+                recomputed[fit.recompute]);
+    else
+        fputs("nothing is recomputed", out);
+    if (kept_blocks(fit))
+        fprintf(choice(out, "--keep-blocks", fit.kept_blocks), "only %d of the %d blocks are recomputed",
+                plan->blocks - fit.kept_blocks, plan->blocks);
+}
+
 static void print_placement(FILE *out, const Plan *plan) {
+    static const char *const offloaded[] = {"stays on the device", "is in host memory",
+                                            "and the blocks' inputs are in host memory"};
     Placement p = plan->fit.placement;
-    if (p.host_tables) fputs(", embedding tables in host memory", out);
+    fprintf(choice(out, "--offload", plan->fit.offload), "the optimizer state %s",
+            offloaded[plan->fit.offload]);
+    if (p.host_tables) fputs("the embedding tables are in host memory", choice(out, "--host-tables", 1));
     if (p.sharded_blocks)
-        fprintf(out, ", %d of %d blocks sharded over %d ranks", p.sharded_blocks, plan->blocks, plan->ranks);
+        fprintf(choice(out, "--shard-blocks", p.sharded_blocks), "%d of %d blocks are sharded over %d ranks",
+                p.sharded_blocks, plan->blocks, plan->ranks);
     if (p.streamed_blocks)
-        fprintf(out, ", %d of %d %s streamed from host memory", p.streamed_blocks,
+        fprintf(choice(out, "--stream-blocks", p.streamed_blocks),
+                "%d of %d %s are streamed from host memory", p.streamed_blocks,
                 p.sharded_blocks ?: plan->blocks, p.sharded_blocks ? "shards" : "blocks");
 }
 
-static int kept_blocks(Fit fit) { return fit.recompute == RECOMPUTE_BLOCKS ? fit.kept_blocks : 0; }
-
-static void print_pins(FILE *out, Fit fit) {
-    fprintf(out, "--slice %d", fit.slice);
-    if (fit.head_rows) fprintf(out, " --head-chunk %d", fit.head_rows);
-    fprintf(out, " -r %d", fit.recompute);
-    if (kept_blocks(fit)) fprintf(out, " --keep-blocks %d", fit.kept_blocks);
-    fprintf(out, " --offload %d", fit.offload);
-    if (fit.placement.host_tables) fputs(" --host-tables 1", out);
-    if (fit.placement.sharded_blocks) fprintf(out, " --shard-blocks %d", fit.placement.sharded_blocks);
-    if (fit.placement.streamed_blocks) fprintf(out, " --stream-blocks %d", fit.placement.streamed_blocks);
-}
-
-// For free().
+// A line for each choice. For free().
 static char *describe_fit(const Plan *plan) {
-    char with_norms[32] = "layer norms", blocks[48] = "whole blocks";
-    if (kept_blocks(plan->fit))
-        snprintf(blocks, sizeof blocks, "%d of %d whole blocks", plan->blocks - plan->fit.kept_blocks,
-                 plan->blocks);
-    if (plan->activation) snprintf(with_norms, sizeof with_norms, "%s and layer norms", plan->activation);
-    const char *const recomputed[] = {"nothing", plan->activation ? plan->activation : "nothing", with_norms,
-                                      blocks};
-    static const char *const offloaded[] = {"on the device", "in host memory",
-                                            "and blocks' inputs in host memory"};
     Text text;
     text_begin(&text);
-    print_passes(text.stream, plan);
-    fprintf(text.stream, ", recomputing %s, optimizer state %s", recomputed[plan->fit.recompute],
-            offloaded[plan->fit.offload]);
+    print_micro_batch(text.stream, plan);
+    print_recomputation(text.stream, plan);
     print_placement(text.stream, plan);
-    fputs(" (", text.stream);
-    print_pins(text.stream, plan->fit);
-    fputc(')', text.stream);
     return text_end(&text);
 }
 
@@ -130,13 +139,18 @@ void report_plan(const Plan *plan, bool as_json) {
     if (plan->free_bytes != SIZE_MAX) print_row("free", plan->free_bytes);
     if (plan->needs.host_bytes) print_row("pinned in host memory", plan->needs.host_bytes);
     char *fit = describe_fit(plan);
-    printf("%s: %s.\n", plan->fits ? "It fits" : "It does not fit, even at its leanest", fit);
+    printf("%s:%s\n",
+           plan->fits
+               ? "It fits. Training makes these choices by itself, and they do not change what is learned"
+               : "It does not fit, even with the choices that save the most memory",
+           fit);
     free(fit);
 }
 
 void report_fit(const Plan *plan) {
     char *fit = describe_fit(plan);
-    report_note("To fit in memory: %s. What is learned stays the same.", fit);
+    report_note("To fit in memory, the trainer made these choices, which do not change what is learned:%s",
+                fit);
     free(fit);
 }
 
@@ -156,7 +170,7 @@ static Short in_short(double count) {
 // Returns whether any would fit.
 static bool advise_economies(FILE *text, const Plan *plan) {
     if (count_economies(plan->economies)) {
-        fputs("\n  The least drastic change to what is learned that fits is: ", text);
+        fputs("\n  The smallest change to the training method that fits is: ", text);
         print_economies(text, plan->economies);
     }
     if (memcmp(&plan->economies_if_streamed, &plan->economies, sizeof plan->economies) != 0) {
@@ -181,8 +195,9 @@ void report_nothing_fits(const Plan *plan) {
                 "\n  Keeping the rest in host memory takes %.0f MiB there, but only %.0f can be spared.",
                 ceil(mib(plan->host_bytes_refused)), floor(mib(plan->host_free_bytes)));
     if (plan->fits_unpinned)
-        fputs("\n  It fits without --slice, --head-chunk, -r, --offload, --host-tables, --shard-blocks and "
-              "--stream-blocks, which pin the plan's choices.",
+        fputs("\n  It fits without --slice, --head-chunk, --recompute, --offload, --host-tables, "
+              "--shard-blocks and "
+              "--stream-blocks, which override the plan's own choices.",
               text);
     if (plan->gpus_that_fit)
         fprintf(text, "\n  It fits %d such GPUs, which share the frozen weights: llmhip train --gpus %d.",
@@ -192,7 +207,7 @@ void report_nothing_fits(const Plan *plan) {
     if (plan->most_parameters)
         fprintf(text, "\n  With these settings, a model of up to about %s parameters fits. This one has %s.",
                 in_short(plan->most_parameters).text, in_short(plan->parameters).text);
-    if (plan->largest_gpt2) fprintf(text, "\n  The largest GPT-2 that fits is -e %s.", plan->largest_gpt2);
+    if (plan->largest_gpt2) fprintf(text, "\n  The largest GPT-2 that fits is %s.", plan->largest_gpt2);
     if (!can_economize && !plan->gpus_that_fit && !plan->longest_T && !plan->most_parameters &&
         !plan->largest_gpt2)
         fputs("\n  Free some memory, or choose a much smaller model.", text);

@@ -128,11 +128,11 @@ void report_best(const char *path, int step, double loss) {
     end_line("\"}");
 }
 
-void report_stopped(int step) {
-    fprintf(out,
-            as_json ? "{\"event\":\"stopped\",\"step\":%d}\n"
-                    : "Stopped after step %d. To go on, run the same command with -y 1.\n",
-            step);
+void report_stopped(int step, const char *how) {
+    if (as_json)
+        fprintf(out, "{\"event\":\"stopped\",\"step\":%d}\n", step);
+    else
+        fprintf(out, "Stopped after step %d. To continue, run the same command %s.\n", step, how);
 }
 
 void report_token(int token) {
@@ -195,7 +195,7 @@ void report_reference(int scored, int pairs, double seconds) {
 static double idle_weights(const Config *c, int layer) {
     const ExpertsConfig *e = &c->experts;
     bool is_mixture = strchr("eb", layer_letter(&c->mlps, layer));
-    return (is_mixture ? 3. * (e->E - e->k) * e->F * c->C : 0) + (double)c->Vp * c->layer_input;
+    return (is_mixture ? 3. * (e->E - e->k) * e->F * c->C : 0) + (double)c->V * c->layer_input;
 }
 
 // llm.c's formula, and its -100 for a device whose peak is unknown. A frozen weight has two GEMMs, not
@@ -204,7 +204,7 @@ static double idle_weights(const Config *c, int layer) {
 static double percent_of_peak(double tokens_per_second) {
     if (run.backend->peak_flops == 0) return -100;
     const Config *c = &run.config;
-    double weights = (double)run.parameters - (run.task ? (c->tied ? 1. : 2.) * c->Vp * c->C : 0);
+    double weights = (double)run.parameters - (run.task ? (c->tied ? 1. : 2.) * c->V * c->C : 0);
     double attended = 0;
     for (int l = 0; l < c->L; l++) {
         weights -= idle_weights(c, l);

@@ -15,7 +15,7 @@ typedef struct {
     const char *task; // if it is on pairs; or NULL
     int B, T, ranks, first_step, steps;
     int64_t tokens_per_step;
-    size_t parameters, memory_bytes, host_bytes; // the first leaves adapters out
+    size_t parameters, memory_bytes, host_bytes; // the first leaves adapters and padding out
     Lora lora;
     size_t trained;
 } RunSummary;
@@ -54,5 +54,5 @@ void report_sample(const char *text, const int32_t *tokens, int count, double se
 void report_embedding(const float *values, int count);
 void report_saved(const char *path);
 void report_best(const char *path, int step, double loss);
-void report_stopped(int step);
+void report_stopped(int step, const char *how); // to repeat the command
 void report_end(void);

@@ -76,7 +76,11 @@ static void finish(Run *run) {
 
 static void stop(Run *run) {
     if (run->options.keep_best) validate(run); // or best.bin might be the first model
-    report_stopped(run->step);
+    bool resumes = run->options.resume;
+    const char *how = resumes ? "again" : "with -y 1";
+    if (run->step == run->options.stop_at)
+        how = resumes ? "without --stop-at" : "with -y 1, and without --stop-at";
+    report_stopped(run->step, how);
 }
 
 // A run that resumes from here finds the same, and ends at once.

@@ -19,6 +19,7 @@ from llmhip._base.errors import UserError
 from llmhip._formats.header import HEADER_BYTES, Format, read_header
 from llmhip._formats.model import Array, Config
 from llmhip._formats.model_file import map_tensors
+from llmhip._settings import with_long_flags
 
 Event = dict[str, Any]
 
@@ -105,13 +106,13 @@ class Dialogue:
 
 
 def read_events(process: subprocess.Popen[bytes]) -> Iterator[Event]:
-    """Passes over other lines, which a GPU's runtime may print."""
+    """Skips other lines, which a GPU's runtime may print."""
     for line in process.stdout or ():
         event = None
         with suppress(ValueError):
             event = json.loads(line)
         if isinstance(event, dict) and "event" in event:
-            yield event
+            yield event | {"text": with_long_flags(event["text"])} if event["event"] == "note" else event
 
 
 def failure(program: str, status: int, errors: ErrorOutput) -> RunFailed:
@@ -119,7 +120,7 @@ def failure(program: str, status: int, errors: ErrorOutput) -> RunFailed:
     text = errors.since().decode(errors="replace").strip()
     earlier, label, cause = f"\n{text}".partition("\nerror: ")
     if label and 0 < status <= _UNUSABLE_DEVICE:
-        return RunFailed(cause + earlier, status)
+        return RunFailed(with_long_flags(cause + earlier), status)
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return RunFailed(f"{program} failed ({ending}):\n{text}", status if status == _UNUSABLE_DEVICE else 1)
 
@@ -131,8 +132,13 @@ def ask(*command: str | Path, lines: str | None = None, in_view: bool = False) -
         command, input=lines, stdout=output, stderr=subprocess.PIPE, encoding="utf-8", errors="replace"
     )
     if result.returncode:
-        raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
+        raise refusal(result)
     return result.stdout
+
+
+def refusal(result: subprocess.CompletedProcess[str]) -> UserError:
+    message = result.stderr.strip().removeprefix("error: ")
+    return UserError(with_long_flags(message), max(result.returncode, 1))
 
 
 def run_events(command: list[str], folder: Path | None = None) -> list[Event]:

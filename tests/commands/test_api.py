@@ -42,7 +42,7 @@ def test_records_train_as_their_file_does(form):
     assert run.model.read_bytes() == files.model.read_bytes()
     assert api.train(form(TEXTS), out=run, steps=4, on_event=len).step == 4
     assert api.train(out=run, steps=5, on_event=len).step == 5
-    with pytest.raises(api.UserError, match="was trained on something else: inputs is new"):
+    with pytest.raises(api.UserError, match="with other data or settings: inputs is new"):
         api.train(form(TEXTS[1:]), out=run, steps=6)
 
 
@@ -78,7 +78,7 @@ def test_notes_name_records_and_not_their_temporary_file():
     run = api.train(chats, out="run", **JOB | {"on_event": events.append})
     api.generate(run, chats, tokens=1, on_note=notes.append)
     for said, name in ((json.dumps(events), "inputs"), (str(notes), "prompts")):
-        assert re.search(rf"Not used: 'price'.* {name}\[0\]", said)
+        assert re.search(rf"Ignored other columns or keys: 'price'.* {name}\[0\]", said)
         assert ".jsonl" not in said
 
 
@@ -138,7 +138,10 @@ def test_the_self_test_returns_its_report_or_raises(monkeypatch):
     [
         (lambda: api.train(7, out="run"), r"inputs must be paths or records, and is 7 \(int\)"),
         (lambda: api.train(b"a.txt", out="run"), "inputs must be paths or records"),
-        (lambda: api.train(["Some words. " * 99], out="run"), "is no file. If it is a text, give it as"),
+        (
+            lambda: api.train(["Some words. " * 99], out="run"),
+            "there is no file named .* If it is a text, give it as",
+        ),
         (lambda: api.train([7], out="run"), r"inputs\[0\] must be a path or a record"),
         (lambda: api.train(["a.txt", TEXTS[0]], out="run"), r"inputs\[1\] must be a path, as the first is"),
         (lambda: api.train([TEXTS[0], "a.txt"], out="run"), r"inputs\[1\] must be a record"),
@@ -165,7 +168,10 @@ def test_the_self_test_returns_its_report_or_raises(monkeypatch):
         (lambda: api.chat("run", 3), "prompt must be a string or a list of messages"),
         (lambda: api.chat("run", "Hi", tools=3), "tools must be a list"),
         (lambda: api.chat("run", "Hi", chat_template_kwargs="{}"), "chat_template_kwargs must be a dict"),
-        (lambda: api.generate("run", "Hi there"), "is no file. If it is a prompt, put it in a list"),
+        (
+            lambda: api.generate("run", "Hi there"),
+            "there is no file named 'Hi there'. If it is a prompt, put it in a list",
+        ),
         (lambda: api.generate("run", ["Hi", " "]), "1 of the 2 prompts are empty"),
         (lambda: api.generate("run", ["Hi", 3]), r"prompts\[1\] must be a string, a list of messages or"),
         (lambda: api.embed("run", None), "texts must be a string or a list"),

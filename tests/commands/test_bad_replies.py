@@ -83,13 +83,13 @@ def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(column, marks):
     summary = prepare("a.csv", "b.parquet", "c.json")
     assert scored() == ["right|"] * 3
     assert f"Left out 3 marked as bad, such as by {column!r} at a.csv: line 3." in summary
-    assert "Not used" not in summary
+    assert "Ignored other" not in summary
 
 
 @pytest.mark.parametrize("key", ["label", "loss"])
 def test_a_column_of_classes_or_measurements_marks_nothing(key):
     write_lines("a.jsonl", [{"prompt": "q", "completion": str(n), key: n} for n in range(3)])
-    assert f"Not used: {key!r}" in prepare("a.jsonl")
+    assert f"Ignored other columns or keys: {key!r}" in prepare("a.jsonl")
     assert scored() == ["0|", "1|", "2|"]
 
 

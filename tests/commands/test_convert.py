@@ -254,7 +254,7 @@ def test_a_source_that_is_no_model_is_named():
     assert "empty: holds neither" in llmhip("convert", "empty", "export", status=1)
     assert "missing.pt: No such file" in llmhip("convert", "missing.pt", "a.bin", status=1)
     assert "Give its folder, source" in llmhip("convert", "source/model.safetensors", "a.bin", status=1)
-    assert "neither a folder nor a hub name" in llmhip("convert", "./no/such/folder", "a.bin", status=1)
+    assert "no such file or folder" in llmhip("convert", "./no/such/folder", "a.bin", status=1)
 
 
 def test_a_conversion_may_be_repeated_but_replaces_nothing():

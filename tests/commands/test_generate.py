@@ -105,7 +105,7 @@ def test_a_tool_call_is_an_expected_reply():
     write_lines("p.jsonl", [[*turns("Add"), {"role": "assistant", "content": None, "tool_calls": calls}]])
     result = invoke("generate", "model", "p.jsonl", "--tokens", 1)
     assert json.loads(result.stdout)["expected_tool_calls"] == calls
-    assert "Not used" not in result.stderr
+    assert "Ignored other" not in result.stderr
 
 
 def test_a_records_own_system_message_comes_before_the_option():

@@ -60,7 +60,8 @@ def test_every_byte_of_llama_70b_is_somewhere(plan, gpus):
 
 @pytest.mark.parametrize(("config", "gpus"), [(QWEN3_5_35B, 1), (LLAMA_70B, 3)])
 def test_its_flags_repeat_a_plan_and_no_fewer_blocks_would_do(plan, make, tmp_path, config, gpus):
-    *pins, blocks = re.search(r"\((--slice .*)\)", plan(config, f"{JOB} --gpus {gpus}", False))[1].split()
+    choices = re.findall(r"^  (--[a-z-]+ \d+) ", plan(config, f"{JOB} --gpus {gpus}", False), re.M)
+    *pins, blocks = " ".join(choices).split()
     descriptor = describe_source(str(tmp_path)).config.descriptor
     command = [make("build/train_gpt2"), "--plan", "--json", "-e", descriptor, *JOB.split(), "-pn", str(gpus)]
     same, fewer = (

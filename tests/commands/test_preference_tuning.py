@@ -68,7 +68,11 @@ def test_each_shape_is_recognised_in_each_kind_of_file(shape):
     summary = prepare("a.jsonl", "a.csv", "a.parquet")
     assert "in 3 pairs" in summary
     assert "a.jsonl: line 1 has a rejected reply, so the task is dpo" in summary
-    assert ("Not used: 'prompt' (" in summary) if shape == "mixed" else ("Not used" not in summary)
+    assert (
+        ("Ignored other columns or keys: 'prompt' (" in summary)
+        if shape == "mixed"
+        else ("Ignored other" not in summary)
+    )
     before = "User:\nq\n\nAssistant:\nwrong]\n\n"
     assert texts() == [before + plain("again", reply) for reply in ("right", "worse")] * 3
 
@@ -120,7 +124,7 @@ def test_chats_with_different_prompts_and_formatted_prompts_are_pointed_out(base
 def test_named_columns_take_the_place_of_the_usual_ones():
     write({"a.csv": "text,good,chosen,input,system\nq,right,worse,other,Be kind.\n"})
     named = "--prompt-column", "text", "--chosen-column", "good", "--rejected-column", "chosen"
-    assert "Not used: 'input' (" in prepare("a.csv", "--task", "orpo", *named)
+    assert "Ignored other columns or keys: 'input' (" in prepare("a.csv", "--task", "orpo", *named)
     assert texts() == [f"System:\nBe kind.\n\n{plain('q', reply)}" for reply in ("right", "worse")]
 
 

@@ -272,6 +272,6 @@ def test_a_data_set_by_subset_and_split():
 
 @pytest.mark.usefixtures("offline")
 def test_a_hub_name_needs_the_hub_and_the_extra(monkeypatch):
-    assert "owner/name: no such file or folder, and no data set loaded" in prepare("owner/name", status=1)
+    assert "owner/name: no such file or folder here" in prepare("owner/name", status=1)
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert "pip install datasets" in prepare("owner/name", status=1)

@@ -120,7 +120,7 @@ def test_a_run_keeps_to_its_commit(hub, name):
     for same in (name, name if "@" in name else f"{name}@main", f"owner/model@{OLD}"):
         llmhip(*TRAIN, "--init", same)
     for other in ("owner/model@refs/pr/2", f"owner/model@{NEW}", f"owner/other@{OLD}"):
-        assert "was trained on something else" in llmhip(*TRAIN, "--init", other, status=1)
+        assert "with other data or settings" in llmhip(*TRAIN, "--init", other, status=1)
     llmhip("train", "--config", "run/settings.yaml", "-o", "again")
     assert weights_from("again") == weights_from("run")
 

@@ -119,7 +119,7 @@ def test_running_again_does_nothing_until_the_steps_are_raised():
     llmhip(*COMMAND, "-x", 10, "-l", 0.002)
     assert "has done its 10 steps" in llmhip(*COMMAND, "-x", 10, "-l", 0.002)
     output = llmhip(*COMMAND, "-x", 15)
-    assert "-x was 10, and is now 15" in output
+    assert "--steps was 10, and is now 15" in output
     assert "learning rate of 0.002" in output
     assert [event["step"] for event in events("step")] == list(range(1, 16))
 
@@ -135,7 +135,8 @@ def test_running_again_does_nothing_until_the_steps_are_raised():
         (Path("notes/b.txt").unlink, [], "notes/b.txt is gone"),
         (lambda: Path("notes/a.txt").rename("notes/z.txt"), [], "another order"),
         (str, ["--init", "d6"], f"--init was {TINY} and is now d6"),
-        (str, ["--val-fraction", 0.2], "--val-fraction was 0.1 and is now 0.2"),
+        (str, ["--val-fraction", 0.2], "--val-fraction was 0.1 by default and is now 0.2"),
+        (str, ["--lora", 4], "--lora was not given and is now 4"),
     ],
 )
 def test_other_data_or_another_model_is_never_mixed_in(change, extra, message):

@@ -39,15 +39,18 @@ def _work_offline_in_a_fresh_folder(tmp_path, monkeypatch):
 def test_every_task_names_the_other_columns_of_every_format(task):
     for name, save in SAVERS.items():
         save(pd.DataFrame({"id": [1, 2], **TABLES[task], "source": [None, "web"]}), name)
-        assert "Not used: 'id', 'source' (first at " in prepare(name, "--task", task)
+        assert "Ignored other columns or keys: 'id', 'source' (first at " in prepare(name, "--task", task)
     SAVERS["a.csv"](pd.DataFrame(TABLES[task]), "a.csv")
-    assert "Not used" not in prepare("a.csv", "--task", task)
+    assert "Ignored other" not in prepare("a.csv", "--task", task)
 
 
 def test_keys_inside_a_record_are_named_with_what_holds_them():
     write({"a.json": json.dumps({"version": 2, "data": [{"post": {"body": "a", "title": "b"}, "id": ""}]})})
     summary = prepare("a.json", "--column", "post.body")
-    assert "Not used: 'version' in the object around the table, 'title' in 'post' (first" in summary
+    assert (
+        "Ignored other columns or keys: 'version' in the object around the table, 'title' in 'post' (first"
+        in summary
+    )
 
 
 def test_what_a_chat_leaves_is_named():
@@ -62,7 +65,7 @@ def test_what_a_chat_leaves_is_named():
         ],
     )
     names = "'weight' in a user message, 'cache' in a content part, 'answer', 'rejected'"
-    assert f"Not used: {names} (first at a.jsonl: line 2)." in prepare("a.jsonl")
+    assert f"Ignored other columns or keys: {names} (first at a.jsonl: line 2)." in prepare("a.jsonl")
 
 
 def test_parquet_is_not_read_beyond_the_columns_in_use():
@@ -71,5 +74,5 @@ def test_parquet_is_not_read_beyond_the_columns_in_use():
     with Path("a.parquet").open("r+b") as file:
         file.seek(html.dictionary_page_offset)
         file.write(b"\xff" * html.total_compressed_size)
-    assert "Not used: 'html'" in prepare("a.parquet")
+    assert "Ignored other columns or keys: 'html'" in prepare("a.parquet")
     assert documents() == ["a"]

@@ -464,3 +464,7 @@ def test_a_sysroot_that_is_not_there(tmp_path):
     result = invoke(machine)
     assert result.exit_code == 1
     assert "gone: is not a folder" in result.output
+
+
+def test_a_command_that_repairs_nothing_is_not_called_a_fix(machine):
+    assert "\n  check:    lspci " in invoke(machine).output

@@ -197,7 +197,7 @@ def test_with_another_batch_size_it_goes_on_after_as_many_tokens(tiny):
     assert resumed.losses == pytest.approx(
         [reference.loss([order.next()]).item() for _ in range(6)][3:], rel=1e-5
     )
-    assert "goes on 96 tokens into the new order" in resumed.notes
+    assert "continues 96 tokens into that order" in resumed.notes
 
 
 @pytest.mark.parametrize(

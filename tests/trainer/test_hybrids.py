@@ -92,7 +92,7 @@ def test_memory_is_linear_in_the_length_and_a_state_is_not(tiny):
 @pytest.mark.parametrize(("mlps", "words"), [("0", "layer norms"), ("01", "GELU and layer norms")])
 def test_the_plan_names_an_activation_only_if_there_is_an_mlp(make, mlps, words):
     command = [make("build/train_gpt2"), "--plan", "-r", "2", "-e", f"{HYBRID},mlps={mlps}"]
-    assert f"recomputing {words}," in subprocess.run(command, capture_output=True, text=True).stdout
+    assert f"recomputes {words}," in subprocess.run(command, capture_output=True, text=True).stdout
 
 
 @pytest.mark.parametrize(

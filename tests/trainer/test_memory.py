@@ -254,13 +254,11 @@ def test_recomputing_and_offloading_change_no_bit(learned, target, optimizer):
         assert_same(lean, plain, 0)
 
 
-def test_a_run_says_in_one_line_how_it_was_fitted(run, plan):
+def test_a_run_says_how_it_was_fitted(run, plan):
     flags = ["-e", "model.bin", "-i", "data.bin", "-b", 8, "-x", 1, "-s", 0, "--device", "cpu"]
     assert "To fit" not in run(*flags).stdout
     result = run(*flags, "--memory", f"{plan(*flags)['total_bytes']}B")
-    assert re.findall(r"^To fit in memory: (\d) of 8 sequences.*\(--slice (\d) ", result.stdout, re.M) == [
-        ("4", "4")
-    ]
+    assert re.search(r"^To fit in memory.*\n  --slice 4 .* 4 of a batch's 8 sequences$", result.stdout, re.M)
     assert "1 step of 320 tokens, in batches of 8 x 40" in result.stdout
 
 
@@ -289,7 +287,7 @@ def test_when_nothing_fits_every_way_out_works_and_is_the_largest(run, plan):
     L = 12 - round((has - most) / layer)
     assert has == 130  # 124M, and 7,168 more positions
     assert [plan(*flags, "-e", f"d12,context=8192,layers={n}")["fits"] for n in (L, L + 1)] == [True, False]
-    assert "The largest GPT-2 that fits is -e d36" in run("--plan", "-e", "d48", "--memory", "8GiB").stderr
+    assert "The largest GPT-2 that fits is d36." in run("--plan", "-e", "d48", "--memory", "8GiB").stderr
     assert "It fits without --slice" in run("--plan", "-e", "d48", "--memory", "12GiB", "--offload", 0).stderr
 
 

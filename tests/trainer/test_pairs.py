@@ -394,7 +394,7 @@ def test_an_untied_head_is_saved_as_it_came(use, tiny):
     start = tiny(f"{flags_for('pair')} -x 2 -c 10 -o run")
     before, after = weights(tiny, "model"), weights(tiny, "run/model_00000002")
     assert [name for name in before if np.array_equal(before[name], after[name])] == ["headw"]
-    assert start.of("start", "parameters")[0] - start.of("start", "trained_parameters")[0] == 128 * 66
+    assert start.of("start", "parameters")[0] - start.of("start", "trained_parameters")[0] == 65 * 66
 
 
 @pytest.mark.parametrize(("task", "flags"), [("pair-score", "-z 1 -d 96"), ("pair", "--slice 1")])
@@ -472,7 +472,8 @@ def test_a_cap_on_memory_slices_the_batch(tiny):
     flags = "--task pair-score -e layers=2,channels=32,heads=2,vocab=65 -i pairs.bin -b 300 -t 1024 -x 2"
     whole = tiny(flags)
     lean = tiny(f"{flags} --memory {whole.of('start', 'total_bytes')[0] // 2}B")
-    assert "tokens at a time, recomputing GELU," in lean.notes
+    assert "tokens go through the model at a time" in lean.notes
+    assert "recomputes GELU," in lean.notes
     assert lean.losses == pytest.approx(whole.losses, rel=1e-5)
 
 

@@ -92,18 +92,24 @@ def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Pa
         ) from error
     except utils.RepositoryNotFoundError as error:
         raise NotSupplied(
-            f"{source}: is not a folder here, and the hub has no such model. Check the name, which is like "
-            "HuggingFaceTB/SmolLM2-135M. If it is private, log in with `hf auth login` or set HF_TOKEN."
+            f"{_not_here(source)}\nIf you meant a hub name: the hub has no such model. Names look like "
+            "HuggingFaceTB/SmolLM2-135M. For a private model, log in with `hf auth login` or set HF_TOKEN."
         ) from error
     except utils.HFValidationError as error:
-        raise UserError(f"{source}: is neither a folder nor a hub name. Check the path.") from error
+        raise UserError(_not_here(source)) from error
     except UserError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise NotSupplied(
-            f"{source}: is not a folder here, and the hub did not supply it ({reason(error)}). "
-            "Check the name and the connection, or give a model folder."
+            f"{_not_here(source)}\nIf you meant a hub name: the download failed, so check the name and the "
+            f"connection. ({reason(error)})"
         ) from error
+
+
+def _not_here(source: str) -> str:
+    """This comes first, since any mistyped path is also tried as a hub name."""
+    cause = "is a file, but a folder is needed" if Path(source).exists() else "no such file or folder here"
+    return f"{source}: {cause}. Check the path."
 
 
 def _writing_to_cache() -> AbstractContextManager[None]:

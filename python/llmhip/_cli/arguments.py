@@ -140,7 +140,7 @@ class Call:
         if not isinstance(name, str) or len(name.split()) < 2 or os.path.lexists(name):
             return
         if "\0" in name or not glob.glob(os.path.expanduser(name), recursive=True):  # noqa: PTH111, PTH207
-            raise UserError(f"{self._place}: {reprlib.repr(name)} is no file. {way_out}")
+            raise UserError(f"{self._place}: there is no file named {reprlib.repr(name)}. {way_out}")
 
     def _as_record(self, name: str, prompt: object) -> object:
         self.require(name, prompt, str | list | tuple | Mapping, "a string, a list of messages or a record")

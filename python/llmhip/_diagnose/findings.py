@@ -14,6 +14,10 @@ _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _LABEL_WIDTH = len("  evidence: ")
 
 
+class Check(str):
+    """In place of a fix: a command that repairs nothing, but shows more about the cause."""
+
+
 @dataclass(frozen=True)
 class Finding:
     id: str
@@ -43,7 +47,8 @@ def _paragraph(finding: Finding) -> str:
     severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
     cause = printable(finding.cause).replace("\n", "\n" + " " * len(f"{finding.severity}: "))
     lines = [f"{severity}: {cause} [{printable(finding.id)}]"]
-    for label, text in (("evidence", finding.evidence), ("fix", finding.fix)):
+    action = "check" if isinstance(finding.fix, Check) else "fix"
+    for label, text in (("evidence", finding.evidence), (action, finding.fix)):
         if text:  # never wrapped, so that a command can be pasted
             indented = printable(text).replace("\n", "\n" + " " * _LABEL_WIDTH)
             lines.append(f"  {label}:".ljust(_LABEL_WIDTH) + indented)

@@ -10,6 +10,7 @@ from llmhip._records.records import Records, Selection, whole_rows
 from llmhip._records.settings import Settings
 
 _MEDIA = re.compile(r"(\w+\((feature=)?|\[)?(Image|Audio|Video)\(")  # a feature, or a list of it
+_NOT_FOUND = "no such file or folder here. Check the path.\nIf you meant a hub data set: it did not load"
 
 
 def read_data_set(source: DataSet, settings: Settings, select: Selection) -> Records:
@@ -39,7 +40,7 @@ def read_data_set(source: DataSet, settings: Settings, select: Selection) -> Rec
     except UserError:
         raise
     except Exception as error:  # the library lets the errors of HTTP and of every file format through
-        what = f"stopped after row {number}" if number else "no such file or folder, and no data set loaded"
+        what = f"reading stopped after row {number}" if number else _NOT_FOUND
         raise UserError(
             f"{source}: {what} ({reason(error)}). Check the name, --subset, --split and the connection."
         ) from error

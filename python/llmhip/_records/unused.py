@@ -39,7 +39,7 @@ class Unused:
         names = [_in_words(*key) for key in self._firsts]
         more = ", and more" if names[_MOST_NAMES:] else ""
         first = next(iter(self._firsts.values()))
-        return [f"Not used: {', '.join(names[:_MOST_NAMES])}{more} (first at {first})."]
+        return [f"Ignored other columns or keys: {', '.join(names[:_MOST_NAMES])}{more} (first at {first})."]
 
 
 def _in_words(name: str, holder: str) -> str:

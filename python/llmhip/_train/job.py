@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from llmhip._models.descriptors import is_descriptor
 from llmhip._models.runs import choose_model, model_of_run, why_no_model
 from llmhip._models.sources import Loaded, load
 from llmhip._prepare.hellaswag import read_hellaswag
-from llmhip._settings import Settings, Use, flag, names_for, overlay, stages, trainer_flags
+from llmhip._settings import RIVALS, TABLE, Settings, Use, flag, names_for, overlay, stages, trainer_flags
 from llmhip._tasks import task_of
 from llmhip._tokenizers.embedders import pooling_flags
 from llmhip._tokenizers.encoder import Encoder
@@ -50,6 +51,7 @@ class Job:
         self.first_step: int | None = None  # of this command
         self.epochs_at: Callable[[int], Fraction | None] = lambda _: None  # of a step, once the trainer runs
         self.signal = 0  # that stopped the trainer
+        self._has_noted = False
 
     def run(self) -> Run | None:
         """Returns None if no model came of it."""
@@ -61,7 +63,7 @@ class Job:
         named = self._identify_inputs()
         if "hellaswag" in given:
             Path(given["hellaswag"]).stat()  # the trainer would go on without a missing one
-        with folder.claim(), temporary_folder() as scratch:
+        with self._telling_of_undoing(), folder.claim(), temporary_folder() as scratch:
             has_trained, saved = folder.has_trained(), {"init": DEFAULT_INIT}
             # Until a run has trained, a whole command replaces it, so that a mistake can be left out.
             if has_trained or "inputs" not in given:
@@ -84,7 +86,19 @@ class Job:
             self._train(trainer)
             return self._conclude(time.monotonic() - began)
 
+    @contextmanager
+    def _telling_of_undoing(self) -> Iterator[None]:
+        """A refusal takes back the files that earlier notes have named, and the user would look for them."""
+        try:
+            yield
+        except (UserError, OSError):
+            if self._has_noted and self.first_step is None and not self.trained_with:
+                fate = "is left as it was" if self.given["out"].exists() else "was removed again"
+                self._note(f"Training did not start, so the folder {self.given['out']} {fate}.")
+            raise
+
     def _note(self, text: str) -> None:
+        self._has_noted = True
         self.report({"event": "note", "text": naming_records(text)})
 
     def _identify_inputs(self) -> data.Identified:
@@ -264,7 +278,8 @@ class Job:
 
     def _drop_unused_settings(self) -> None:
         """For a command that trains no step, since settings.yaml says how the model was trained."""
-        unused = list(map(flag, stages.changed(self.trained_with, self.settings)))
+        changed = stages.changed(self.trained_with, self.settings)
+        unused = [flag(name) for name in TABLE if name in self.given and RIVALS.get(name, name) in changed]
         self.settings = stages.reverted(self.settings, self.trained_with)
         if unused:
             self._note(f"No step is left to train, so the run keeps its earlier {', '.join(unused)}.")

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from llmhip._base.error_output import ErrorOutput
 from llmhip._base.scratch import temporary_folder
 from llmhip._base.signals import STOP_SIGNALS, handling
+from llmhip._settings import with_long_flags
 from llmhip._trainer import ALONE, Event, failure, read_events
 
 STOPPED = {0, *(128 + number for number in STOP_SIGNALS), *(-number for number in STOP_SIGNALS)}
@@ -81,7 +82,7 @@ class Launcher:
             position += len(whole_lines)
             for line in whole_lines.decode(errors="replace").splitlines():
                 if line.startswith("warning: "):
-                    self.report({"event": "note", "text": line})
+                    self.report({"event": "note", "text": with_long_flags(line)})
             self.report(event)
 
     def _stop(self, number: int) -> None:

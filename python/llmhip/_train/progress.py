@@ -68,10 +68,9 @@ class Display:
         first, steps = event["first_step"], event["steps"]
         self._first_step = first
         ranks = f"{event['ranks']} x " if event["ranks"] > 1 else ""
-        millions = event["parameters"] / 1e6
-        self._print(f"{millions:,.2f}M parameters in {event['precision']} on {ranks}{event['device']}")
+        self._print(f"{event['parameters']:,} parameters in {event['precision']} on {ranks}{event['device']}")
         if 0 < steps <= first:
-            self._print(f"This run has done its {steps:,} steps. To go on, raise --steps.")
+            self._print(f"This run has done its {steps:,} steps. To train longer, raise --steps or --epochs.")
         elif self._console.is_interactive:
             self._bar.update(self._task, total=steps, completed=first, description=f"step {first}/{steps}")
             self._bar.start()

@@ -21,7 +21,7 @@ def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: da
     if "init" in given and HubName.parse(saved["init"]).is_named_by(HubName.parse(given["init"])):
         before["init"] = given["init"]
     found = [
-        f"{flag(name)} was {'unset' if before.get(name) is None else before[name]} and is now {given[name]}"
+        _change(name, before.get(name), given[name], is_saved=name in saved)
         for name in _FIXED
         if name in given and before.get(name) != given[name]
     ]
@@ -30,10 +30,29 @@ def require_same_run(run: RunFolder, saved: Settings, given: Settings, named: da
     if found := found or data.changes(run, overlay(saved, given), named):
         more = f"; and {len(found) - 5:,} more" if len(found) > 5 else ""
         raise UserError(
-            f"{run.path}: was trained on something else: {'; '.join(found[:5])}{more}.\n"
+            f"{run.path}: already holds a run with other data or settings: {'; '.join(found[:5])}{more}.\n"
             f"  To resume it as it was:   llmhip train -o {as_word(run.path)}\n"
             f"  To start again:           choose another folder with -o\n"
             f"  To build on its model:    choose another folder, and add --init {as_word(run.path)}"
+        )
+
+
+def _change(name: str, before: object, now: object, is_saved: bool) -> str:
+    """An option that was left out is not said to have had a value, unless that is news."""
+    if before is None or not (before or is_saved):
+        return f"{flag(name)} was not given and is now {now}"
+    return f"{flag(name)} was {before}{'' if is_saved else ' by default'} and is now {now}"
+
+
+def _require_whole_batches(run: RunFolder, settings: Settings) -> None:
+    """For a --tokens-per-step that the run remembers, and that its user may never have typed."""
+    tokens, batch = settings["tokens_per_step"], task_of(settings).batch_tokens(settings)
+    if tokens > 0 and tokens % batch:
+        raise UserError(
+            f"{run.path}: accumulates gradients over {tokens:,} tokens a step, which is not a multiple of "
+            f"the {batch:,} in the new batch. Give the batches in a step too, as in "
+            f"--accumulate {max(round(tokens / batch), 1)}.",
+            2,
         )
 
 
@@ -45,6 +64,8 @@ def resumed_settings(run: RunFolder, saved: Settings, given: Settings) -> Settin
         "steps" in saved
     )
     task = task_of(settings)
+    if {"tokens_per_step", "batch_size", "seq_len"} <= settings.keys() and "tokens_per_step" not in given:
+        _require_whole_batches(run, settings)
     recipe.settle_accumulation(task, settings, {})
     if settings.keys() & {"epochs", "warmup_ratio", "val_epochs"}:  # which alone need the shards read
         recipe.settle_steps(task, settings, task.size(run.shards("train")), past)

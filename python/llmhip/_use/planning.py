@@ -5,12 +5,11 @@ import subprocess
 from typing import Any
 
 from llmhip import _build
-from llmhip._base.errors import UserError
 from llmhip._models.descriptors import descriptor_of, is_descriptor
 from llmhip._models.sources import describe_source
 from llmhip._settings import trainer_flags
 from llmhip._tasks import task_of
-from llmhip._trainer import ask
+from llmhip._trainer import ask, refusal
 from llmhip._weights.lora_targets import Targets
 from llmhip._weights.names import Names
 
@@ -27,7 +26,7 @@ def plan_as_object(model: str, flags: dict[str, Any]) -> dict[str, Any]:
     )
     if answers := [line for line in result.stdout.splitlines() if line.startswith("{")]:
         return dict(json.loads(answers[-1]))
-    raise UserError(result.stderr.strip().removeprefix("error: "), max(result.returncode, 1))
+    raise refusal(result)
 
 
 def _command(model: str, flags: dict[str, Any]) -> list[str]:

@@ -7,9 +7,9 @@ from shlex import quote
 
 from llmhip._diagnose.doctor.machine import WSL2_CUDA, Gpu, Machine
 from llmhip._diagnose.doctor.sysroot import Sysroot
-from llmhip._diagnose.findings import Finding, Severity
+from llmhip._diagnose.findings import Check, Finding, Severity
 
-KERNEL_LOG = "sudo dmesg | grep -i -e amdgpu -e kfd"
+KERNEL_LOG = Check("sudo dmesg | grep -i -e amdgpu -e kfd")
 PASS_DEVICES = "docker run -it --device /dev/kfd --device /dev/dri IMAGE"
 
 
@@ -99,7 +99,7 @@ def _check_wsl2(machine: Machine) -> Iterator[Finding]:
         "and the WSL build of ROCm. Under WSL2 it is normal for /dev/kfd to be absent and amd-smi to fail. "
         "llmhip uses the CPU here only with --device cpu.",
         "/dev/dxg exists",
-        "rocminfo | grep -e gfx -e 'Marketing Name'",
+        Check("rocminfo | grep -e gfx -e 'Marketing Name'"),
     )
 
 
@@ -120,7 +120,7 @@ def _check_bus(machine: Machine) -> Iterator[Finding]:
                 f"An AMD GPU is held by the driver {card.driver}, not amdgpu. Find the setting that binds it."
             )
             fix = f"grep -r -e {quote(card.driver)} -e amdgpu /proc/cmdline /etc/modprobe.d; {KERNEL_LOG}"
-            yield Finding("driver-other", severity, cause, evidence, fix)
+            yield Finding("driver-other", severity, cause, evidence, Check(fix))
         else:
             cause = "An AMD GPU has no driver. Load amdgpu on the host; Secure Boot can block the module."
             yield Finding("driver-missing", severity, cause, evidence, f"sudo modprobe amdgpu; {KERNEL_LOG}")
@@ -139,7 +139,7 @@ def _no_amd_gpu(machine: Machine) -> Finding:
             if machine.container
             else (
                 "The NVIDIA GPU has no driver loaded. Install NVIDIA's, reboot, and check it.",
-                "nvidia-smi",
+                Check("nvidia-smi"),
             )
         )
         return Finding("nvidia-unusable", "error", cause, evidence, fix)
@@ -148,5 +148,5 @@ def _no_amd_gpu(machine: Machine) -> Finding:
         "warning",
         "No AMD GPU was found, so the trainer will use the CPU.",
         f"none in {machine.kfd}/topology or /sys/bus/pci/devices, and no /dev/dxg",
-        "lspci -nn -d 1002:",
+        Check("lspci -nn -d 1002:"),
     )

@@ -12,7 +12,7 @@ from llmhip._diagnose.doctor.machine import Gpu
 from llmhip._diagnose.doctor.override import effective_target, variable_for
 from llmhip._diagnose.doctor.sysroot import natural_order, regular_file
 from llmhip._diagnose.doctor.targets import has_code, is_for
-from llmhip._diagnose.findings import Finding
+from llmhip._diagnose.findings import Check, Finding
 
 MOST_KERNELS_SHOWN = 10
 
@@ -72,17 +72,17 @@ def check_binary(binary: Binary, gpus: list[Gpu]) -> Iterator[Finding]:
     path, targets = binary.path, binary.targets
     if targets.damaged:
         cause = f"{path} is damaged, or is not a program or library."
-        yield Finding("binary-unreadable", "error", cause, str(targets), f"file -- {quote(str(path))}")
+        yield Finding("binary-unreadable", "error", cause, str(targets), Check(f"file -- {quote(str(path))}"))
         return
     if not targets.names:
         cause = f"Could not tell which GPUs {path} is for. A library that it loads may hold the code."
-        yield Finding("binary-unknown", "warning", cause, str(targets), f"ldd -- {quote(str(path))}")
+        yield Finding("binary-unknown", "warning", cause, str(targets), Check(f"ldd -- {quote(str(path))}"))
         return
     for target, gpu in {effective_target(gpu): gpu for gpu in gpus}.items():
         covered = targets.cover(target)
         if covered is None:
             cause = f"Could not tell whether {path} has code for {gpu}."
-            yield Finding("binary-unknown", "note", cause, str(targets), "rocminfo | grep amdhsa")
+            yield Finding("binary-unknown", "note", cause, str(targets), Check("rocminfo | grep amdhsa"))
         elif not covered:
             yield _no_code(binary, gpu)
     if binary.hostcall_kernels:
@@ -91,7 +91,11 @@ def check_binary(binary: Binary, gpus: list[Gpu]) -> Iterator[Finding]:
         cause = f"Could not tell for every kernel in {path} whether it needs a hostcall buffer."
         advice = "With logging on, the runtime says when it refuses one."
         yield Finding(
-            "hostcall-unknown", "warning", f"{cause} {advice}", binary.kernels_gap, "export AMD_LOG_LEVEL=1"
+            "hostcall-unknown",
+            "warning",
+            f"{cause} {advice}",
+            binary.kernels_gap,
+            Check("export AMD_LOG_LEVEL=1"),
         )
 
 

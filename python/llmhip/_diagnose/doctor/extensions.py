@@ -14,7 +14,7 @@ from llmhip._diagnose.code_objects import PARSER_ERRORS
 from llmhip._diagnose.doctor.budget import OutOfTime, in_time
 from llmhip._diagnose.doctor.pytorch import Torch
 from llmhip._diagnose.doctor.sysroot import Sysroot
-from llmhip._diagnose.findings import Finding
+from llmhip._diagnose.findings import Check, Finding
 
 TORCH_CUDA = r"lib(?:torch|c10)_cuda"
 CUDA = TORCH_CUDA + r"|lib(?:cuda|cudart|cublas|cublasLt|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc)\b"
@@ -55,7 +55,7 @@ def check_extensions(root: Sysroot, torch: Torch) -> Iterator[Finding]:
             yield _cuda_extension(root, torch, max(for_cuda, key=lambda each: len(each.links(TORCH_CUDA))))
     if gaps:
         cause = "Could not tell for every installed package whether it was built for CUDA."
-        yield Finding("extensions-unknown", "note", cause, "\n".join(gaps[-5:]), f"{torch.pip} list")
+        yield Finding("extensions-unknown", "note", cause, "\n".join(gaps[-5:]), Check(f"{torch.pip} list"))
 
 
 def _cuda_extension(root: Sysroot, torch: Torch, library: Library) -> Finding:

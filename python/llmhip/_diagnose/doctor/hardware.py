@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from llmhip._diagnose.doctor.machine import Gpu, Machine
 from llmhip._diagnose.doctor.sysroot import Sysroot
-from llmhip._diagnose.findings import Finding
+from llmhip._diagnose.findings import Check, Finding
 
 NOTABLE_SHARE = 0.25  # where the trainer warns too
 
@@ -19,7 +19,7 @@ def check_atomics(gpus: list[Gpu]) -> Iterator[Finding]:
             "assert, printf or malloc, or -O0) with hipErrorIllegalState (401). llmhip's kernels need none. "
             "For others, use a slot wired to the CPU, or in a VM pass through only the card's function 0.",
             "\n".join(f"{gpu}: the link from node {gpu.node} to the CPU has no atomics" for gpu in lacking),
-            "sudo lspci -vvv | grep -e '^[0-9a-f]' -e AtomicOps",
+            Check("sudo lspci -vvv | grep -e '^[0-9a-f]' -e AtomicOps"),
         )
 
 
@@ -38,7 +38,9 @@ def check_memory(root: Sysroot, machine: Machine, gpus: list[Gpu]) -> Iterator[F
             name = "" if machine.container else root.text(f"/proc/{pid}/comm")
             lines.append(f"{name or 'a process'} (pid {pid}, {size >> 20:,} MiB)")
         cause = f"Other programs hold much of the memory of {gpu}. Stop them if your run does not fit."
-        yield Finding("memory-held", "warning", cause, "\n".join(lines), f"sudo fuser -v {gpu.render_node}")
+        yield Finding(
+            "memory-held", "warning", cause, "\n".join(lines), Check(f"sudo fuser -v {gpu.render_node}")
+        )
 
 
 def _number(root: Sysroot, path: str) -> int:

@@ -12,7 +12,7 @@ from llmhip._diagnose.doctor.override import OVERRIDE, effective_target, variabl
 from llmhip._diagnose.doctor.sysroot import Sysroot, natural_order
 from llmhip._diagnose.doctor.targets import target_version
 from llmhip._diagnose.doctor.toolchain import check_rocblas
-from llmhip._diagnose.findings import Finding
+from llmhip._diagnose.findings import Check, Finding
 
 WHEELS_ROCM = "7.1"  # a release that pytorch.org has wheels for
 BUILDS = {"hip": "ROCm", "cuda": "CUDA", "xpu": "XPU"}  # by their names in version.py
@@ -51,7 +51,7 @@ def check_torch(root: Sysroot, torch: Torch, machine: Machine, gpus: list[Gpu]) 
     if not torch.build:
         cause = "Could not tell which build of PyTorch this is. Its installation may be damaged."
         evidence = f"{torch.path}/version.py is unreadable or states no version"
-        yield Finding("torch-unknown", "warning", cause, evidence, f"{torch.pip} show torch")
+        yield Finding("torch-unknown", "warning", cause, evidence, Check(f"{torch.pip} show torch"))
     elif torch.build == "ROCm":
         yield from _check_code(torch, machine, gpus)
         served = [gpu for gpu in gpus if torch.targets.cover(effective_target(gpu))]
@@ -73,7 +73,7 @@ def _check_code(torch: Torch, machine: Machine, gpus: list[Gpu]) -> Iterator[Fin
                 "warning" if torch.targets.damaged else "note",
                 f"Could not tell whether PyTorch has code for {gpu}.",
                 evidence,
-                f"{quote(torch.python)} -c 'import torch; print(torch.ones(1).cuda() + 1)'",
+                Check(f"{quote(torch.python)} -c 'import torch; print(torch.ones(1).cuda() + 1)'"),
             )
         elif not covered:
             advice, fix = _way_to_code(torch, machine, gpu)
