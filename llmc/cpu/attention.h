@@ -8,7 +8,7 @@
 
 #include "ops.h"
 #include "pool.h"
-#include "small_product.h"
+#include "small_gemm.h"
 #include "soft_cap.h"
 
 enum { SPAN = 192, STRIP = TILE_COLUMNS }; // positions in a block, and in a strip

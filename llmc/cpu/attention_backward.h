@@ -114,25 +114,25 @@ static void meet_queries(const AttentionBackward *op, Head head, Meeting m) {
         pack_right(s->q_transposed, STRIP, transposed(from(q, t, 0)), size, queries);
         pack_right(s->dout_transposed, STRIP, transposed(from(dout, t, 0)), size, queries);
 
-        multiply((Product){s->scores, k, s->q_transposed, STRIP, keys, queries, size, false},
+        multiply((SmallGemm){s->scores, k, s->q_transposed, STRIP, keys, queries, size, false},
                  prefetcher(q, t + STRIP, 0, next, size));
-        multiply((Product){s->dscores[0], v, s->dout_transposed, STRIP, keys, queries, size, false},
+        multiply((SmallGemm){s->dscores[0], v, s->dout_transposed, STRIP, keys, queries, size, false},
                  prefetcher(dout, t + STRIP, 0, next, size));
         finish_scores(s->scores, &head, m.key + skip, keys, t, queries);
         softmax_backward(s, head, op->lse + head.statistics + t, op->delta + head.statistics + t, queries,
                          keys);
         if (ours < ours_end) {
             Index at = (ours - skip) * STRIP, rows = min(m.key + m.span - t, STRIP);
-            multiply((Product){s->dv + ours * padded, by_rows(s->scores + at, STRIP), s->dout, padded,
-                               ours_end - ours, size, queries, true},
+            multiply((SmallGemm){s->dv + ours * padded, by_rows(s->scores + at, STRIP), s->dout, padded,
+                                 ours_end - ours, size, queries, true},
                      prefetcher(gradients, t, head.v, rows, size));
-            multiply((Product){s->dk + ours * padded, by_rows(s->dscores[0] + at, STRIP), s->q, padded,
-                               ours_end - ours, size, queries, true},
+            multiply((SmallGemm){s->dk + ours * padded, by_rows(s->dscores[0] + at, STRIP), s->q, padded,
+                                 ours_end - ours, size, queries, true},
                      prefetcher(gradients, t, head.k, rows, size));
         }
         if (!is_ours) continue;
-        multiply((Product){s->dq, by_columns(s->dscores[TERMS - 1], STRIP),
-                           s->k[TERMS - 1] + skip / TERMS * padded, padded, queries, size, keys, false},
+        multiply((SmallGemm){s->dq, by_columns(s->dscores[TERMS - 1], STRIP),
+                             s->k[TERMS - 1] + skip / TERMS * padded, padded, queries, size, keys, false},
                  prefetcher(by_rows(op->dq_sums + head.out, head.out_width), t, 0, queries, size));
         keep_dq(op, &head, s->dq, t, queries, m.key);
     }

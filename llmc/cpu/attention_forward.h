@@ -67,13 +67,13 @@ static void attend(const AttentionForward *op, Head head, Index first, Index end
             if (keys <= 0) continue;
             Index next = key + SPAN + strip,
                   rows = min(stop - next, STRIP); // this strip's share of the next keys
-            multiply((Product){s->scores, by_rows(s->k + skip * head.words, head.words),
-                               s->q + strip * head.words, STRIP, keys, queries, size, false},
+            multiply((SmallGemm){s->scores, by_rows(s->k + skip * head.words, head.words),
+                                 s->q + strip * head.words, STRIP, keys, queries, size, false},
                      prefetcher(k, next, 0, rows, size));
             finish_scores(s->scores, &head, key + skip, keys, t, queries);
             update_softmax(s, head, strip, queries, keys);
-            multiply((Product){s->out + strip * padded, by_columns(s->scores, STRIP),
-                               s->v + skip / TERMS * padded, padded, queries, size, keys, true},
+            multiply((SmallGemm){s->out + strip * padded, by_columns(s->scores, STRIP),
+                                 s->v + skip / TERMS * padded, padded, queries, size, keys, true},
                      prefetcher(v, next, 0, rows, size));
         }
     }

@@ -14,7 +14,7 @@
 #include "ops.h"
 #include "pool.h"
 #include "scan_token.h"
-#include "small_product.h"
+#include "small_gemm.h"
 
 enum { CHUNK_ROWS = 48, MOST_BUNDLED = 4 };
 _Static_assert(CHUNK_ROWS % TILE_COLUMNS == 0 && CHUNK_ROWS % TILE_ROWS == 0, "tiles must fill a chunk");
@@ -79,7 +79,7 @@ static void round_along_rows(Real *to, const float *from, Index stride, Index ro
 }
 
 // A chunk is kept in fp32. In bf16, as on a GPU, a matrix multiply takes rounded copies.
-static void multiply_rounded(Product p) {
+static void multiply_rounded(SmallGemm p) {
     _Alignas(Vec) float a[MAX_SCAN_SIZE * MAX_SCAN_SIZE / TERMS], b[MAX_SCAN_SIZE * MAX_SCAN_SIZE / TERMS];
     if (TERMS > 1) {
         round_down_columns(b, p.b, p.stride, p.K);
@@ -95,11 +95,11 @@ static void multiply_rounded(Product p) {
 }
 
 static void set_product(float *out, Matrix a, const float *b, Index stride, Index M, Index K) {
-    multiply_rounded((Product){out, a, b, stride, M, stride, K, false});
+    multiply_rounded((SmallGemm){out, a, b, stride, M, stride, K, false});
 }
 
 static void add_product(float *out, Matrix a, const float *b, Index stride, Index M, Index K) {
-    multiply_rounded((Product){out, a, b, stride, M, stride, K, true});
+    multiply_rounded((SmallGemm){out, a, b, stride, M, stride, K, true});
 }
 
 INLINE void set_scaled(float *to, float factor, const float *from, Index count) {

@@ -13,11 +13,11 @@ static int64_t step_rows(const Loader *loader) {
     return (int64_t)loader->settings.B * loader->settings.ranks * loader->settings.batches_per_step;
 }
 
-// Puts `count` inputs and their targets at `place` in the batch.
-static void read_tokens(Loader *loader, int64_t first, int count, int place) {
-    int32_t *inputs = loader->inputs + place;
+// Puts `count` inputs and their targets at `offset` in the batch.
+static void read_tokens(Loader *loader, int64_t first, int count, int offset) {
+    int32_t *inputs = loader->inputs + offset;
     shards_read(&loader->shards, first, count + 1, loader->settings.V, inputs);
-    memcpy(loader->targets + place, inputs + 1, (size_t)count * sizeof *inputs);
+    memcpy(loader->targets + offset, inputs + 1, (size_t)count * sizeof *inputs);
 }
 
 // ---- llm.c's order
@@ -71,10 +71,10 @@ static int take_batch(Loader *loader) {
     return batches->items[batches->position++];
 }
 
-static void read_whole_batch(Loader *loader, int place) {
+static void read_whole_batch(Loader *loader, int offset) {
     int64_t number = (int64_t)take_batch(loader) * loader->settings.ranks + loader->settings.rank;
     int64_t first = current_shard(loader, &loader->cursor)->first + number * batch_tokens(loader);
-    read_tokens(loader, first, batch_tokens(loader), place);
+    read_tokens(loader, first, batch_tokens(loader), offset);
     loader->step_tokens = loader->step_targets = step_rows(loader) * loader->settings.T;
 }
 
@@ -93,15 +93,15 @@ typedef struct {
     uint64_t key; // of the epoch
 } Row;
 
-static uint64_t key_of_pass(const Loader *loader, int64_t step) {
-    return (uint64_t)(step / loader_steps_per_pass(loader)) << 32 | loader->settings.seed;
+static uint64_t key_of_epoch(const Loader *loader, int64_t step) {
+    return (uint64_t)(step / loader_steps_per_epoch(loader)) << 32 | loader->settings.seed;
 }
 
 static Row row_at(const Loader *loader, int64_t step, int64_t slot) {
-    int64_t rows = count_rows(loader), steps = loader_steps_per_pass(loader), in_pass = step % steps;
-    Row row = {in_pass * step_rows(loader) + slot, key_of_pass(loader, step)};
+    int64_t rows = count_rows(loader), steps = loader_steps_per_epoch(loader), in_epoch = step % steps;
+    Row row = {in_epoch * step_rows(loader) + slot, key_of_epoch(loader, step)};
     if (loader->settings.shuffled) { // the empty ones come first, so that a step ends on text
-        int64_t index = (step_rows(loader) - 1 - slot) * steps + in_pass;
+        int64_t index = (step_rows(loader) - 1 - slot) * steps + in_epoch;
         row.number = index < rows ? (int64_t)permute((uint64_t)index, (uint64_t)rows, row.key) : rows;
     }
     return row;
@@ -118,15 +118,15 @@ static Record document_in(const Loader *loader, Row row, int index) {
                    : (Record){0};
     }
     int64_t T = loader->settings.T, first = row.number * T, left = loader->shards.tokens - 1 - first;
-    int places = index ? 0 : (int)(left < T ? left : T);
-    return (Record){first, places, places};
+    int length = index ? 0 : (int)(left < T ? left : T);
+    return (Record){first, length, length};
 }
 
 // The start token replaces the row's first input, which is a target in the row before, so every target stays.
 // If a document starts next, it has that token already. The first input then moves to the end of the row,
 // as a document of its own.
-static void open_with_start_token(Loader *loader, int place, int count) {
-    int32_t *inputs = loader->inputs + place, *targets = loader->targets + place;
+static void open_with_start_token(Loader *loader, int offset, int count) {
+    int32_t *inputs = loader->inputs + offset, *targets = loader->targets + offset;
     int32_t start = loader->shards.items->start.id, first = inputs[0];
     if (targets[0] != start) {
         inputs[0] = start;
@@ -135,27 +135,27 @@ static void open_with_start_token(Loader *loader, int place, int count) {
     int last = count - 1;
     memmove(inputs, inputs + 1, (size_t)last * sizeof *inputs);
     memmove(targets, targets + 1, (size_t)last * sizeof *targets);
-    inputs[last] = first, targets[last] = start, loader->positions[place + last] = 0;
+    inputs[last] = first, targets[last] = start, loader->positions[offset + last] = 0;
 }
 
 // What is left of the row is documents of one token, which cost attention nothing.
-static void read_row(Loader *loader, Row row, int place) {
-    int end = place + loader->settings.T;
+static void read_row(Loader *loader, Row row, int offset) {
+    int end = offset + loader->settings.T;
     Record document;
-    for (int index = 0; (document = document_in(loader, row, index)).places; index++) {
-        read_tokens(loader, document.first, document.places, place);
-        for (int position = 0; position < document.places; position++, place++) {
-            int32_t target = loader->targets[place];
-            loader->inputs[place] &= ~SCORED;
-            loader->targets[place] =
+    for (int index = 0; (document = document_in(loader, row, index)).length; index++) {
+        read_tokens(loader, document.first, document.length, offset);
+        for (int position = 0; position < document.length; position++, offset++) {
+            int32_t target = loader->targets[offset];
+            loader->inputs[offset] &= ~SCORED;
+            loader->targets[offset] =
                 !loader->shards.records || target & SCORED ? target & ~SCORED : NO_TARGET;
-            loader->positions[place] = position;
+            loader->positions[offset] = position;
         }
         if (loader->shards.items->start.exists)
-            open_with_start_token(loader, place - document.places, document.places);
+            open_with_start_token(loader, offset - document.length, document.length);
     }
-    for (; place < end; place++)
-        loader->inputs[place] = loader->positions[place] = 0, loader->targets[place] = NO_TARGET;
+    for (; offset < end; offset++)
+        loader->inputs[offset] = loader->positions[offset] = 0, loader->targets[offset] = NO_TARGET;
 }
 
 static void count_step(Loader *loader, int64_t step) {
@@ -163,19 +163,19 @@ static void count_step(Loader *loader, int64_t step) {
     for (int64_t slot = 0; slot < step_rows(loader); slot++) {
         Row row = row_at(loader, step, slot);
         Record document;
-        for (int index = 0; (document = document_in(loader, row, index)).places; index++)
-            loader->step_tokens += document.places, loader->step_targets += document.targets;
+        for (int index = 0; (document = document_in(loader, row, index)).length; index++)
+            loader->step_tokens += document.length, loader->step_targets += document.targets;
     }
 }
 
-static void read_rows(Loader *loader, int place) {
+static void read_rows(Loader *loader, int offset) {
     const LoaderSettings *settings = &loader->settings;
     int64_t step = loader->batches_read / settings->batches_per_step;
     int64_t batch = loader->batches_read++ % settings->batches_per_step;
     if (batch == 0) count_step(loader, step);
     for (int b = 0; b < settings->B; b++)
         read_row(loader, row_at(loader, step, (batch * settings->ranks + settings->rank) * settings->B + b),
-                 place + b * settings->T);
+                 offset + b * settings->T);
 }
 
 // ---- Pairs
@@ -185,7 +185,7 @@ static int64_t current_step(const Loader *loader) {
 }
 
 static int first_pair(const Loader *loader) {
-    return (int)(current_step(loader) % loader_steps_per_pass(loader) * step_rows(loader));
+    return (int)(current_step(loader) % loader_steps_per_epoch(loader) * step_rows(loader));
 }
 
 int loader_begin_pairs(Loader *loader) {
@@ -199,7 +199,7 @@ const PairBatch *loader_pairs(Loader *loader, int batch) {
     const LoaderSettings *settings = &loader->settings;
     Pairs *pairs = &loader->pairs;
     int first = first_pair(loader) + batch * settings->B;
-    uint64_t key = key_of_pass(loader, current_step(loader));
+    uint64_t key = key_of_epoch(loader, current_step(loader));
     pairs_read(pairs, &loader->shards, first, min(settings->B, pairs->records - first), settings->V,
                settings->shuffled ? &key : NULL);
     loader->step_tokens += pairs->batch.texts.starts[pairs->batch.texts.count];
@@ -210,9 +210,9 @@ int *loader_pair_numbers(const Loader *loader, int *count) {
     int first = first_pair(loader), all = loader->pairs.records;
     *count = step_rows(loader) < all - first ? (int)step_rows(loader) : all - first;
     int *numbers = host_allocate((size_t)*count, sizeof *numbers);
-    uint64_t key = key_of_pass(loader, current_step(loader));
-    for (int i = 0, place = first; i < *count; i++, place++)
-        numbers[i] = loader->settings.shuffled ? (int)permute((uint64_t)place, (uint64_t)all, key) : place;
+    uint64_t key = key_of_epoch(loader, current_step(loader));
+    for (int i = 0, index = first; i < *count; i++, index++)
+        numbers[i] = loader->settings.shuffled ? (int)permute((uint64_t)index, (uint64_t)all, key) : index;
     return numbers;
 }
 
@@ -279,13 +279,13 @@ void loader_rewind(Loader *loader) {
     enter_shard(loader, 0);
 }
 
-int64_t loader_steps_per_pass(const Loader *loader) {
+int64_t loader_steps_per_epoch(const Loader *loader) {
     return loader->shards.is_one_text ? divide_up(count_rows(loader), step_rows(loader))
                                       : loader->shards.tokens / loader->settings.T / step_rows(loader);
 }
 
-static void read_batch(Loader *loader, int place) {
-    (loader->shards.is_one_text ? read_rows : read_whole_batch)(loader, place);
+static void read_batch(Loader *loader, int offset) {
+    (loader->shards.is_one_text ? read_rows : read_whole_batch)(loader, offset);
 }
 
 void loader_prefetch(Loader *loader) {

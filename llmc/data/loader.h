@@ -26,7 +26,7 @@ typedef struct {
     Packing packing; // of chats
     Pairs pairs;
     Cursor cursor;
-    int64_t batches_read; // the place in one text
+    int64_t batches_read; // the position in one text
 
     int32_t *inputs, *targets, *positions;
     int64_t step_tokens, step_targets; // in the step of the current batch, on all ranks; padding is neither
@@ -37,7 +37,7 @@ Loader loader_open(Shards shards, LoaderSettings settings);
 void loader_rewind(Loader *loader);
 void loader_close(Loader *loader);
 
-int64_t loader_steps_per_pass(const Loader *loader);
+int64_t loader_steps_per_epoch(const Loader *loader);
 
 // From now on, serves each batch in slices of this many sequences; or if that is a multiple of a batch,
 // several batches as one.

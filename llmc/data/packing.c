@@ -18,7 +18,7 @@ static Record *read_records(Shards *shards, int T, int V) {
         int32_t *lengths = shard_read_lengths(shard);
         for (int64_t i = 0, first = shard->first; i < shard->records; first += lengths[i++], next++) {
             *next = (Record){first, lengths[i] - 1, 0};
-            if (next->places > longest) longest = next->places, with_longest = shard;
+            if (next->length > longest) longest = next->length, with_longest = shard;
             if (with_longest) continue;
             shards_read(shards, first, lengths[i], V, tokens);
             for (int at = 1; at < lengths[i]; at++) next->targets += (tokens[at] & SCORED) != 0;
@@ -40,7 +40,7 @@ static Record *read_records(Shards *shards, int T, int V) {
 
 static int longest_first(const void *left, const void *right) {
     const Record *a = left, *b = right;
-    return a->places != b->places ? b->places - a->places : (a->first > b->first) - (a->first < b->first);
+    return a->length != b->length ? b->length - a->length : (a->first > b->first) - (a->first < b->first);
 }
 
 // Best fit, decreasing: each record goes to the row with the least room that holds it. For those of one
@@ -48,18 +48,18 @@ static int longest_first(const void *left, const void *right) {
 // `longer` comes with the number of records of each length, from 1, and is summed here.
 static int *choose_rows(Packing *packing, int longest, int shared) {
     int T = shared && shared < longest ? shared : longest;
-    for (int places = longest; places-- > 0;) packing->longer[places] += packing->longer[places + 1];
+    for (int length = longest; length-- > 0;) packing->longer[length] += packing->longer[length + 1];
     int count = packing->longer[0];
     int *row_of = allocate_ints(count), *next = allocate_ints(count + 1),
         *with_room = allocate_ints((int64_t)T + 1); // count from 1
-    for (int places = longest, record = 0; places > 0; places--) {
-        int end = packing->longer[places - 1];
-        for (; places > T && record < end; record++) row_of[record] = packing->rows++;
-        for (int room = places; record < end;) {
+    for (int length = longest, record = 0; length > 0; length--) {
+        int end = packing->longer[length - 1];
+        for (; length > T && record < end; record++) row_of[record] = packing->rows++;
+        for (int room = length; record < end;) {
             while (room < T && !with_room[room]) room++;
             int row = room < T ? with_room[room] : ++packing->rows, left = room;
             with_room[room] = next[row];
-            for (; record < end && left >= places; left -= places) row_of[record++] = row - 1;
+            for (; record < end && left >= length; left -= length) row_of[record++] = row - 1;
             next[row] = with_room[left], with_room[left] = row;
         }
     }
@@ -76,7 +76,7 @@ Packing packing_of(Shards *shards, int T, int shared, int V) {
     int count = (int)shards->records;
     Packing packing = {read_records(shards, T, V), allocate_ints(T + 1), .slots = allocate_ints(count)};
     qsort(packing.records, (size_t)count, sizeof(Record), longest_first);
-    for (int i = 0; i < count; i++) packing.longer[packing.records[i].places - 1]++;
+    for (int i = 0; i < count; i++) packing.longer[packing.records[i].length - 1]++;
 
     int *row_of = choose_rows(&packing, T, shared),
         *starts = packing.starts = allocate_ints(packing.rows + 2);
@@ -90,9 +90,9 @@ Packing packing_of(Shards *shards, int T, int shared, int V) {
 int packing_count_rows(FILE *lines, int T, int shared) {
     Packing packing = {.longer = allocate_ints((int64_t)T + 1)};
     int left = INT_MAX - 2;
-    for (char places[16], count[16]; fscanf(lines, "%15s", places) == 1;) {
+    for (char length[16], count[16]; fscanf(lines, "%15s", length) == 1;) {
         int more = parse_integer("a count of", fscanf(lines, "%15s", count) == 1 ? count : "", 0, left);
-        packing.longer[parse_integer("a length of", places, 1, T) - 1] += more, left -= more;
+        packing.longer[parse_integer("a length of", length, 1, T) - 1] += more, left -= more;
     }
     free(choose_rows(&packing, T, shared));
     packing_free(&packing);
@@ -107,9 +107,9 @@ void packing_free(Packing *packing) {
 }
 
 Record packed_record(const Packing *packing, int slot, const uint64_t *key) {
-    int index = packing->slots[slot], places = packing->records[index].places;
-    int first = packing->longer[places], count = packing->longer[places - 1] - first;
+    int index = packing->slots[slot], length = packing->records[index].length;
+    int first = packing->longer[length], count = packing->longer[length - 1] - first;
     if (key)
-        index = first + (int)permute((uint64_t)(index - first), (uint64_t)count, ~*key + (uint64_t)places);
+        index = first + (int)permute((uint64_t)(index - first), (uint64_t)count, ~*key + (uint64_t)length);
     return packing->records[index];
 }

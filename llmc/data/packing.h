@@ -1,4 +1,4 @@
-// Records, packed into rows. One takes a place for each of its tokens but the last, which is only a target.
+// Records, packed into rows. A record's length leaves out its last token, which is only a target.
 #pragma once
 
 #include <stdio.h>
@@ -7,7 +7,7 @@
 
 typedef struct {
     int64_t first; // among the tokens of the shards
-    int places, targets;
+    int length, targets;
 } Record;
 
 typedef struct {

@@ -23,6 +23,6 @@ typedef struct {
 Pairs pairs_of(Shards *shards, int B, int T, int V);
 void pairs_free(Pairs *pairs);
 
-// Fills `batch` from place `first` on, in the order that `key` gives the records. With NULL, that is their
+// Fills `batch` from index `first` on, in the order that `key` gives the records. With NULL, that is their
 // own.
 void pairs_read(Pairs *pairs, Shards *shards, int first, int records, int V, const uint64_t *key);

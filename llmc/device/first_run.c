@@ -27,7 +27,7 @@ static bool checksum_program(uint32_t *checksum) {
     return is_whole;
 }
 
-// All that a pass vouches for; or NULL.
+// All that a passed self-test vouches for; or NULL.
 static char *what_is_checked(Precision precision) {
     const GpuInfo *info = &active_gpu.info;
     uint32_t program = 0;

@@ -1,9 +1,9 @@
 #include "fit.h"
 
-enum { LEAST_HEAD_ROWS = 128, FULL_PASS_TOKENS = 2048 };
-// Once blocks travel, a smaller pass would be over before the next block had come. The head's chunk gives up
-// what is of little use to it.
-enum { TRAVELLING_PASS_TOKENS = 8192, TRAVELLING_HEAD_ROWS = 512 };
+enum { LEAST_HEAD_ROWS = 128, FULL_MICRO_BATCH_TOKENS = 2048 };
+// A block "travels" if its weights are sharded or streamed. Then a smaller micro-batch would be done before
+// the next block had arrived, so the head's chunk shrinks instead.
+enum { TRAVELLING_MICRO_BATCH_TOKENS = 8192, TRAVELLING_HEAD_ROWS = 512 };
 
 // ---- Where a search starts
 
@@ -28,9 +28,9 @@ static void set_slice(const Request *request, Fit *fit, int slice) {
                          : min(rows, pinned != UNSET ? pinned : usual_head_rows(request, rows));
 }
 
-// The sequences of a pass, if a step's batches are shared evenly among that many.
-static int merged_slice(const Request *request, int passes) {
-    return request->B * ((request->batches + passes - 1) / passes);
+// The sequences of a micro-batch, if a step's batches are shared evenly among that many.
+static int merged_slice(const Request *request, int micro_batches) {
+    return request->B * ((request->batches + micro_batches - 1) / micro_batches);
 }
 
 static int fastest_slice(const Request *request) {
@@ -42,7 +42,7 @@ static int fastest_slice(const Request *request) {
     if (request->options->slice != UNSET) return request->options->slice;
     if (!request->model.ops->is_gpu) return request->B; // a CPU gains nothing
     int batch_tokens = request->B * request->model.purpose.T,
-        least = (GPU_PASS_TOKENS + batch_tokens - 1) / batch_tokens;
+        least = (GPU_MICRO_BATCH_TOKENS + batch_tokens - 1) / batch_tokens;
     return merged_slice(request, max(request->batches / least, 1));
 }
 
@@ -170,11 +170,11 @@ static Fit with_enough_moves(const Request *request, Fit fit) {
     return after_moves(request, fit, enough);
 }
 
-// Each block that travels crosses a bus in every pass, so all else is lean first, but for the size of a pass.
+// Each block that travels crosses a bus in every pass, so all else is lean first, but for the micro-batch.
 static Fit first_travelling_fit(const Request *request, Fit leanest) {
     Fit fit = fastest_with(request, leanest.offload, leanest.placement);
     fit.recompute = leanest.recompute;
-    while (can_slice(request, fit) && fit.slice * request->model.purpose.T > TRAVELLING_PASS_TOKENS)
+    while (can_slice(request, fit) && fit.slice * request->model.purpose.T > TRAVELLING_MICRO_BATCH_TOKENS)
         set_slice(request, &fit, next_smaller_slice(request, fit.slice));
     if (request->options->head_rows == UNSET) fit.head_rows = min(fit.head_rows, TRAVELLING_HEAD_ROWS);
     return fit;
@@ -194,15 +194,15 @@ static bool try_fit(const Request *request, Fit fit, Plan *plan) {
     return plan->fits = has_room && host_has_room;
 }
 
-// Recomputing a block costs far more than a smaller pass does, as long as that still fills a card. So the
-// room that is left, and what a smaller pass frees, goes to blocks that keep their activations.
+// Recomputing a block costs far more than a smaller micro-batch does, as long as that still fills a card. So
+// the room that is left, and what a smaller one frees, goes to blocks that keep their activations.
 static void keep_what_blocks_fit(const Request *request, Plan *plan) {
     const Options *options = request->options;
     Fit fit = plan->fit;
     if (fit.recompute != RECOMPUTE_BLOCKS || options->recompute != UNSET || options->kept_blocks != UNSET)
         return;
     while (can_slice(request, fit) &&
-           next_smaller_slice(request, fit.slice) * request->model.purpose.T >= FULL_PASS_TOKENS)
+           next_smaller_slice(request, fit.slice) * request->model.purpose.T >= FULL_MICRO_BATCH_TOKENS)
         fit.slice = next_smaller_slice(request, fit.slice);
     fit.head_rows = min(fit.head_rows, fit.slice * request->model.purpose.T);
     for (int fits = 0, too_many = request->model.config.L; too_many - fits > 1;) {

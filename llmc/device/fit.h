@@ -3,7 +3,7 @@
 
 #include "../job/job.h"
 
-enum { GPU_PASS_TOKENS = 32768 }; // with fewer, some GEMMs cannot fill 304 compute units
+enum { GPU_MICRO_BATCH_TOKENS = 32768 }; // with fewer, some GEMMs cannot fill 304 compute units
 
 // A run to be fitted, and the room for it.
 typedef struct {

@@ -10,7 +10,7 @@
 #include "../report/report.h"
 #include "ways_out.h"
 
-enum { CPU_PASS_TOKENS = 2048 }; // more would gain nothing
+enum { CPU_MICRO_BATCH_TOKENS = 2048 }; // more would gain nothing
 
 // For the runtime's own allocations, code and fragmentation.
 static size_t headroom_of(size_t free_bytes) {
@@ -61,8 +61,8 @@ static bool keeps_frozen_in_bf16(const Device *device, const Job *job) {
 static Request request_of(const Device *device, Job *job) {
     const Options *options = job->options;
     const Objective *objective = job->task.objective;
-    BatchRoom batch = objective->batch_room(&job->task, job->trains,
-                                            device->ops->is_gpu ? GPU_PASS_TOKENS : CPU_PASS_TOKENS);
+    BatchRoom batch = objective->batch_room(
+        &job->task, job->trains, device->ops->is_gpu ? GPU_MICRO_BATCH_TOKENS : CPU_MICRO_BATCH_TOKENS);
     check_slice(job, batch);
     check_placement(device, job);
     size_t host_bytes = device->is_imaginary ? SIZE_MAX : usable_host_bytes() / (size_t)ranks.local_count;
@@ -117,7 +117,7 @@ static bool may_share_weights(const Request *request) {
 }
 
 // With sharded weights every pass is a collective, so all ranks must shard the same blocks and take the same
-// passes. They follow whichever has the least room. The other choices stay each rank's own.
+// micro-batches. They follow whichever has the least room. The other choices stay each rank's own.
 static Plan agree_with_other_ranks(Request request, Plan own) {
     if (!may_share_weights(&request)) return own;
     double leanest[] = {own.fit.placement.sharded_blocks, -own.fit.slice};

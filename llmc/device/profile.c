@@ -51,8 +51,8 @@ static void *start(const char *operation, Work work) {
 }
 
 // `narrow` counts the tensors of N x C, and `wide` those of N x OC.
-static Work product(Groups groups, int N, int C, int OC, int narrow, int wide, double weight_reals,
-                    double weight_floats) {
+static Work gemm(Groups groups, int N, int C, int OC, int narrow, int wide, double weight_reals,
+                 double weight_floats) {
     double weights = (double)C * OC * (!groups.starts ? 1 : N < groups.E ? N : groups.E);
     return (Work){2.0 * C * OC * N,
                   (double)N * (narrow * C + wide * OC) + weight_reals * weights,
@@ -76,11 +76,11 @@ static Work twice(Work work) {
 
 // Each multiply has a term for every key that a query sees, were each sequence one document. Each of `passes`
 // moves a qkv and an out, or their gradients.
-static Work attention(int B, int T, int NH, int NKV, int D, int window, bool bidirectional, int products,
+static Work attention(int B, int T, int NH, int NKV, int D, int window, bool bidirectional, int gemms,
                       int passes) {
     double seen = window && window < T ? window : T, pairs = seen * (seen + 1) / 2 + (T - seen) * seen;
     if (bidirectional) pairs = 2 * pairs - T;
-    return (Work){.flops = 2 * pairs * products * B * NH * D, .reals = 2.0 * passes * B * T * (NH + NKV) * D};
+    return (Work){.flops = 2 * pairs * gemms * B * NH * D, .reals = 2.0 * passes * B * T * (NH + NKV) * D};
 }
 
 // Were all sequences as long as the longest.
@@ -116,20 +116,20 @@ TIMED(embedding_backward, EmbeddingBackward, streaming((double)op->N * op->C, 1,
 TIMED(layernorm_forward, LayerNormForward, streaming((double)op->N * op->C, 2 + !!op->residual, 0))
 TIMED(layernorm_backward, LayerNormBackward, streaming((double)op->N * op->C, 3 + !!op->dresidual, 0))
 TIMED(linear_forward, LinearForward,
-      with_adapter(product(op->groups, op->N, op->C, op->OC, 1,
-                           1 + !!op->activated + !!op->residual + !!op->gate, !op->scales,
-                           op->scales ? NF4_FLOATS : 0),
+      with_adapter(gemm(op->groups, op->N, op->C, op->OC, 1,
+                        1 + !!op->activated + !!op->residual + !!op->gate, !op->scales,
+                        op->scales ? NF4_FLOATS : 0),
                    op->N, op->R, op->OC))
 TIMED(linear_backward_input, LinearBackwardInput,
-      with_adapter(product(op->groups, op->N, op->C, op->OC,
-                           1 + !!op->activated + !!op->addend + !!op->pre + 2 * !!op->gate, 1, !op->scales,
-                           op->scales ? NF4_FLOATS : 0),
+      with_adapter(gemm(op->groups, op->N, op->C, op->OC,
+                        1 + !!op->activated + !!op->addend + !!op->pre + 2 * !!op->gate, 1, !op->scales,
+                        op->scales ? NF4_FLOATS : 0),
                    op->N, op->R, op->C))
 TIMED(linear_backward_weight, LinearBackwardWeight,
-      product(op->groups, op->N, op->C, op->OC, 1, 1, 0, 1 + op->accumulate))
-TIMED(adapter_forward, AdapterForward, product(op->groups, op->N, op->C, op->R, 1, 1, 1, 0))
+      gemm(op->groups, op->N, op->C, op->OC, 1, 1, 0, 1 + op->accumulate))
+TIMED(adapter_forward, AdapterForward, gemm(op->groups, op->N, op->C, op->R, 1, 1, 1, 0))
 TIMED(adapter_backward, AdapterBackward,
-      twice(product(op->groups, op->N, op->R, op->OC, 2, 1, 1, 1 + op->accumulate)))
+      twice(gemm(op->groups, op->N, op->R, op->OC, 2, 1, 1, 1 + op->accumulate)))
 TIMED(rotary_forward, RotaryForward,
       streaming((double)op->N * op->D * ROTARY_HEADS(op), 2 + !!op->q_weight, 0))
 TIMED(rotary_backward, RotaryBackward,

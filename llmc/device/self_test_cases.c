@@ -555,14 +555,14 @@ static void descend(Trial *trial, const Backend *ops, Shape shape) {
 #define EMBEDDINGS {PLAIN(38, 1032, 7), PLAIN(38, 37, 7), MODERN(38, 72, 7)}
 #define LAYERNORMS {PLAIN(67, 776), PLAIN(67, 37), PLAIN(3, 4104), PLAIN(3, 4101),                 \
                     MODERN(67, 72), MODERN(5, 37), MODERN(3, 4104)}
-#define PRODUCTS    PLAIN(392, 264, 104),     /* rows choose the tile: 256x256 above 384, */       \
+#define GEMMS       PLAIN(392, 264, 104),     /* rows choose the tile: 256x256 above 384, */       \
                     PLAIN(264, 136, 104),     /* 256x128 above 256, */                             \
                     PLAIN(136, 136, 104),     /* and otherwise 128x128 */                          \
                     PLAIN(40, 24, 1096, 304), /* cut along the depth */                            \
                     PLAIN(72, 8, 520, 304),   /* likewise, and too tall for a thin tile */         \
                     PLAIN(67, 69, 37), PLAIN(19, 21, 1091, 304),                                   \
                     MODERN(72, 72, 40), MODERN(19, 21, 37), EXPERTS(152, 24, 72), EXPERTS(19, 21, 37)
-#define BY_WEIGHTS  PRODUCTS, QLORA(392, 24, 72), QLORA(264, 24, 72), QLORA(40, 136, 104),         \
+#define BY_WEIGHTS  GEMMS, QLORA(392, 24, 72), QLORA(264, 24, 72), QLORA(40, 136, 104),         \
                     QLORA(19, 21, 37), PLAIN(40, 24, 776, 304, .rank = 16),                        \
                     QLORA(8, 136, 72, .unpacks = true), PLAIN(392, 8, 256) /* staggered */, \
                     PLAIN(24, 24, 40, .encodes = true)
@@ -598,7 +598,7 @@ const Operation self_test_operations[] = {
     {"layernorm_backward",     "N, C",                layernorm_backward,     1, LAYERNORMS, {{0}}},
     {"linear_forward",         "N, OC, C",            linear_forward,         2, FORWARDS,   AND_NF4},
     {"linear_backward_input",  "N, C, OC",            linear_backward_input,  1, {BY_WEIGHTS}, AND_NF4},
-    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, {PRODUCTS}, {TILES}},
+    {"linear_backward_weight", "OC, C, N",            linear_backward_weight, 1, {GEMMS}, {TILES}},
     {"adapter_forward",        "N, R, C",             adapter_forward,        1, ADAPTERS,   {{0}}},
     {"adapter_backward",       "N, R, OC",            adapter_backward,       1, ADAPTERS,   {{0}}},
     {"rotary_forward",         "N, head size, NKV",   rotary_forward,         1, ROTATIONS,  {{0}}},

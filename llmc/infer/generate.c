@@ -78,14 +78,14 @@ static int fill_window(int32_t *window, const int32_t *tokens, int count, int ke
 
 void generate_sample(const Model *model, const Job *job) {
     const Options *options = job->options;
-    int given = job->prompt.count, drawn = options->sample_length - 1;
+    int given = job->prompt.count, generated = options->sample_length - 1;
     double began = seconds_now();
-    int32_t *tokens = host_allocate((size_t)given + (size_t)drawn, sizeof *tokens);
+    int32_t *tokens = host_allocate((size_t)given + (size_t)generated, sizeof *tokens);
     memcpy(tokens, job->prompt.tokens, (size_t)given * sizeof *tokens);
     Sequence window = new_sequence(model, 0);
     window.random = random_for(options, 0);
     window.count = fill_window(window.tokens, tokens, given, min(given, model->T), job->tokenizer.start);
-    for (int count = given; count - given < drawn; count++) {
+    for (int count = given; count - given < generated; count++) {
         // Positions are absolute, so a full window restarts from its later half.
         if (window.count > model->T) {
             window.count =
@@ -98,8 +98,8 @@ void generate_sample(const Model *model, const Job *job) {
     }
     free(window.tokens);
     int hidden = options->prompt || options->prompt_tokens ? 0 : given; // the start token
-    char *text = tokenizer_decode(&job->tokenizer, tokens + hidden, given - hidden + drawn);
-    report_sample(text, tokens + given, drawn, seconds_now() - began);
+    char *text = tokenizer_decode(&job->tokenizer, tokens + hidden, given - hidden + generated);
+    report_sample(text, tokens + given, generated, seconds_now() - began);
     free(text);
     free(tokens);
 }

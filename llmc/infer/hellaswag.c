@@ -44,8 +44,8 @@ int hellaswag_score(const Model *model, const Job *job) {
     int32_t *positions = host_allocate((size_t)batch.B * (size_t)T, sizeof *positions);
     for (int i = 0; i < batch.B * T; i++) positions[i] = i % T;
     double correct = 0, mean_losses[ENDINGS] = {0};
-    int passes_left = (ENDINGS * examples_each + batch.B - 1) / batch.B; // of the rank that has the most
-    for (; first < end; first += batch.B, passes_left--) {
+    int batches_left = (ENDINGS * examples_each + batch.B - 1) / batch.B; // of the rank that has the most
+    for (; first < end; first += batch.B, batches_left--) {
         batch.B = min(batch.B, end - first);
         for (int b = 0; b < batch.B; b++) { // what lies after a row's tokens cannot change their losses
             Row row = row_at(set, first + b, T);
@@ -64,7 +64,7 @@ int hellaswag_score(const Model *model, const Job *job) {
                 correct += likeliest(mean_losses) == set->examples[index / ENDINGS].label;
         }
     }
-    for (; is_sharded(model) && passes_left > 0; passes_left--) // the others need this rank's shards
+    for (; is_sharded(model) && batches_left > 0; batches_left--) // the others need this rank's shards
         token_losses(model, (Batch){tokens, tokens + 1, positions, .B = 1, .T = 1});
     free(tokens);
     free(positions);

@@ -53,7 +53,7 @@ static Loader open_loader(const Job *job, const Options *options, bool of_val_da
 }
 
 static int steps_in(const Loader *loader, double epochs) {
-    double steps = epochs * (double)loader_steps_per_pass(loader);
+    double steps = epochs * (double)loader_steps_per_epoch(loader);
     if (epochs != floor(epochs)) steps *= 1 - FLT_EPSILON; // 0.1 as a float is a little more
     return (int)fmin(ceil(steps), INT_MAX);
 }

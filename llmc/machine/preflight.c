@@ -232,7 +232,7 @@ static void require_access(const char *path) {
             path, strerror(error));
 }
 
-// The runtime passes over a render node that is absent or withheld, but gives up at one that is forbidden.
+// The runtime skips a render node that is absent or withheld, but gives up at one that is forbidden.
 static void require_render_node(void) {
     bool any_opens = false;
     for (int i = 0; i < machine()->kfd_count; i++) {

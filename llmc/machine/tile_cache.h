@@ -9,8 +9,8 @@ extern "C" {
 #endif
 
 // TILE_TUNED if this GPU has not timed the GEMM with this build of the kernels.
-GemmTile tile_cache_find(const ActiveGpu *gpu, unsigned build, const char *product);
-void tile_cache_add(const ActiveGpu *gpu, unsigned build, const char *product, GemmTile tile);
+GemmTile tile_cache_find(const ActiveGpu *gpu, unsigned build, const char *gemm);
+void tile_cache_add(const ActiveGpu *gpu, unsigned build, const char *gemm, GemmTile tile);
 
 #ifdef __cplusplus
 }

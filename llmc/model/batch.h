@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     const Model *model;
     int B, T, N;
-    bool accumulate; // adds to the gradients and the losses, which a step's first pass overwrites
+    bool accumulate; // adds to the gradients and the losses, which a step's first micro-batch overwrites
     int targets;
     int scored_rows;      // the head takes the rows that have a target, and a few more to fill its tiles
     const float *weights; // (scored_rows) on the device, each a factor of that row's gradient; or NULL

@@ -6,7 +6,7 @@
 #include "../base/fail.h"
 #include "../network.h"
 #include "../ranks/ranks.h"
-#include "passes.h"
+#include "micro_batches.h"
 
 void pooling_lay_out(Pooling *pooling, const Model *model, int most_texts, Arena *arena) {
     pooling->model = model;
@@ -78,13 +78,13 @@ static void average(const Pooling *pooling, const Texts *texts, float *to, const
     }
 }
 
-// The first pass is the fullest, and comes last here, so that its activations are the ones still there.
+// The first micro-batch is the fullest, and comes last here, so that its activations are the ones kept.
 float *embedder_forward(const Pooling *pooling, const Texts *texts) {
     const Model *model = pooling->model;
     size_t count = (size_t)texts->count * (size_t)model->config.C;
     model->ops->zero(pooling->sums, count * sizeof(float));
-    Cut cut = cut_into_passes(model, texts->starts, texts->count);
-    for (int i = cut.passes - 1; i >= 0; i--) {
+    Cut cut = cut_into_micro_batches(model, texts->starts, texts->count);
+    for (int i = cut.count - 1; i >= 0; i--) {
         Pass pass = upload_texts(pooling, texts, cut.edges[i], cut.edges[i + 1]);
         network_forward(&pass);
         pool_forward(&pass, pooling, texts);
@@ -113,13 +113,13 @@ static void upload_gradients(const Pooling *pooling, const Texts *texts, const f
 void embedder_backward(const Pooling *pooling, const Optimizer *optimizer, const Texts *texts,
                        const float *gradients, float factor, bool accumulate, bool is_last_batch) {
     upload_gradients(pooling, texts, gradients, factor);
-    Cut cut = cut_into_passes(pooling->model, texts->starts, texts->count);
-    for (int i = 0; i < cut.passes; i++) {
+    Cut cut = cut_into_micro_batches(pooling->model, texts->starts, texts->count);
+    for (int i = 0; i < cut.count; i++) {
         Pass pass = upload_texts(pooling, texts, cut.edges[i], cut.edges[i + 1]);
         if (i > 0) network_forward(&pass);
         pool_backward(&pass, pooling);
         pass.accumulate = accumulate || i > 0;
-        network_backward(&pass, optimizer, is_last_batch && i == cut.passes - 1);
+        network_backward(&pass, optimizer, is_last_batch && i == cut.count - 1);
     }
     free(cut.edges);
 }

@@ -1,9 +1,9 @@
 // The model as an embedder: a text's embedding is the mean of the final norm's outputs over its pooled
 // tokens, which are all of them, the first or the last.
 //
-// Ranks share a batch's texts by their tokens, and each packs its own into as many passes as they need. A
-// loss on embeddings needs all of them before any gradient exists, so every pass but one goes forward twice,
-// which is Gao et al.'s gradient cache. How the texts are cut into passes changes nothing.
+// Ranks share a batch's texts by their tokens, and each packs its own into micro-batches. A loss on
+// embeddings needs all of them before any gradient exists, so every micro-batch but one goes forward twice,
+// which is Gao et al.'s gradient cache. How the texts are divided changes nothing.
 #pragma once
 
 #include "../data/texts.h"

@@ -15,7 +15,7 @@ static BatchRoom batch_room(const Task *task, bool trains, int enough_tokens) {
     return (BatchRoom){task->B, task->T, .is_packed = false};
 }
 
-// The losses of several passes are summed in place, so what the first does not overwrite must be cleared.
+// The micro-batches' losses are summed in place, so what the first does not overwrite must be cleared.
 static void forward_to_losses(Pass *pass, float dloss, bool accumulate) {
     const Model *model = pass->model;
     pass->accumulate = accumulate;

@@ -10,7 +10,7 @@
 #include "../base/fail.h"
 #include "../network.h"
 #include "../ranks/ranks.h"
-#include "passes.h"
+#include "micro_batches.h"
 #include "task.h"
 
 enum { CHOSEN, REJECTED, SIDES };
@@ -183,15 +183,15 @@ static int64_t score(Scoring *s, const Optimizer *optimizer) {
     }
     if (s->task->objective == &orpo) s->chosen_weight = s->count / (double)chosen_rows;
     bool is_head_frozen = !model->head.weight->grad;
-    Cut cut = cut_into_passes(model, starts, s->count);
-    for (int i = 0; i < cut.passes; i++) {
+    Cut cut = cut_into_micro_batches(model, starts, s->count);
+    for (int i = 0; i < cut.count; i++) {
         int first = cut.edges[i], end = cut.edges[i + 1];
         Rows rows = upload_pairs(s, first, end, (int)(starts[end] - starts[first]));
         rows.pass.accumulate = i > 0;
         score_pairs(s, &rows, optimizer && is_head_frozen ? 1 : 0);
         if (optimizer) {
             is_head_frozen ? scale_gradient(&rows) : head_backward(s->task, &rows);
-            network_backward(&rows.pass, optimizer, i == cut.passes - 1);
+            network_backward(&rows.pass, optimizer, i == cut.count - 1);
         }
         free(rows.tokens);
         free(rows.losses);

@@ -16,7 +16,7 @@ MuonScratch muon_take_scratch(Arena *arena, Precision precision, size_t count, i
 }
 
 // next = (a I + b G + c G^2) x, where G = x x^T; for a tall x, the same from the right with G = x^T x.
-// Completing the square, the polynomial is root^2 + (a - b^2 / 4c) I, which the three linear products can do.
+// Completing the square, the polynomial is root^2 + (a - b^2 / 4c) I, which takes three GEMMs.
 static void newton_schulz(const Backend *ops, const MuonScratch *s, const void *x, void *next, int rows,
                           int cols) {
     const float a = 3.4445f, b = -4.7750f, c = 2.0315f;

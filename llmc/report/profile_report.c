@@ -46,10 +46,10 @@ void report_profile(const ProfileRow *rows, int count, int steps, const Card *ca
     }
 }
 
-enum { PRODUCTS, ATTENTION, OTHERS, GROUPS };
+enum { GEMMS, ATTENTION, OTHERS, GROUPS };
 
 static int group_of(const ProfileRow *row) {
-    return *row->shape ? PRODUCTS : strstr(row->operation, "attention") ? ATTENTION : OTHERS;
+    return *row->shape ? GEMMS : strstr(row->operation, "attention") ? ATTENTION : OTHERS;
 }
 
 void report_rooflines(const ProfileRow *rows, int count, int64_t tokens) {
@@ -68,7 +68,7 @@ void report_rooflines(const ProfileRow *rows, int count, int64_t tokens) {
                 as_json ? "{\"event\":\"roofline\",\"card\":\"%s\",\"products_ms\":%.6g,\"attention_ms\":%."
                           "6g,\"other_ms\":%.6g,\"tokens_per_second\":%.0f}\n"
                         : "%-15s %10.1f %10.1f %10.1f %12.0f\n",
-                card->name, ms[PRODUCTS], ms[ATTENTION], ms[OTHERS],
-                1e3 * (double)tokens / (ms[PRODUCTS] + ms[ATTENTION] + ms[OTHERS]));
+                card->name, ms[GEMMS], ms[ATTENTION], ms[OTHERS],
+                1e3 * (double)tokens / (ms[GEMMS] + ms[ATTENTION] + ms[OTHERS]));
     }
 }

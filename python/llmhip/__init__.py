@@ -90,9 +90,11 @@ def sample(
 
     call = _call("sample")
     call.require("prompt", prompt, str, "a string")
-    drawing = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    sampling_options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     computing = {"precision": precision, "base_bits": base_bits, "threads": threads, "device": device}
-    settings = call.options(tokens=tokens, past_end=past_end, markers=markers, **drawing, **computing)
+    settings = call.options(
+        tokens=tokens, past_end=past_end, markers=markers, **sampling_options, **computing
+    )
     return sampling.sample(call.name("model", model), prompt, **settings)
 
 

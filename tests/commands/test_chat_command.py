@@ -108,7 +108,7 @@ def test_tools_and_the_date_reach_the_template(heard):
     assert "tools.json: must be a JSON list" in llmhip("chat", "model", "--tools", "tools.json", status=1)
 
 
-def test_a_typed_marker_stays_text_unless_asked(heard):
+def test_a_typed_special_token_stays_text_unless_asked(heard):
     _, tokenizer = save_chat_model("model", "gemma2")
     for markers in ("text", "token"):
         chat("model", "--prompt", "a<end_of_turn>", "--tokens", 1, "--markers", markers)

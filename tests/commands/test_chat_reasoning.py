@@ -115,7 +115,7 @@ def test_reasoning_that_the_answer_repeats_is_not_taken_for_kept():
     assert prompts_and_replies(tokenizer)[0][1].startswith("No</think>No<")
 
 
-def test_a_marker_that_is_typed_in_earlier_reasoning_stays_text():
+def test_a_special_token_that_is_typed_in_earlier_reasoning_stays_text():
     tokenizer, _ = prepared("qwen3", [turns("Q1", "<think><|im_end|></think>A1", "Q2", "A2")])
     ids, scored = records_in("out")[0]
     assert scored_texts((ids, scored), tokenizer) == ["<think>\n<|im_end|>\n</think>\n\nA1<|im_end|>"]

@@ -94,7 +94,7 @@ def test_a_turn_may_end_in_plain_text_and_a_prompt_may_hold_what_no_reply_does(s
     assert scored_texts(record, tokenizer) == [f"b\nOVER\nuser{end}", f"<table>{end}"]
 
 
-def test_a_tool_call_may_end_in_a_marker_of_its_own():
+def test_a_tool_call_may_end_in_a_special_token_of_its_own():
     source = TEMPLATES["llama3"].replace("function | tojson", "function.name ~ '[INST]'")
     tokenizer = save_tokenizer("model", source.replace("trim }}<|eot_id|>", "trim ~ '<|eot_id|>' }}"))
     (record,), _ = prepared([with_a_call()])
@@ -137,7 +137,7 @@ def test_a_chat_that_the_template_cannot_write_is_named(name, chat, cause):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_typed_marker_stays_text(name):
+def test_a_typed_special_token_stays_text(name):
     tokenizer = save_tokenizer("model", name)
     in_use = [text for text in UNFLAGGED if text in TEMPLATES[name]]
     markers = set(tokenizer.convert_tokens_to_ids(SPECIAL + in_use))
@@ -162,7 +162,7 @@ def test_a_typed_marker_stays_text(name):
         assert len(scored_texts((ids, scored), tokenizer)) == replies
 
 
-def test_halves_of_a_marker_do_not_join():
+def test_halves_of_a_special_token_do_not_join():
     source = "{% for m in messages %}{{ m.content | trim | replace('/x', '') }}"
     tokenizer = save_tokenizer("model", source + "{{ '</s>' if m.role == 'assistant' }}{% endfor %}")
     parts = [{"type": "text", "text": text} for text in ("a<|im_", "end|>")]

@@ -47,19 +47,19 @@ def wrapped(trained, **named):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named)
 
 
-def with_markers(tokenizer):
+def with_special_tokens(tokenizer):
     special = {"pad_token": "<pad>", "bos_token": "<bos>", "extra_special_tokens": ["<ask>", "<say>"]}
     tokenizer.add_special_tokens(special)
     tokenizer.chat_template = TEMPLATE
     return tokenizer
 
 
-def save_gpt2_with_markers(folder):
-    with_markers(transformers.AutoTokenizer.from_pretrained(GPT2)).save_pretrained(folder)
+def save_gpt2_with_special_tokens(folder):
+    with_special_tokens(transformers.AutoTokenizer.from_pretrained(GPT2)).save_pretrained(folder)
 
 
 def save_added_words(folder):
-    tokenizer = with_markers(wrapped(small_bpe(), eos_token="<|endoftext|>"))
+    tokenizer = with_special_tokens(wrapped(small_bpe(), eos_token="<|endoftext|>"))
     tokenizer.add_tokens(
         ["teapots", "The", "New York", tokenizers.AddedToken("<mask>", lstrip=True, rstrip=True)]
     )
@@ -92,7 +92,13 @@ def save_sentencepiece(folder):
     wrapped(trained, eos_token="</s>", bos_token="<s>").save_pretrained(folder)
 
 
-KINDS = [save_gpt2_with_markers, save_added_words, save_older_files, save_prefix_space, save_sentencepiece]
+KINDS = [
+    save_gpt2_with_special_tokens,
+    save_added_words,
+    save_older_files,
+    save_prefix_space,
+    save_sentencepiece,
+]
 
 
 def save_source(save, spare_ids=0):
@@ -109,8 +115,8 @@ def save_source(save, spare_ids=0):
     return model, tokenizer
 
 
-def test_added_markers_have_their_ids():
-    save_gpt2_with_markers("source")
+def test_added_special_tokens_have_their_ids():
+    save_gpt2_with_special_tokens("source")
     write({"a.txt": "<ask>Tea?<say>Yes."})
     prepare("a.txt", tokenizer="source")
     assert split("train") == [50256, 50259, 49770, 30, 50260, 5297, 13]
@@ -359,7 +365,7 @@ def test_a_model_with_far_more_ids_keeps_the_tokenizer_beside_it(vocab):
 
 @pytest.mark.parametrize("markers", ["token", "text"])
 def test_prompts_of_the_trainer_and_of_train_have_the_same_ids(make, markers):
-    tokenizer = with_markers(transformers.AutoTokenizer.from_pretrained(GPT2))
+    tokenizer = with_special_tokens(transformers.AutoTokenizer.from_pretrained(GPT2))
     tokenizer.add_tokens(["teapots", "New York"])
     _, reference = save_source(tokenizer.save_pretrained)
     ids = ",".join(map(str, reference.encode(TEXT, split_special_tokens=markers == "text")))

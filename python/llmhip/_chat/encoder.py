@@ -9,15 +9,15 @@ from llmhip._chat.layout import Layout, Layouter
 from llmhip._chat.reasoning import ReasoningPlacer, has_reasoning
 from llmhip._chat.remarks import passed_over
 from llmhip._chat.replies import ReplyFinder
+from llmhip._chat.special_tokens import SpecialTokens
 from llmhip._chat.template import Chat, Refused
 from llmhip._chat.tokenizer import for_chats
 from llmhip._chat.tool_calls import ToolCalls
-from llmhip._chat.turn_markers import TurnMarkers
 from llmhip._formats.record_shards import SCORED, Marked
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._tokenizers.encoder import Markers
 
-TYPED_MARKERS = "Special tokens typed in a message stay plain text"
+TYPED_SPECIAL_TOKENS = "Special tokens typed in a message stay plain text"
 _FOLDED = "The model's chat template takes no system message, so that text starts the first user message"
 _BY_TURNS = "Split into one record for each reply, as the model's chat template rewrites earlier turns"
 _AS_JSON = "A tool's result is written as JSON text, as the model's chat template takes no object or list"
@@ -48,25 +48,25 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, today: date | None = None, markers: Markers = "text") -> None:
         self.tokenizer, self.template, self.stop_ids, self.had_no_template = for_chats(tokenizer, today)
         self.arguments = tokenizer, self.template.today, markers  # that make another like it
-        self._spells_markers = markers == "text"
+        self._keeps_typed_as_text = markers == "text"
         self._reasoning, self._calls = ReasoningPlacer(self.template), ToolCalls(self.template)
-        self._markers = TurnMarkers(self.tokenizer, self.template, self.stop_ids)
-        ends = [text for id_, text in self._markers.texts.items() if id_ in self.stop_ids]
-        finder = ReplyFinder(self.template, self._markers.texts.values(), ends)
+        self._special = SpecialTokens(self.tokenizer, self.template, self.stop_ids)
+        ends = [text for id_, text in self._special.texts.items() if id_ in self.stop_ids]
+        finder = ReplyFinder(self.template, self._special.texts.values(), ends)
         self._layouter = Layouter(self.template, finder, self._reasoning, self._calls)
 
     def encode_prompt(self, chat: Chat) -> tuple[list[int], list[str]]:
         """Up to where the next reply starts."""
         rendered = self._render(chat, add_generation_prompt=True)
-        return self._markers.encode([rendered.text], rendered.originals).ids.tolist(), rendered.remarks
+        return self._special.encode([rendered.text], rendered.originals).ids.tolist(), rendered.remarks
 
     def encode(self, chat: Chat) -> EncodedChat:
         """Each token that holds any of a scored reply or of its end is scored, in one record."""
         chat, text, originals, remarks = self._render(chat, add_generation_prompt=False)
         if whole := self._layouter.whole(chat, text):
             return EncodedChat([self._record(whole, originals)], remarks, is_by_turns=False)
-        if self._spells_markers and not originals:  # a marker may be typed in what the whole text lacks
-            chat, originals = self._markers.disguise(chat)
+        if self._keeps_typed_as_text and not originals:  # the whole text may lack a part that has one
+            chat, originals = self._special.disguise(chat)
         records = (self._record(layout, originals) for layout in self._layouter.by_turns(chat))
         return EncodedChat(records, [*remarks, _BY_TURNS], is_by_turns=True)
 
@@ -81,7 +81,7 @@ class ChatEncoder:
     def _record(self, layout: Layout, originals: dict[int, int]) -> Record:
         text, replies = layout
         edges = accumulate([0, *chain(*replies), len(text)], max)
-        ids, offsets, cuts = self._markers.encode(
+        ids, offsets, cuts = self._special.encode(
             (text[start:end] for start, end in pairwise(edges)), originals
         )
         started, ended = offsets[:, 0].searchsorted(cuts).tolist(), offsets[:, 1].searchsorted(cuts, "right")
@@ -109,11 +109,11 @@ class ChatEncoder:
             except Refused:
                 raise refusal.as_bad_chat() from refusal
         remarks += passed_over(self.template, chat, lambda other: render(other) == text)
-        disguised, originals = self._markers.disguise(chat)
-        if self._spells_markers and disguised != chat:
-            markers_in, safe_text = self._markers.pattern.findall, render(disguised)
-            if markers_in(safe_text) != markers_in(text):
-                return _Rendered(disguised, safe_text, originals, [*remarks, TYPED_MARKERS])
+        disguised, originals = self._special.disguise(chat)
+        if self._keeps_typed_as_text and disguised != chat:
+            special_in, safe_text = self._special.pattern.findall, render(disguised)
+            if special_in(safe_text) != special_in(text):
+                return _Rendered(disguised, safe_text, originals, [*remarks, TYPED_SPECIAL_TOKENS])
         return _Rendered(chat, text, {}, remarks)
 
 

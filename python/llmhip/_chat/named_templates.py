@@ -40,8 +40,8 @@ def _with_template(tokenizer: Tokenizer, name: str) -> tuple[Tokenizer, list[str
         opening, closing, end = (
             ("<|", "|>\n", "eos_token") if name == "zephyr" else (_START, "\n", repr(_END))
         )
-        if id_of(marker := f"{opening}user{closing}".strip() if name == "zephyr" else _START) is None:
-            notes.append(f"The model has no token {marker}, so the template's special tokens are plain text.")
+        if id_of(token := f"{opening}user{closing}".strip() if name == "zephyr" else _START) is None:
+            notes.append(f"The model has no token {token}, so the template's special tokens are plain text.")
         if name == "chatml" and id_of(_END) is None:  # a reply must end in a token at which sampling stops
             end = "eos_token"
             notes.append(f"{_END} is replaced by the model's own end-of-text token.")

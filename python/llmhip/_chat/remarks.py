@@ -1,4 +1,4 @@
-"""Names the parts of a chat that its template passes over in silence."""
+"""Names the parts of a chat that its template silently leaves out."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -20,11 +20,11 @@ class Reply(NamedTuple):
 
 
 class ReplyFinder:
-    """`ends` are those of the `markers` that may end a turn. No message may hold one."""
+    """`ends` are those of the `special` tokens that may end a turn. No message may hold one."""
 
-    def __init__(self, template: ChatTemplate, markers: Iterable[str], ends: Iterable[str]) -> None:
+    def __init__(self, template: ChatTemplate, special: Iterable[str], ends: Iterable[str]) -> None:
         self._template, self._end = template, any_of(ends)
-        self._word = re.compile(rf"{any_of(markers).pattern}|<[^<>\s]*>|\w+|\W")
+        self._word = re.compile(rf"{any_of(special).pattern}|<[^<>\s]*>|\w+|\W")
 
     def all_in(self, chat: Chat, text: str) -> Iterator[Reply]:
         """In a long chat's text, they are found a few at a time, so that the work grows with its length."""
@@ -102,7 +102,7 @@ class ReplyFinder:
             if not so_far and "tool_calls" in chat.messages[index]:  # which may have their own end token
                 so_far = self._render(chat.up_to(index + 1))
             limit = len(so_far) if so_far and text.startswith(so_far) else 0
-            ends = (marker.end() for marker in self._end.finditer(text, start, limit or len(text)))
+            ends = (found.end() for found in self._end.finditer(text, start, limit or len(text)))
             first = next(ends, limit)
             if not limit:
                 return first

@@ -9,9 +9,9 @@ from pathlib import Path
 from llmhip._base.errors import UserError
 from llmhip._base.files import publish, staging
 from llmhip._base.terminal import as_utf8, as_word
+from llmhip._chat.special_tokens import reply_tokens
 from llmhip._chat.template import EXCHANGE, ChatTemplate, Refused, template_of
 from llmhip._chat.tokenizer import reply_ends
-from llmhip._chat.turn_markers import reply_tokens
 from llmhip._formats.model import Model
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._gguf.architectures import architecture_for

@@ -27,7 +27,7 @@ class LineFinder:
         self._ends_line = np.array([piece.endswith(b"\n") for piece in pieces])
         self._lengths = np.array([len(piece.strip(b"\n")) for piece in pieces])
         draw = np.random.PCG64(0).random_raw
-        self._of_token, self._of_place = draw(len(pieces)) * (self._lengths > 0), draw(BLOCK_TOKENS) | 1
+        self._of_token, self._of_position = draw(len(pieces)) * (self._lengths > 0), draw(BLOCK_TOKENS) | 1
 
     def lines(self, spool: Spool, span: Span) -> Iterator[Lines]:
         """A block at a time. A line that is longer than a block comes in parts."""
@@ -38,7 +38,7 @@ class LineFinder:
             if first + len(tokens) == span.end or not ends.size:
                 ends = np.append(ends[ends < len(tokens)], len(tokens))
             starts, tokens = np.append(0, ends[:-1]), tokens[: ends[-1]]
-            places = np.arange(len(tokens)) - np.repeat(starts, ends - starts)
-            hashes = np.add.reduceat(self._of_token[tokens] * self._of_place[places], starts)
+            positions = np.arange(len(tokens)) - np.repeat(starts, ends - starts)
+            hashes = np.add.reduceat(self._of_token[tokens] * self._of_position[positions], starts)
             yield Lines(first + starts, first + ends, hashes, np.add.reduceat(self._lengths[tokens], starts))
             first += len(tokens)

@@ -24,18 +24,18 @@ class Overlap:
 
     def find(self) -> tuple[list[Span], list[Span]]:
         """Whole documents, and stretches of the others. A table's record is never cut."""
-        twins, others = [], []
+        duplicates, others = [], []
         for span in self._text.documents():
             if content_key(self._text, span.start, span.end) in self._documents:
-                twins.append(span)
+                duplicates.append(span)
             elif not is_record(self._text, span):
                 others.append(span)
         if not others:
-            return twins, []
+            return duplicates, []
         stretches, found = self._search(self._text, others, self._telling_hashes())
         shared, _ = self._search(self._given, list(self._documents.values()), found)
         size = sum(span.size for span in self._documents.values())
-        return twins, stretches if sum(span.size for span in shared) > TOLERATED_SHARE * size else []
+        return duplicates, stretches if sum(span.size for span in shared) > TOLERATED_SHARE * size else []
 
     def _telling_hashes(self) -> NDArray[np.uint64]:
         each = [

@@ -46,7 +46,7 @@ class Cutter:
         return start + int(self._scores(spool, document, start, end).argmax())
 
     def _scores(self, spool: Spool, document: Span, start: int, end: int) -> NDArray[np.uint32]:
-        """For the places before these tokens. Those outside the document have the highest."""
+        """For the positions before these tokens. Those outside the document have the highest."""
         first, last = max(start - _HASHED, document.start), min(end + _HASHED, document.end)
         tokens = np.zeros(end - start + 2 * _HASHED, np.uint32)
         tokens[first - start + _HASHED : last - start + _HASHED] = spool.read(first, last)

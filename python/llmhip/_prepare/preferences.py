@@ -7,7 +7,7 @@ from itertools import compress, islice
 
 import numpy as np
 
-from llmhip._chat.encoder import TYPED_MARKERS, ChatEncoder, EncodedChat
+from llmhip._chat.encoder import TYPED_SPECIAL_TOKENS, ChatEncoder, EncodedChat
 from llmhip._chat.template import Chat
 from llmhip._formats.record_shards import SCORED, Marked
 from llmhip._holdout.chat_groups import prompt_key
@@ -59,7 +59,7 @@ class PreferenceTally(Tally):
 
     def notes(self) -> list[str]:
         advice = "If the prompts are already formatted, give --chat-template none, and name the --task."
-        return super().notes() + [advice] * (TYPED_MARKERS in self._remarks)
+        return super().notes() + [advice] * (TYPED_SPECIAL_TOKENS in self._remarks)
 
     def _of_chats(self, *sides: tuple[Read, EncodedChat | None]) -> tuple[list[Marked], list[str]]:
         pair, remarks = [], []

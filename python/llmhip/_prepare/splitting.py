@@ -127,12 +127,14 @@ class Splitter:
         return held.parts
 
     def _overlap(self, text: Spool, given: Spool, encoder: Encoder) -> list[Span]:
-        twins, stretches = Overlap(text, given, encoder).find()
-        if twins:
-            self._notes.append(f"Left {len(twins):,} records out of training, as validation has them too.")
+        duplicates, stretches = Overlap(text, given, encoder).find()
+        if duplicates:
+            self._notes.append(
+                f"Left {len(duplicates):,} records out of training, as validation has them too."
+            )
         if count := sum(span.size for span in stretches):
             self._notes.append(f"Left {count:,} tokens out of training, as validation has that text too.")
-        return sorted(twins + stretches)
+        return sorted(duplicates + stretches)
 
 
 def digest_of(blocks: Iterable[Tokens]) -> str:

@@ -136,12 +136,12 @@ class Corpus:
                 raise
             except UserError as error:
                 reworded = self._choice.reworded(error)
-                if started or not self._may_pass_over(source, reworded):
+                if started or not self._may_skip(source, reworded):
                     raise reworded from error.__cause__
                 self.unread_tables.append(reworded)
             self._finished_bytes += _size(source) or 0
 
-    def _may_pass_over(self, source: Source, error: UserError) -> bool:
+    def _may_skip(self, source: Source, error: UserError) -> bool:
         """A folder of notes may also hold a package.json or a budget.csv, and one of chats a README."""
         if not (isinstance(source, File) and source.in_folder):
             return False

@@ -23,7 +23,7 @@ _FIRST_FIELDS = ("max_length", "task", "spells_markers", "normalizes", "unsuppor
 class Embedder(NamedTuple):
     max_length: int = 0  # tokens of a text. 0 is the model's context.
     task: TaskName | None = None  # that llmhip trained it on
-    spells_markers: bool = False
+    spells_markers: bool = False  # --markers text: special tokens stay plain text. Files store this name.
     normalizes: bool = False
     unsupported: str = ""  # what it has that llmhip cannot compute
     prompts: dict[str, str] | None = None  # by name. One goes before each text.

@@ -161,7 +161,7 @@ def _scored(settings: Settings) -> list[str]:
 def _read_record(run: RunFolder) -> dict[str, Any]:
     try:
         record = {"val_sources": {}, "found": {}} | yaml.safe_load(run.sources.read_bytes())
-        if "least_tokens" in record:  # the first form, when markers were text and 0.1 was the only default
+        if "least_tokens" in record:  # the first form, when --markers was text and 0.1 was the only default
             record["reading"]["markers"] = "text"
             if record["reading"]["val_fraction"] == 0.1:
                 record["reading"]["val_fraction"] = None

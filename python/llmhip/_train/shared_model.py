@@ -115,7 +115,7 @@ class SharedModel:
         run = self._run.path.resolve()
         patterns = [f"{glob.escape(str(run))}/{PREFIX}*/init"]  # its own, which a fresh start has set aside
         patterns += [f"{glob.escape(place)}/*/init" for place in (str(run.parent), *self._listed_places())]
-        # Unlike pathlib, glob passes over every folder that cannot be read.
+        # Unlike pathlib, glob skips every folder that cannot be read.
         folders = (name for each in patterns for name in sorted(glob.glob(each)))  # noqa: PTH207
         copies = filter(None, map(_copy_in, map(Path, folders)))
         return iter({copy.record: copy for copy in copies}.values())  # one link to each file

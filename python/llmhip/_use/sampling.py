@@ -46,8 +46,10 @@ def sample(
             **runner.start_token_flags(),
         }
         with closing(runner.events(flags, "--stream")) as events:
-            drawn = (event["token"] for event in events if event["event"] == "token")
-            yield from as_text(takewhile(lambda id_: past_end or id_ not in encoder.stop_ids, drawn), pieces)
+            generated = (event["token"] for event in events if event["event"] == "token")
+            yield from as_text(
+                takewhile(lambda id_: past_end or id_ not in encoder.stop_ids, generated), pieces
+            )
 
 
 def drawing_flags(

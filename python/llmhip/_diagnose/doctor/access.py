@@ -14,7 +14,7 @@ PASS_DEVICES = "docker run -it --device /dev/kfd --device /dev/dri IMAGE"
 
 
 def reachable_gpus(root: Sysroot, machine: Machine) -> list[Gpu]:
-    """The runtime passes over a render node that is absent or withheld, but not one that is forbidden."""
+    """The runtime skips a render node that is absent or withheld, but not one that is forbidden."""
     return [gpu for gpu in machine.gpus if root.open_error(gpu.render_node) in (0, errno.EACCES)]
 
 

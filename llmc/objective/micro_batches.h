@@ -3,10 +3,10 @@
 
 #include "../model/model.h"
 
-// Pass i takes the items from edges[i] up to edges[i + 1].
+// Micro-batch i takes the items from edges[i] up to edges[i + 1].
 typedef struct {
-    int *edges, passes; // the first is for free()
+    int *edges, count; // the first is for free()
 } Cut;
 
 // This rank's. `starts` has count + 1 token offsets, and each item must fit in a micro-batch.
-Cut cut_into_passes(const Model *model, const int64_t *starts, int count);
+Cut cut_into_micro_batches(const Model *model, const int64_t *starts, int count);

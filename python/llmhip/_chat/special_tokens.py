@@ -1,6 +1,6 @@
 """Tells the special tokens that a template wrote from those typed in a message, which must stay text.
 
-A marker, in this package, is such a token or any other added token that the template writes.
+Here any added token that the template writes counts as special, even if the tokenizer does not call it so.
 """
 
 import json
@@ -23,13 +23,13 @@ from llmhip._tokenizers.tokenizer_files import TokenizerFiles
 from llmhip._tokenizers.word_cache import WordCache
 
 _TAG, _EMPTY_ELEMENT = re.compile(r"</?\w+>"), re.compile(r"<(\w+)>\s*</\1>")
-_USUAL_MARKER = re.compile(r"<\|.*\|>")
+_USUAL_SPELLING = re.compile(r"<\|.*\|>")
 _RARE_LETTERS = 0x20000  # which no filter of a template trims or escapes
 _SECRET = secrets.token_hex(8)  # so no text holds an alias
 
 
 class Disguised(NamedTuple):
-    """A chat in which no marker can start or end, as other characters stand in for those."""
+    """A chat in which no special token can start or end, as other characters stand in for their edges."""
 
     chat: Chat
     originals: dict[int, int]
@@ -41,51 +41,51 @@ class Encoded(NamedTuple):
     cuts: list[int]  # where each part starts, and where the last ends, on the same scale
 
 
-class TurnMarkers:
-    """They are the special tokens, and the other added tokens that the template writes."""
+class SpecialTokens:
+    """Those of one tokenizer and its chat template."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, stop_ids: list[int]) -> None:
         self._backend = backend = TokenizerFiles(tokenizer.files).new_backend()
         sources, frames = "".join(template.sources), _frames(template)
 
         def frames_turns(token: AddedToken) -> bool:
-            return token.special or bool(_USUAL_MARKER.fullmatch(token.content)) or is_in(token, frames)
+            return token.special or bool(_USUAL_SPELLING.fullmatch(token.content)) or is_in(token, frames)
 
         def is_in(token: AddedToken, text: str) -> bool:
             return bool(re.match(r"[^\w\s]", token.content)) and token.content in text
 
         added = backend.get_added_tokens_decoder()
-        markers = {id_: each for id_, each in added.items() if frames_turns(each) or is_in(each, sources)}
-        self.texts = {id_: token.content for id_, token in markers.items()}
+        special = {id_: each for id_, each in added.items() if frames_turns(each) or is_in(each, sources)}
+        self.texts = {id_: token.content for id_, token in special.items()}
         self.pattern = any_of(self.texts.values())
         self._edges = sorted({text[end] for text in self.texts.values() for end in (0, -1)})
         self._edges_in_json = [json.dumps(edge, ensure_ascii=False)[1:-1] for edge in self._edges]
         # Such as <think>, which a model writes itself and a template looks for.
-        framing = {token.content for token in markers.values() if frames_turns(token)}
+        framing = {token.content for token in special.values() if frames_turns(token)}
         in_replies = map(template.text_of, reply_tokens(template) - {*stop_ids})
         words = {*_TAG.findall(sources), *self.texts.values()} - framing
         self._reply_words = any_of({*words, *in_replies, THINK.open, THINK.close})
 
-        # From here on the backend spells out every marker, and gives a token only for its alias.
+        # From here the backend encodes a special token as plain text, and gives its id only for its alias.
         self._aliases = {text: f"\0{_SECRET}{id_}\0" for id_, text in self.texts.items()}
         backend.add_special_tokens([AddedToken(text, special=True) for text in self._aliases])
         backend.add_tokens([
             AddedToken(self._aliases[each.content], lstrip=each.lstrip, rstrip=each.rstrip, normalized=False)
-            for each in markers.values()
+            for each in special.values()
         ])  # fmt: skip
         backend.encode_special_tokens = True
         backend.post_processor = processors.Sequence([])  # it would trim the offsets
         aliased = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items()}
         self._ids = np.arange(backend.get_vocab_size(), dtype=np.uint32)  # what each token stands for
         self._ids[[aliased[self._aliases[text]] for text in self.texts.values()]] = list(self.texts)
-        # Few tokens need a second look: a marker that was not spelled out, and an alias that swallows spaces.
-        stripping = (each.content for each in markers.values() if each.lstrip or each.rstrip)
+        # Two kinds need a second look: a special token that still got its id, and an alias that eats spaces.
+        stripping = (each.content for each in special.values() if each.lstrip or each.rstrip)
         self._is_doubtful = np.zeros(len(self._ids), bool)
         self._is_doubtful[[*self.texts, *(aliased[self._aliases[text]] for text in stripping)]] = True
         self._alias, self._words = any_of(self._aliases.values()), WordCache(backend)
 
     def disguise(self, chat: Chat) -> Disguised:
-        """Character by character, since a template may join two halves of a marker."""
+        """Character by character, since a template may join two halves of a special token."""
         used = json.dumps(chat, ensure_ascii=False)
         if not any(spelling in used for spelling in self._edges_in_json):
             return Disguised(chat, {})
@@ -110,8 +110,8 @@ class TurnMarkers:
         return Disguised(disguised, {stand_in: original for original, stand_in in table.items()})
 
     def encode(self, parts: Iterable[str], originals: dict[int, int]) -> Encoded:
-        """Of the parts as one text, in which only the markers that are not disguised become their tokens."""
-        texts = [self.pattern.sub(lambda marker: self._aliases[marker[0]], part) for part in parts]
+        """Of the parts as one text. Only the special tokens that are not disguised get their ids."""
+        texts = [self.pattern.sub(lambda found: self._aliases[found[0]], part) for part in parts]
         text = "".join(texts).translate(originals) if originals else "".join(texts)
         ids, offsets = self._words.encode(self._alias.split(text))
         for index in self._is_doubtful[ids].nonzero()[0].tolist():
@@ -120,7 +120,9 @@ class TurnMarkers:
                 start = text.index("\0", start)  # past any spaces that it swallowed
                 offsets[index] = start, start + 1
             elif self.texts[id_] in text[start:end]:
-                raise BadChat(f"holds {self.texts[id_]}, which this tokenizer cannot spell out. Remove it.")
+                raise BadChat(
+                    f"holds {self.texts[id_]}, which this tokenizer cannot encode as plain text. Remove it."
+                )
         return Encoded(self._ids[ids], offsets, list(accumulate(map(len, texts), initial=0)))
 
 

@@ -13,9 +13,9 @@ typedef struct {
     const float *b;
     Index stride, M, N, K;
     bool accumulate;
-} Product;
+} SmallGemm;
 
-INLINE void multiply_columns(int vectors, Product p, Index j, Prefetcher *ahead, Index lines) {
+INLINE void multiply_columns(int vectors, SmallGemm p, Index j, Prefetcher *ahead, Index lines) {
     for (Index i = 0; i < p.M; i += TILE_ROWS) {
         Matrix out = by_rows(p.out + i * p.stride + j, p.stride);
         Tile tile;
@@ -27,7 +27,7 @@ INLINE void multiply_columns(int vectors, Product p, Index j, Prefetcher *ahead,
     }
 }
 
-static void multiply(Product p, Prefetcher ahead) {
+static void multiply(SmallGemm p, Prefetcher ahead) {
     Index panels = ceil_div(p.N, TILE_COLUMNS),
           lines = ceil_div(lines_left(ahead), panels * ceil_div(p.M, TILE_ROWS));
     for (Index j = 0, vectors; panels > 0; panels--, j += vectors * LANES) {
