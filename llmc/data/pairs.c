@@ -22,7 +22,8 @@ static void index_texts(Pairs *pairs, const Shards *shards, int T) {
     }
     if (pairs->longest > T)
         fail(EXIT_BAD_INPUT,
-             "%s: has a text of %d tokens, and the trainer cuts none. Raise -t from %d to %d, or prepare "
+             "%s: has a text of %d tokens, and the trainer does not truncate texts. Raise -t from %d to %d, "
+             "or prepare "
              "shorter ones.",
              with_longest->path, pairs->longest, T, pairs->longest);
 }

@@ -80,8 +80,8 @@ EvalSet eval_file_read(const char *path, int V, int T) {
         }
     }
     if (reader.next < reader.end)
-        fail(EXIT_BAD_INPUT, "%s: goes on after the %d examples that its header lists. %s", path, set.count,
-             remedy);
+        fail(EXIT_BAD_INPUT, "%s: has more data after the %d examples that its header lists. %s", path,
+             set.count, remedy);
     return set;
 }
 

@@ -132,8 +132,8 @@ static void place(ModelFile *m, const Entry *entry, int64_t data_start) {
     if (strncmp(entry->name, PASSTHROUGH, strlen(PASSTHROUGH)) == 0) return;
     const Tensor *tensor = tensor_named(&m->tensors, entry->name);
     if (!tensor || tensor->is_frozen)
-        fail(EXIT_BAD_INPUT, "%s: has a tensor %.40s, for which its model has no place. %s", path,
-             entry->name, remedy);
+        fail(EXIT_BAD_INPUT, "%s: has a tensor %.40s, which its model does not use. %s", path, entry->name,
+             remedy);
     Precision precision =
         strcmp(entry->type, type_names[PRECISION_BF16]) == 0 ? PRECISION_BF16 : PRECISION_FP32;
     bool has_shape = entry->dimensions == 1 + tensor->is_matrix && entry->shape[0] == tensor->used_rows &&
@@ -196,8 +196,9 @@ static void open_model(ModelFile *m, const char *path) {
             entries[count++] = take_entry(&json, key);
     }
     if (!described.descriptor)
-        fail(EXIT_BAD_INPUT, "%s: is not llmhip's. If it is part of a Hugging Face folder, convert that. %s",
-             path, remedy);
+        fail(EXIT_BAD_INPUT,
+             "%s: was not written by llmhip. If it is part of a Hugging Face folder, convert that. %s", path,
+             remedy);
     char *fault = attempt(read_descriptor, &described);
     if (fault) fail(EXIT_BAD_INPUT, "%s: %s Convert it again, or update llmhip.", path, fault);
     m->shape_checksum = checksum_of_texts(described.descriptor, described.adapters);

@@ -15,7 +15,7 @@
 #define REPORT "report it with the output of --self-test."
 #define LOST                                                                                                 \
     "The GPU hung, was reset or left the bus: \"sudo dmesg\" says which. Check its power, cooling and "      \
-    "overclocking, and reboot if it stays away."
+    "overclocking, and reboot if it does not come back."
 
 void gpu_unusable(const char *format, ...) {
     char text[2048];

@@ -125,7 +125,7 @@ static void check_rope(const Config *c, const char *source) {
     require(source, c->rope_channels % 2 == 0 && turned <= c->D,
             "rope_channels must be even, and at most head_size");
     require(source, !divisors->count || divisors->count == turned / 2,
-            "rope_divisors needs a number for each pair of channels that turn");
+            "rope_divisors needs a number for each pair of rotated channels");
     for (int i = 0; i < divisors->count; i++)
         require(source, divisors->values[i] > 0, "rope_divisors must be above 0");
 }
@@ -148,7 +148,7 @@ static void check_experts(const Config *c, const char *source) {
     check_range(source, "width of an expert, expert_mlp,", e->F, 1, MAX_WIDTH);
     require(source, c->gated && !c->mlp_bias, "experts need gated=1 and mlp_bias=0");
     require(source, !strchr(c->mlps.letters, 'b') || (c->post_norms && c->norm == NORM_RMS && !e->shared),
-            "a b in mlps needs norm=rms and post_norms=1, and cannot go with a shared_expert");
+            "the letter b in mlps needs norm=rms and post_norms=1, and cannot go with a shared_expert");
 }
 
 static void check_heads(const Config *c, const char *source) {

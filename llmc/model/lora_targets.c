@@ -19,7 +19,7 @@ enum { COUNT = sizeof names / sizeof *names };
 static LoraTargets target_named(const char *flag, const char *name) {
     for (int bit = 0; bit < COUNT; bit++)
         if (strcmp(names[bit], name) == 0) return 1u << bit;
-    fail(EXIT_USAGE, "%s: the trainer knows no matrix '%.40s'. Choose from %s.", flag, name,
+    fail(EXIT_USAGE, "%s: '%.40s' is not a matrix that the trainer knows. Choose from %s.", flag, name,
          spell_lora_targets((1u << COUNT) - 1));
 }
 

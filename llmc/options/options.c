@@ -35,7 +35,8 @@ static void check_together(const Options *options) {
         fail(EXIT_USAGE, "--lora %d: the rank can be at most %d. 16 suits most jobs.", options->lora.rank,
              MAX_RANK);
     if (options->lora.alpha == 0)
-        fail(EXIT_USAGE, "--lora-alpha 0: would leave the adapters no effect. Leave it out, or raise it.");
+        fail(EXIT_USAGE,
+             "--lora-alpha 0: would make the adapters have no effect. Leave it out, or raise it.");
     if (options->converse && (!options->json || options->steps != 0))
         fail(EXIT_USAGE, "--converse: needs --json and -x 0. To talk to a model yourself, use llmhip chat.");
     if (options->prompts > MOST_PROMPTS || (options->prompts && !options->converse))
@@ -110,7 +111,7 @@ static void find_default_files(Options *options) {
     if (!files->train_data && has_own_val && options_train(options) && !options->overfit)
         fail(EXIT_USAGE,
              "-j %s: names only validation shards. Name training shards with -i, or add -x 0 to validate "
-             "alone.",
+             "without training.",
              files->val_data);
     if (!files->train_data && !has_own_val) files->train_data = DEFAULT_TRAIN_DATA;
     if (files->val_data || options->objective->shares_batches) return;

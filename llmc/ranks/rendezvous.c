@@ -117,7 +117,8 @@ static void serve_tcp(Host *host, struct sockaddr_in address, const char *where)
         Answer answer = {0};
         if (receive_all(peer, &request, sizeof request)) answer = answer_to(host, &request);
         if (send_all(peer, &answer, sizeof answer) && answer.accepted) host->served[request.rank] = true;
-        if (!answer.accepted) warn("%s: turned away a caller that is not a missing rank of this job.", where);
+        if (!answer.accepted)
+            warn("%s: refused a connection that was not from a rank that this job is waiting for.", where);
         close(peer);
     }
     close(listener);

@@ -91,10 +91,9 @@ static void end_early(Run *run) {
     if (run->folder.path && keeps_state(run) && !is_saved)
         checkpoint_save(&run->folder, &run->trainer, job, run->step, job->plateau.lowest_loss);
     ranks_wait();
-    report_note(
-        "Ending early at step %d: since step %d, no validation has lowered the loss by more than %g. To go "
-        "on, raise --patience.",
-        run->step, job->plateau.gain_step, run->options.min_gain);
+    report_note("Ending early at step %d: since step %d, no validation has lowered the loss by more than %g. "
+                "To continue, raise --patience.",
+                run->step, job->plateau.gain_step, run->options.min_gain);
     job->steps = run->step;
 }
 

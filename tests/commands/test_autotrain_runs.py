@@ -156,7 +156,7 @@ def test_a_model_that_is_in_the_way_is_found_before_training(base):
     write_job(base)
     Path("out").mkdir()
     Path("out/config.json").write_text("{}")
-    assert "out/config.json: is where the trained model" in llmhip("train", "--config", "job.yml", status=1)
+    assert "out/config.json: --export would replace it" in llmhip("train", "--config", "job.yml", status=1)
     assert [path.name for path in Path("out").iterdir()] == ["config.json"]
 
 

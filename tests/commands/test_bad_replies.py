@@ -82,7 +82,7 @@ def test_a_record_that_is_marked_as_bad_is_left_out_and_counted(column, marks):
     table.to_json("c.json", orient="records")
     summary = prepare("a.csv", "b.parquet", "c.json")
     assert scored() == ["right|"] * 3
-    assert f"Left out 3 marked as bad, such as by {column!r} at a.csv: line 3." in summary
+    assert f"Left out 3 records marked as bad, such as by {column!r} at a.csv: line 3." in summary
     assert "Ignored other" not in summary
 
 

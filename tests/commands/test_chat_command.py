@@ -120,7 +120,7 @@ def test_a_long_conversation_forgets_its_oldest_exchanges_but_not_the_system_mes
     with api.chat(run, system="S", tokens=4, temperature=0, on_note=notes.append) as conversation:
         for number in range(9):
             list(conversation.reply(f"Q{number}"))
-        with pytest.raises(api.UserError, match="the window holds 128"):
+        with pytest.raises(api.UserError, match="the context window holds 128"):
             list(conversation.reply("long" * 40))
         list(conversation.reply("Q9"))
     for number, ids in enumerate(heard[0]):

@@ -336,7 +336,7 @@ def test_chats_with_no_reply_are_counted_and_never_all_that_there_is():
 
 def test_a_table_with_texts_and_chats_gives_what_suits_the_model_and_says_so():
     write({"a.csv": "instruction,output,text\na,b,whole\n"})
-    assert "Took the text, and not --task chat" in prepare("a.csv")
+    assert "Took the text; for the other, give --task chat" in prepare("a.csv")
     assert documents() == ["whole"]
     prepare("a.csv", "--column", "output")
     assert documents() == ["b"]
@@ -347,7 +347,7 @@ def test_a_table_with_texts_and_chats_gives_what_suits_the_model_and_says_so():
     assert len(records_in("forced")) == 1
 
     tokenizer = save_tokenizer("model", "smollm2")
-    assert "Took the chats, and not --task text" in llmhip(
+    assert "Took the chats; for the other, give --task text" in llmhip(
         "prepare", "a.csv", "--tokenizer", "model", "-o", "chats"
     )
     assert scored_texts(records_in("chats")[0], tokenizer) == ["b<|im_end|>"]

@@ -271,7 +271,7 @@ def test_llama_3s_original_context_may_stand_outside_its_scaling():
             lambda state: state.pop("model.layers.1.mlp.up_proj.weight"),
             "layers.1.mlp.up_proj.weight is missing",
         ),
-        (lambda state: state.update({"score.weight": torch.ones(2)}), "has its own 'score.weight'"),
+        (lambda state: state.update({"score.weight": torch.ones(2)}), "has the tensor 'score.weight'"),
         (lambda state: state["model.norm.weight"].fill_(torch.inf), "the weight lnfw holds inf"),
         (lambda state: state.update({"model.norm.weight": torch.ones(18, dtype=torch.int8)}), "is quantized"),
     ],

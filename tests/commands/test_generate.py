@@ -95,7 +95,7 @@ def test_a_row_with_no_prompt_is_named():
     Path("p.csv").write_text("id,prompt\n1,\n2,Hi\n")
     write_lines("p.jsonl", [turns(system="Be brief.")])
     result = invoke("generate", "model", "p.csv", "p.jsonl", "--tokens", 1)
-    assert "Skipped 2 with no prompt, such as p.csv: line 2." in result.stderr
+    assert "Skipped 2 records with no prompt, such as p.csv: line 2." in result.stderr
     assert json.loads(result.stdout)["prompt"] == "Hi"
 
 
@@ -127,7 +127,7 @@ def test_a_terminal_obeys_nothing_in_a_line():
     ("name", "text", "message"),
     [
         ("p.txt", "\n\n", "p.txt: holds no prompt"),
-        ("p.txt", "Hi\n" + "~" * 99, "p.txt: line 2 takes 101 tokens, and the window holds 64. Shorten it."),
+        ("p.txt", "Hi\n" + "~" * 99, "p.txt: line 2 takes 101 tokens, but the context window holds 64."),
         ("p.jsonl", '{"ask": "Hi"}', "p.jsonl: line 1 has no column 'prompt',"),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_diverged_run_and_a_line_cut_by_a_crash_are_drawn():
 def test_what_cannot_be_drawn_is_named():
     Path("empty").mkdir()
     assert "empty/main.log: No such file" in llmhip("plot", "empty", status=1)
-    assert "new/main.log: records no step" in llmhip("plot", run_with("", "new"), status=1)
+    assert "new/main.log: has not logged a step" in llmhip("plot", run_with("", "new"), status=1)
     assert "notes/main.log: has no line" in llmhip("plot", run_with("notes\n", "notes"), status=1)
     assert not Path("plot.png").exists()
 

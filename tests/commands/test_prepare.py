@@ -111,7 +111,7 @@ def test_a_folder_gives_its_text_files_in_order_and_reports_the_rest():
     for name, text in files.items():
         Path("notes", name).parent.mkdir(parents=True, exist_ok=True)
         Path("notes", name).write_text(text)
-    assert "Skipped 1 without a text suffix, such as notes/[red].png" in prepare("notes")
+    assert "Skipped 1 file without a text suffix, such as notes/[red].png" in prepare("notes")
     assert split("train") == [256, *b"1", 256, *b"2", 256, *b"3"]
 
 

@@ -143,7 +143,7 @@ def test_what_is_left_out_is_reported():
     summary = prepare("a.csv", "b.jsonl")
     assert documents() == ["a", "b"]
     assert "a.csv: took line 2 as the header" in summary
-    assert "Skipped 3 without any text, such as a.csv: line 4" in summary
+    assert "Skipped 3 records without any text, such as a.csv: line 4" in summary
     write({"c.txt": "id,body"})
     assert "No columns were read" in prepare("c.txt", "--column", "body")
 

@@ -143,7 +143,7 @@ def test_what_would_teach_a_given_validation_chat_is_left_out(saved, whole):
     summary, train, val = prepare(others, "--val-data", "v.jsonl", whole=whole)
     assert conversations_in(val) == set("012")
     assert conversations_in(train) == set(map(str, range(3, 20)))
-    assert "out of training, as validation has their turns" in summary
+    assert "out of training, as the validation data has the same turns" in summary
 
 
 def test_a_given_question_in_other_words_leaves_its_answer_in_training():

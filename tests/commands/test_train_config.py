@@ -73,7 +73,7 @@ def test_yaml_values_mean_what_they_would_on_the_command_line(tmp_path):
         ("a.toml", "steps = 2.5", "steps: '2.5' is not a valid integer"),
         ("a.toml", "batch_size = true", "batch_size: 'True' is not a valid integer"),
         ("a.yaml", "learning_rate: 0,001", "line 1: learning_rate: '0,001' is not a valid float"),
-        ("a.yaml", "device: cuda", "none of auto, cpu"),
+        ("a.yaml", "device: cuda", "must be auto, cpu"),
         ("a.yaml", "template: {prompt}", "in quotes"),
         ("a.yaml", "inputs: &a [*a]", "takes a single value"),
         ("a.yaml", 'out: "a\\0"', "NUL"),

@@ -103,7 +103,7 @@ def test_the_plan_names_an_activation_only_if_there_is_an_mlp(make, mlps, words)
         ("scan_groups=3", "scan_groups must divide scan_heads"),
         ("scan_norm_groups=5", "scan_norm_groups must divide"),
         ("rope_channels=10", "rope_channels must be even, and at most head_size"),
-        ("rope_divisors=1:2:3", "a number for each pair of channels"),
+        ("rope_divisors=1:2:3", "a number for each pair of rotated channels"),
         ("rope_divisors=1:2,context=4 -t 8", "is above the context length"),
         ("post_norms=1", "branch_scale cannot go with post_norms"),
     ],

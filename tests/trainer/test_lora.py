@@ -221,7 +221,10 @@ def test_only_our_own_copy_is_cleared_away(tiny):
         ("--base-bits 4", "--base-bits 4: is for a frozen model with adapters. Add --lora 16"),
         ("--lora-alpha 4", "--lora-alpha: is for a frozen model"),
         ("--lora-targets o_proj", "--lora-targets: is for adapters. Add --lora 16"),
-        ("--lora 2 --lora-targets c_attn", "knows no matrix 'c_attn'. Choose from q_proj,"),
+        (
+            "--lora 2 --lora-targets c_attn",
+            "'c_attn' is not a matrix that the trainer knows. Choose from q_proj,",
+        ),
         ("--lora 2 --lora-targets q_proj", "has no q_proj. Choose from qkv_proj,o_proj,up_proj,down_proj."),
         ("-y 1 -o run --lora-targets o_proj", "was trained with all-linear"),
         ("--lora 2 --lora-alpha 0", "no effect"),

@@ -489,7 +489,11 @@ def damage(offset, value):
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        (bytes, "-t 4", "pairs.bin: has a text of 6 tokens, and the trainer cuts none. Raise -t from 4 to 6"),
+        (
+            bytes,
+            "-t 4",
+            "has a text of 6 tokens, and the trainer does not truncate texts. Raise -t from 4 to 6",
+        ),
         (
             bytes,
             "--task text",

@@ -382,7 +382,7 @@ def test_tcp_serves_only_its_address_and_its_job(gpu, meeting, port):
         )
     with connect("127.0.0.1", port):  # and says nothing
         Result(gpu(f"{flags} -pr 1", LLMHIP_JOB_KEY="ours"))
-    assert Result(first).stderr.count("turned away") == 4
+    assert Result(first).stderr.count("refused a connection") == 4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Keeps a terminal from obeying text that came from a user, a file or a model."""
+"""Text for a terminal, which must not obey what came from a user, a file or a model."""
 
 import re
 import shlex
@@ -24,6 +24,11 @@ def printable(text: str) -> str:
 
 def print_note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    """As in 1 file or 2,048 files."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def as_word(path: Path) -> str:

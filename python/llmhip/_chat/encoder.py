@@ -21,7 +21,7 @@ TYPED_SPECIAL_TOKENS = "Special tokens typed in a message stay plain text"
 _FOLDED = "The model's chat template takes no system message, so that text starts the first user message"
 _BY_TURNS = "Split into one record for each reply, as the model's chat template rewrites earlier turns"
 _AS_JSON = "A tool's result is written as JSON text, as the model's chat template takes no object or list"
-_TURNED_ON = "Given enable_thinking, without which the model's chat template asks for no reasoning"
+_TURNED_ON = "Set enable_thinking, as the model's chat template turns reasoning off without it"
 
 
 class Record(NamedTuple):

@@ -17,7 +17,7 @@ def self_test(device: str) -> None:
     """Check every kernel on this machine's device.
 
     A GPU is compared with the CPU, and a CPU's vector code with its portable code. Needs no files. Exits with
-    status 1 if a kernel is off.
+    status 1 if a kernel disagrees.
     """
     command = self_test_command(device)
     sys.stdout.flush()
@@ -46,7 +46,9 @@ def _descriptor(_ctx: click.Context, _param: click.Parameter, model: str) -> str
 
 
 @main.command()
-@click.option("--model", default="d12", callback=_descriptor, help="A shape. d12 is GPT-2 124M.")
+@click.option(
+    "--model", default="d12", callback=_descriptor, help="The shape of the model to time. d12 is GPT-2 124M."
+)
 @click.option("-b", "--batch-size", type=COUNT, help="Sequences in a step.  [default: 32; 4 on the CPU]")
 @click.option("-t", "--seq-len", type=COUNT, help="Tokens in a sequence.  [default: 1024; 64 on the CPU]")
 @click.option("--precision", type=PRECISION_OR_AUTO, help="[default: auto, the faster on the device]")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     "--trainer",
     metavar="FILE",
     type=PATH,
-    help="A trainer binary.  [default: one in this folder, or else that of `train`]",
+    help="A trainer binary.  [default: one in this folder, or else the one that `train` uses]",
 )
 @click.option(
     "--model", metavar="MODEL", help="Any model that `convert` reads.  [default: a small random one]"
@@ -36,8 +36,13 @@ if TYPE_CHECKING:
 @click.option("--accumulate", default=1, type=COUNT, help="Micro-batches in a step.")
 @click.option("-l", "--learning-rate", type=Number(min=0), help="[default: 1e-3, or 1e-4 with --model]")
 @click.option("-c", "--weight-decay", default=0.0, type=Number(min=0), help="AdamW's decay of the matrices.")
-@click.option("-r", "--recompute", type=click.IntRange(0, 3), help="The trainer's -r.")
-@click.option("--plot", metavar="FILE", type=PATH, callback=picture, help="Draw the result: PNG, SVG or PDF.")
+@click.option(
+    "-r",
+    "--recompute",
+    type=click.IntRange(0, 3),
+    help="Recompute: 1 activations, 2 norms too, 3 whole blocks.",
+)
+@click.option("--plot", metavar="FILE", type=PATH, callback=picture, help="Plot the result: PNG, SVG or PDF.")
 def parity(plot: Path | None, **settings: Any) -> None:
     """Check a trainer against PyTorch in float64.
 

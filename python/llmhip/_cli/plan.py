@@ -11,14 +11,16 @@ from llmhip._settings.values import COUNT, JSON_FLAG, PRECISION_OR_AUTO
 
 @main.command()
 @click.argument("model")
-@options("task", help="As for train.  [default: text]")
+@options("task", help="What will be trained, as in `train`.  [default: text]")
 @options("batch_size", help="Sequences or pairs in a batch.  [default: 4, or 32 pairs]")
 @options("seq_len", help="Tokens in a sequence.  [default: 1024, or a shorter context]")
 @click.option("-d", "--tokens-per-step", type=COUNT, help="Tokens to accumulate over.  [default: one batch]")
 @click.option(
-    "--memory", metavar="SIZE", help="A GPU with this much free, as in 16GiB.  [default: this machine's]"
+    "--memory",
+    metavar="SIZE",
+    help="Plan for a GPU with this much free memory, as in 16GiB.  [default: this machine's]",
 )
-@options("gpus", help="Plan for this many GPUs, which may share a frozen model.")
+@options("gpus", help="Plan for this many GPUs, which can split a frozen model between them.")
 @options("zero_stage", hidden=False, metavar="0|1", help="1 divides the optimizer state among the GPUs.")
 @options("lora", "lora_alpha", "lora_targets", "base_bits")
 @options("optimizer")
@@ -34,7 +36,8 @@ from llmhip._settings.values import COUNT, JSON_FLAG, PRECISION_OR_AUTO
 def plan(model: str, as_json: bool, **flags: Any) -> None:
     """Tell whether training a model fits a card, before downloading it.
 
-    MODEL is as for `train --init`. Only its config.json is read. Exits with status 3 if nothing fits.
+    MODEL is a hub name, a model's folder or file, a run folder, or a new model's shape. Only its config is
+    read. Exits with status 3 if nothing fits.
 
     \b
       llmhip plan Qwen/Qwen3-0.6B -b 8 -t 2048 --memory 16GiB

@@ -14,7 +14,7 @@ from llmhip._settings.values import PATH, picture
     "-o", "--output", metavar="FILE", default="plot.png", type=PATH, callback=picture, help="PNG, SVG or PDF."
 )
 def plot(runs: tuple[Path, ...], output: Path) -> None:
-    """Draw the losses, learning rate, gradient norm and throughput of runs.
+    """Plot the losses, learning rate, gradient norm and throughput of runs.
 
     RUN is a run folder or a main.log, from llmhip or llm.c. It may still be running. A star marks the
     step that its model is from.

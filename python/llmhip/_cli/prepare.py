@@ -28,7 +28,7 @@ class ReadingCommand(Command):
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-o", "--out", metavar="DIR", required=True, type=PATH, help="Folder for the shards.")
 @options(*names_for(Use.READS))
-@options("seq_len", help="Cut the texts of pairs to so many tokens.")
+@options("seq_len", help="Cut the texts of pairs to this many tokens.")
 def prepare(inputs: tuple[str, ...], out: Path, seq_len: int | None, **settings: Any) -> None:
     """Turn texts, chats or pairs into token shards.
 

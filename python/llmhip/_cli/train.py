@@ -71,8 +71,9 @@ def _stages(_ctx: click.Context, _param: click.Parameter, lines: tuple[str, ...]
 def train(context: click.Context, /, config: Path | None, **values: Any) -> None:
     """Train a model on your own files, or resume a run.
 
-    Takes the inputs that `prepare` takes, and chooses what you leave out to suit their size. Ctrl-C saves.
-    The trainer's other flags, such as --plan and --recompute, pass through.
+    INPUT is a file, a folder, a glob or a hub data set, as for `prepare`. Settings that you leave out are
+    chosen to suit the size of the data. Ctrl-C saves a checkpoint, and the same command resumes from it.
+    Most of the C trainer's other flags, such as --plan and --recompute, work here too.
 
     \b
       llmhip train notes/ --init HuggingFaceTB/SmolLM2-135M -o run
@@ -86,7 +87,7 @@ def train(context: click.Context, /, config: Path | None, **values: Any) -> None
     try:
         _, stopped_by = start(given, config)
     except KeyboardInterrupt:
-        click.echo("\nStopped. Run this again to go on.", err=True)
+        click.echo("\nStopped. Run this again to continue.", err=True)
         stopped_by = signal.SIGINT
     if stopped_by:
         raise SystemExit(128 + stopped_by)

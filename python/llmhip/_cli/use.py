@@ -26,7 +26,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _COMPUTING_OPTIONS = adding(
     click.option("--precision", type=PRECISION, help="[default: bf16 on a GPU, fp32 on the CPU]"),
-    options("base_bits", help="4 rounds the blocks' matrices to NF4, which is smaller and generates faster."),
+    options(
+        "base_bits", help="4 quantizes the model to 4-bit NF4, which takes less memory and generates faster."
+    ),
     click.option("--threads", type=COUNT, help="CPU threads.  [default: one for each core]"),
     options("device"),
 )
@@ -63,7 +65,7 @@ def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _
     "--prompt", default="", type=TEXT, help="The text to continue.  [default: start a new document]"
 )
 @_drawing_options(tokens=100, temperature=1.0)
-@click.option("--past-end", is_flag=True, help="Go on after the model ends its document.")
+@click.option("--past-end", is_flag=True, help="Keep generating after the end-of-text token.")
 @options("markers")
 @_COMPUTING_OPTIONS
 def sample(model: str, prompt: str, **settings: Any) -> None:
@@ -99,24 +101,33 @@ _REPLYING_OPTIONS = adding(
     ),
     options("date"),
     _drawing_options(tokens=1024, temperature=0.7),
-    click.option("--past-end", is_flag=True, help="Go on after the model ends its turn."),
-    options("markers", default="text", help="What a special token such as <|im_end|> in a message becomes."),
+    click.option("--past-end", is_flag=True, help="Keep generating after the model ends its turn."),
+    options(
+        "markers",
+        default="text",
+        help="Whether a special token typed in a message becomes that token or stays plain text.",
+    ),
 )
 
 
 @main.command()
 @click.argument("model")
-@click.option("--prompt", type=TEXT, help="Print the reply to this alone.  [default: a message a line]")
+@click.option(
+    "--prompt", type=TEXT, help="Answer this one message, and exit.  [default: read standard input]"
+)
 @_REPLYING_OPTIONS
 @click.option(
-    "-t", "--seq-len", type=COUNT, help="Tokens to remember.  [default: the model's context, up to 4096]"
+    "-t",
+    "--seq-len",
+    type=COUNT,
+    help="The most tokens of the conversation to keep.  [default: the model's context, up to 4096]",
 )
 @_COMPUTING_OPTIONS
 def chat(model: str, prompt: str | None, **settings: Any) -> None:
     """Talk with a model, in its own chat template.
 
-    MODEL is as for sample. Each line of standard input is a message. At a terminal, /clear starts a new
-    conversation, and /exit or Ctrl-D leaves.
+    MODEL is a run folder, a model's file or folder, or a hub name. Each line of standard input is a message.
+    At a terminal, /clear starts a new conversation, and /exit or Ctrl-D leaves.
 
     \b
       llmhip chat run
@@ -197,8 +208,9 @@ def _stream(pieces: Iterator[str], before: str = "") -> None:
 def generate(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
     """Answer many prompts, and print a JSON line with each reply.
 
-    MODEL is as for sample. INPUT is as for prepare: each line of a text file is a prompt, and so is each
-    record with a prompt, a question or messages. A reply that the record holds is printed as "expected".
+    MODEL is a run folder, a model's file or folder, or a hub name. INPUT is a file, read as by `prepare`:
+    each line of a text file is a prompt, and so is each record with a prompt, a question or messages. A reply
+    that the record holds is printed as "expected".
 
     \b
       llmhip generate run prompts.jsonl > replies.jsonl
@@ -227,7 +239,7 @@ def _as_json_line(value: dict[str, Any]) -> str:
 @main.command(cls=ReadingCommand)
 @click.argument("model")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option("-t", "--seq-len", type=COUNT, help="Cut texts to so many tokens.  [default: as in training]")
+@click.option("-t", "--seq-len", type=COUNT, help="Cut texts to this many tokens.  [default: as in training]")
 @click.option("--normalize", is_flag=True, help="Scale each vector to a length of 1.")
 @click.option(
     "--prompt-name",
@@ -239,8 +251,8 @@ def _as_json_line(value: dict[str, Any]) -> str:
 def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
     """Print a vector for each text, as one JSON array a line.
 
-    MODEL is as for sample. INPUT is as for prepare: each record of a table is a text, and so is each line
-    of a text file, or of standard input with -.
+    MODEL is a run folder, a model's file or folder, or a hub name. INPUT is a file, read as by `prepare`:
+    each record of a table is a text, and so is each line of a text file, or of standard input with -.
 
     \b
       llmhip embed run questions.txt > vectors.jsonl
@@ -285,8 +297,9 @@ def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
 def evaluate(model: str, text: Path | None, hellaswag: str | None, as_json: bool, **settings: Any) -> None:
     """Give a model's perplexity on a file, or its HellaSwag accuracy.
 
-    MODEL is as for sample. FILE is plain text, chats, of which the replies are scored, or a shard. For an
-    embedder it holds pairs, and the measure is Spearman's correlation or retrieval accuracy.
+    MODEL is a run folder, a model's file or folder, or a hub name. FILE is plain text, a token shard, or
+    chats, whose replies are scored. For an embedder it holds pairs, and the measure is Spearman's correlation
+    or retrieval accuracy.
 
     \b
       llmhip eval run held-out.txt

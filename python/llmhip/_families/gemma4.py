@@ -60,7 +60,7 @@ def _read_heads(read: Reader, windowed: str) -> Settings:
 def _read_proportional(rope: Reader, head_size: int) -> Settings:
     pairs = int(rope.number("partial_rotary_factor", 1) * head_size // 2)
     if not 0 < pairs <= head_size // 2:
-        raise rope.refuse("partial_rotary_factor", f"one that turns some of {head_size} channels")
+        raise rope.refuse("partial_rotary_factor", f"one that rotates some of {head_size} channels")
     return {
         "rope": rope.number("rope_theta"),
         "rope_factor": rope.number("factor", 1),

@@ -39,7 +39,7 @@ def read_gpt2(read: Reader) -> Config:
     }
     config = Config(**{field: settings.get(key, default) for field, (key, default) in _SIZES.items()})
     if config.fault:
-        raise UserError(f"{source}: describes no possible model: {config!s:.200}: {config.fault}")
+        raise UserError(f"{source}: describes an impossible model: {config!s:.200}: {config.fault}")
     for option, supported in (_OPTIONS | {"n_inner": [4 * config.channels, None]}).items():
         if settings.get(option, supported[0]) not in supported:
             raise UserError(

@@ -103,7 +103,7 @@ def read_rope(
         rope.choice("partial_rotary_factor", {1: 1, None: 1})
     channels = int(head_size * rope.number("partial_rotary_factor", 1))
     if channels % 2 or not 0 < channels <= head_size:
-        raise rope.refuse("partial_rotary_factor", f"one that turns an even number of {head_size} channels")
+        raise rope.refuse("partial_rotary_factor", f"one that rotates an even number of {head_size} channels")
     return {
         "rope": rope.number("rope_theta"),
         "rope_channels": channels if channels < head_size else None,

@@ -211,7 +211,7 @@ def _read_settings(path: Path) -> tuple[Lora, str]:
     pattern = r"rank=([1-9]\d{0,3}),alpha=(\d+\.?\d*(?:e[+-]\d\d)?),base_bits=(4|16),base=([0-9a-f]{8})"
     found = re.fullmatch(pattern + r"(?:,targets=([a-z_.,]+))?", read_safetensors(path).metadata["adapters"])
     if not found or int(found[1]) > MAX_RANK:
-        raise damaged(path, "its adapters are of no known kind")
+        raise damaged(path, "its adapters are of an unknown kind")
     targets = ",".join(sorted(found[5].split(","))) if found[5] else ALL_LINEAR
     return Lora(int(found[1]), float(str(np.float32(found[2]))), int(found[3]), targets), found[4]
 

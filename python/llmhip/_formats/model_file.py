@@ -129,7 +129,7 @@ def read_passthrough(path: Path) -> LazyWeights:
         key: each for key, each in read_safetensors(path).tensors.items() if key.startswith(_PASSTHROUGH)
     }
     if odd := [key for key, tensor in stored.items() if not tensor.is_readable]:
-        raise damaged(path, f"its tensor {odd[0][:60]!r} is of no known type")
+        raise damaged(path, f"its tensor {odd[0][:60]!r} has an unknown type")
     return LazyWeights({key.removeprefix(_PASSTHROUGH): tensor.read for key, tensor in stored.items()})
 
 
@@ -141,7 +141,7 @@ def read_described(path: Path) -> tuple[Config, dict[str, Any] | None]:
     try:
         config, origin = Config.from_descriptor(metadata["llmhip"]), json.loads(metadata.get("origin", "{}"))
         if config.fault or not isinstance(origin, dict):
-            raise ValueError("it describes no possible model")
+            raise ValueError("it describes an impossible model")
     except (ValueError, RecursionError) as error:
         raise damaged(path, error) from error
     return config, origin or None

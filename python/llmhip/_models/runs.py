@@ -76,7 +76,7 @@ def _why_numbered(model: Path, latest: Path) -> str:
     if not (step := step_of(model)):
         return "from step 0, as the run was given no steps"
     if model != latest:
-        return f"from step {step:,}, the last sound one ({latest}: is damaged or had diverged)"
+        return f"from step {step:,}, the last usable one ({latest}: is damaged or had diverged)"
     return f"from step {step:,}, the last that was saved"
 
 

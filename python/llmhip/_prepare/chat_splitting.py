@@ -51,14 +51,16 @@ class RelatedChatSplitter(Splitter):
         if not parts:
             self._notes.append("There is no validation: the chats are too few or too alike to hold any out.")
         elif groups.share_turns:
-            self._notes.append("Turns recur in so many chats that validation shares some with training.")
+            self._notes.append(
+                "So many chats repeat the same turns that validation shares some with training."
+            )
         return parts
 
     def _overlap(self, text: Spool, given: Spool, encoder: Encoder) -> list[Span]:
         removed = list(compress(text.documents(), self._relations.repeating(sum(given.counts))))
         if removed:
             self._notes.append(
-                f"Left {len(removed):,} records out of training, as validation has their turns."
+                f"Left {len(removed):,} records out of training, as the validation data has the same turns."
             )
         return removed
 
@@ -99,7 +101,7 @@ class ChatSplitter(RelatedChatSplitter):
             kept = (span for span in chats.documents() if span.start not in starts)
             train = _write_split(folder, "train", chats, kept, self._is_paired)
             if not train[0]:
-                raise UserError(f"{self._names}: holds only the validation data. Give more.")
+                raise UserError(f"{self._names}: holds only the validation data. Add data to train on.")
             spool, held = (given, given.documents()) if given.size else (chats, removed)
             val = _write_split(folder, "val", spool, held, self._is_paired)
         template = self._chats.template

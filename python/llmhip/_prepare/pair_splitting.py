@@ -47,7 +47,7 @@ class PairSplitter(Splitter):
         with open_spool(folder) as spool, open_spool(folder) as val_spool:
             given = self._read_pairs(1, val_spool, self._val_names) if self._has_val else None
             if given and not self._sides.train.sources:
-                raise UserError(f"{names}: holds only the validation data. Give more.")
+                raise UserError(f"{names}: holds only the validation data. Add data to train on.")
             pairs = self._read_pairs(0, spool, names)
             held = self._also_in(given, pairs) if given else self._held_out(pairs)
             kept = np.delete(np.arange(len(pairs.keys)), held)
@@ -84,7 +84,9 @@ class PairSplitter(Splitter):
         if not len(held) and fraction != 0:
             self._notes.append("There is no validation: the pairs are too few or too alike to hold any out.")
         if shared:
-            self._notes.append(f"Texts recur in so many pairs that validation shares {shared} with training.")
+            self._notes.append(
+                f"So many pairs repeat the same texts that validation shares {shared} with training."
+            )
         return held
 
     def _also_in(self, given: Pairs, pairs: Pairs) -> Rows:

@@ -86,7 +86,7 @@ class Splitter:
                 val_tokens += len(encoder.document_start) * sum(not part.is_record for part in parts)
             train_tokens = text.size - sum(span.size for span in removed)
             if not train_tokens:
-                raise UserError(f"{self._names}: holds only the validation data. Give other text.")
+                raise UserError(f"{self._names}: holds only the validation data. Add data to train on.")
             _write_split(folder, "val", val_tokens, val, encoder.start_token)
             _write_split(folder, "train", train_tokens, _blocks_without(text, removed), encoder.start_token)
             digest = digest_of(block for spool in (text, given) for block in spool.blocks(0, spool.size))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from llmhip._base.terminal import counted
 from llmhip._chat.template import BadChat, Chat
 from llmhip._prepare.chat_splitting import RelatedChatSplitter
 from llmhip._prepare.chats import Remarks, naming
@@ -33,7 +34,9 @@ class WrittenChatSplitter(RelatedChatSplitter):
                 yield text.removeprefix(self._opening)  # which every document gets anyway
         self._notes += all_remarks.notes()
         if empty:
-            self._notes.append(f"Skipped {len(empty):,} without any message, such as {empty[0]}.")
+            self._notes.append(
+                f"Skipped {counted(len(empty), 'chat')} without any message, such as {empty[0]}."
+            )
 
 
 def _require_all_scored(chat: Chat) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 from llmhip._base.decoding import read_blocks
 from llmhip._base.errors import UserError
+from llmhip._base.terminal import counted
 from llmhip._readers.compression import unpacked
 from llmhip._readers.delimited import read_delimited
 from llmhip._readers.hub import read_data_set
@@ -113,11 +114,15 @@ class Corpus:
         if output := list(filter(is_output, others)):
             notes.append(f"Skipped {len(output):,} of a run's or a model's own files, such as {output[0]}.")
         if others := list(filterfalse(is_output, others)):
-            notes.append(f"Skipped {len(others):,} without a text suffix, such as {others[0]}.")
+            notes.append(
+                f"Skipped {counted(len(others), 'file')} without a text suffix, such as {others[0]}."
+            )
         if self._empty_records and skips_empty:
-            notes.append(f"Skipped {self._empty_records:,} without any text, such as {self._first_empty}.")
+            empty = counted(self._empty_records, "record")
+            notes.append(f"Skipped {empty} without any text, such as {self._first_empty}.")
         if self._condemned:
-            notes.append(f"Left out {self._condemned:,} marked as bad, such as by {self._first_condemned}.")
+            bad = counted(self._condemned, "record")
+            notes.append(f"Left out {bad} marked as bad, such as by {self._first_condemned}.")
         notes += self._unused.notes() + self._choice.take_notes()
         if self._settings.names_columns and not self._read_a_table:
             notes.append("No columns were read. If a text file holds a table, name its --format.")

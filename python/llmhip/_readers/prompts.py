@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llmhip._base.errors import UserError
+from llmhip._base.terminal import counted
 from llmhip._chat.template import BadChat, Chat, Message
 from llmhip._readers.corpus import Corpus, lines_of
 from llmhip._readers.inputs import find_sources
@@ -38,7 +39,7 @@ def read_prompts(inputs: Sequence[str], settings: Settings, note: Callable[[str]
     if not prompts:
         raise UserError(f"{', '.join(inputs)}: holds no prompt. Give a line of text, or a record, for each.")
     for text in corpus.notes(skips_empty=False) + [
-        f"Skipped {len(empty):,} with no prompt, such as {each.where}." for each in empty[:1]
+        f"Skipped {counted(len(empty), 'record')} with no prompt, such as {each.where}." for each in empty[:1]
     ]:
         note(text)
     return prompts

@@ -38,7 +38,7 @@ def sides_of(inputs: Sequence[str], settings: Settings) -> Sides:
     train = once([source for source in found.sources if source.role == "train"])
     left_out = [source for source in unused if _identity(source) not in seen]
     notes = [
-        *_counted(own_val, "Validation is the data's own"),
+        *_counted(own_val, "Validating on the data's own validation split"),
         *_counted(left_out, "Left out the data's own test or validation data"),
         *_counted(repeated, "Read only once, though named or linked twice"),
     ]

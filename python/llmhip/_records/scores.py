@@ -114,5 +114,5 @@ class Matches:
         if self._zero and self._other:
             raise UserError(
                 f"{self._zero}, which also holds {self._other}, so not every pair seems to match. "
-                "Give --task pair-score, keep only the matches, or rename the column if it is no score."
+                "Give --task pair-score, keep only the matches, or rename the column if it is not a score."
             )

@@ -59,7 +59,10 @@ class TaskChoice:
         as_chats = self.task == "chat" if self.task else self._has_template and is_surely_chat(names)
         if not (self._is_given or self._note):
             taken, other = ("chats", "text") if as_chats else ("text", "chat")
-            self._note = f"{source}: has chats and a text column. Took the {taken}, and not --task {other}."
+            self._note = (
+                f"{source}: has chats and a text column. "
+                f"Took the {taken}; for the other, give --task {other}."
+            )
         return chat_columns(names) if as_chats else []
 
     @property

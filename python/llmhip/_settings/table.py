@@ -56,21 +56,23 @@ _GROUPS: dict[str, list[Setting]] = {}  # by their headings in --help
 _GROUPS["The run"] = [
     Setting(["inputs"], FILE, "", {"metavar": "INPUT...", "nargs": -1}),
     _row("-o --out", PATH, FILE | ONCE, "The run folder.  [required]", metavar="DIR"),
-    _row("--init", str, FILE | FIXED, "A hub name, a model's folder or file, a run folder, or a new model's "
-         "descriptor.  [default: gpt2]", metavar="MODEL"),
-    _row("--task", Choice(get_args(TaskName)), FORMS, "Learn all of a text, the replies in chats, or which "
-         "of two replies is better; or make an embedder, of pairs with a score or of pairs that match.  "
-         "[default: text, chat or dpo, as the data is]"),
-    _row("--config", PATH, ONCE, "Settings in YAML or TOML, or a job of autotrain's. The command line wins.",
-         metavar="FILE"),
+    _row("--init", str, FILE | FIXED, "The model to start from: a hub name, a model's folder or file, a run "
+         "folder, or a new model's shape, such as layers=4,channels=256,heads=4.  [default: gpt2]",
+         metavar="MODEL"),
+    _row("--task", Choice(get_args(TaskName)), FORMS, "text learns every token, and chat only the replies. "
+         "dpo and orpo learn which of two replies is better. pair-score and pair train an embedding model, "
+         "on pairs that have a score or that match.  [default: text, chat or dpo, to suit the data]"),
+    _row("--config", PATH, ONCE, "Settings in YAML or TOML, or an AutoTrain config. Options on the command "
+         "line override it.", metavar="FILE"),
     _row("--earlier", str, NONE, multiple=True),
 ]
 _GROUPS["Length and batch"] = [
     _row("-x --steps", IntRange(min=0), LEARNS, "Training steps."),
     _row("--epochs", POSITIVE, NONE, "Epochs to train for, in place of --steps.", "steps"),
-    _row("-b --batch-size", COUNT, LEARNS, "Sequences in each GPU's batch, or pairs over all GPUs."),
-    _row("-t --seq-len", COUNT, LEARNS, "Tokens in a sequence, or the most in a pair's text."),
-    _row("-d --tokens-per-step", INT, LEARNS, "Tokens to accumulate gradients over."),
+    _row("-b --batch-size", COUNT, LEARNS, "Sequences in each GPU's batch. For tasks on pairs, the pairs in "
+         "all GPUs' batches together."),
+    _row("-t --seq-len", COUNT, LEARNS, "Tokens in a sequence. For pairs, longer texts are cut to this."),
+    _row("-d --tokens-per-step", INT, LEARNS, "Tokens in a step. Above one batch, gradients accumulate."),
     _row("--accumulate", COUNT, NONE, "Batches in a step, in place of --tokens-per-step.", "tokens_per_step"),
 ]
 _GROUPS["Learning"] = [
@@ -79,39 +81,41 @@ _GROUPS["Learning"] = [
          "[default: cosine]", metavar="NAME"),
     _row("-u --warmup", INT, LEARNS, "Warm-up steps.  [default: 5% of the steps, up to 700]"),
     _row("--warmup-ratio", Number(0, 1), NONE, "Warm-up as a share of the steps.", "warmup"),
-    _row("-c --weight-decay", FLOAT, LEARNS, "Applies to matrices.  [default: 0.1, or 0 with --lora]"),
+    _row("-c --weight-decay", FLOAT, LEARNS, "Weight decay, for matrices only.  [default: 0.1, or 0 with "
+         "--lora]"),
     _row("--optimizer", str, LEARNS, "adamw, adamw8 or muon.  [default: adamw]", metavar="NAME"),
     _row("--beta", POSITIVE, LEARNS, "For dpo, how close to stay to the starting model; for orpo, the "
          "weight of the odds ratio.  [default: 0.1]"),
     _row("--seed", INT, LEARNS, "The random seed, for new weights and the order of the data.  [default: 42]"),
 ]
 _GROUPS["LoRA"] = [
-    _row("--lora", IntRange(0, 1024), FLAG | FIXED, "Train adapters, and freeze the model. 16 suits most "
-         "jobs.  [default: the model's own, or 0]", metavar="RANK"),
+    _row("--lora", IntRange(0, 1024), FLAG | FIXED, "Freeze the model, and train LoRA adapters of this rank. "
+         "16 suits most jobs.  [default: the model's own, or 0]", metavar="RANK"),
     _row("--lora-alpha", POSITIVE, FLAG | FIXED,
-         "Adapters are scaled by this over their rank.  [default: the rank]"),
+         "Adapters are scaled by alpha / rank.  [default: the rank]"),
     _row("--lora-targets", NameList(), FLAG | FIXED, "The matrices to adapt, by PEFT's names, as in "
          "q_proj,v_proj.  [default: all-linear]", metavar="NAMES"),
     _row("--base-bits", WholeChoice(["16", "4"]), FLAG | FIXED,
-         "4 keeps the frozen matrices in NF4.  [default: 16]"),
+         "4 keeps the frozen model in 4-bit NF4, as QLoRA does.  [default: 16]"),
 ]
 _GROUPS["Validation"] = [
     _row("--val-fraction", Number(0, 1, max_open=True), FORMS,
          "Share of the data to hold out for validation; 0 is none.  [default: 0.1, or less for large data]"),
-    _row("--val-data", str, READS | FILE, "Validate on this. May be repeated.", "val_fraction",
-         metavar="INPUT", multiple=True),
-    _row("--val-split", str, FORMS, "Split of a data set in --val-data.", metavar="NAME",
+    _row("--val-data", str, READS | FILE, "Validation data, in place of a held-out share. May be repeated.",
+         "val_fraction", metavar="INPUT", multiple=True),
+    _row("--val-split", str, FORMS, "Split of a hub data set in --val-data.", metavar="NAME",
          default="validation"),
     _row("-v --val-every", INT, LEARNS, "Steps between validations."),
     _row("--val-epochs", POSITIVE, NONE, "Epochs between validations, in place of --val-every.", "val_every"),
-    _row("--patience", INT, LEARNS, "Stop if this many validations show no progress.  [default: never]"),
+    _row("--patience", INT, LEARNS, "Stop early if the loss has not improved in this many validations.  "
+         "[default: never]"),
 ]
 _GROUPS["Device"] = [
     _row("--device", str, FLAG, "auto, cpu, gpu or gpu:N.", default="auto", callback=values.device_name),
-    _row("--gpus", IntRange(1, 64), STAGED, "Ranks to launch, one for each GPU.", default=1),
+    _row("--gpus", IntRange(1, 64), STAGED, "How many GPUs to train on, with a process for each.", default=1),
     _row("--threads", INT, FLAG, "CPU threads.  [default: one for each core]"),
     _row("--precision", str, FLAG, "fp32, bf16 or auto.  [default: auto, the faster]", metavar="NAME"),
-    _row("--memory", str, FLAG, "Use at most this much of the device, as in 8GiB.", metavar="SIZE"),
+    _row("--memory", str, FLAG, "Use at most this much device memory, as in 8GiB.", metavar="SIZE"),
 ]
 _GROUPS["Reading the data"] = [
     _row("--format", Choice(_FORMATS), FORMS, "text, jsonl, json, csv, tsv, parquet, arrow, xlsx, or "
@@ -120,31 +124,31 @@ _GROUPS["Reading the data"] = [
     _row("--subset", str, FORMS, "Configuration of a Hugging Face data set.", metavar="NAME"),
     _row("--split", str, FORMS, "Split of a Hugging Face data set.", metavar="NAME", default="train"),
     _row("--tokenizer", str, FORMS | FILE, "gpt2, bytes, or a model's folder or hub name.", default="gpt2"),
-    _row("--markers", Choice(["token", "text"]), FORMS,
-         "What a special token such as <|endoftext|> in the text becomes.", default="token"),
-    _row("--chat-template", Choice(["tokenizer", "chatml", "zephyr", "none"]), FORMS,
-         "Write chats in this template, and learn them whole, or with --task chat only the replies. With "
-         "none, dpo and orpo take their texts as they are."),
+    _row("--markers", Choice(["token", "text"]), FORMS, "Whether a special token in the text, such as "
+         "<|endoftext|>, becomes that token or stays plain text.", default="token"),
+    _row("--chat-template", Choice(["tokenizer", "chatml", "zephyr", "none"]), FORMS, "Format chats with "
+         "this template. Every token is then learned, unless you add --task chat. none is for dpo and orpo "
+         "data that is already formatted."),
     _row("--date", str, FORMS, "The date to give a chat template that writes one.  [default: today]",
          metavar="YYYY-MM-DD",
          callback=values.iso_date),
 ]
 _GROUPS["Columns"] = [
     _row("--column", TEXT, FORMS, "Column of the text or messages.  [default: text]", metavar="NAME"),
-    _row("--template", TEXT, FORMS, r"Joins columns, as in '{prompt}\n{solution}'."),
-    _column("first", "Of a pair's first text", "sentence1, anchor, query"),
-    _column("second", "Of its second text", "sentence2, positive, answer"),
-    _column("score", "For pair-score", "score, similarity, label"),
+    _row("--template", TEXT, FORMS, r"Builds each text from columns, as in '{prompt}\n{solution}'."),
+    _column("first", "Column of a pair's first text", "sentence1, anchor, query"),
+    _column("second", "Column of a pair's second text", "sentence2, positive, answer"),
+    _column("score", "Column of the score, for pair-score", "score, similarity, label"),
     _column("negative", "Column of hard negatives for --task pair, or '' for none", "negative, negative_1"),
-    _column("prompt", "For dpo and orpo", "prompt, question, messages"),
-    _column("chosen", "Of the better reply", "chosen, chosen_response"),
-    _column("rejected", "Of the worse reply", "rejected, rejected_response"),
+    _column("prompt", "Column of the prompt, for dpo and orpo", "prompt, question, messages"),
+    _column("chosen", "Column of the better reply", "chosen, chosen_response"),
+    _column("rejected", "Column of the worse reply", "rejected, rejected_response"),
 ]
 _GROUPS["Output"] = [
     _row("-n --checkpoint-every", INT, FLAG, "Steps between checkpoints."),
     _row("--export", Choice(["model", "adapter"]), NONE,
-         "At the end, make DIR a Hugging Face or PEFT folder too."),
-    _row("--tensorboard/--no-tensorboard", bool, NONE, "Log to DIR/tensorboard too."),
+         "At the end, also save a Hugging Face model or a PEFT adapter in the run folder."),
+    _row("--tensorboard/--no-tensorboard", bool, NONE, "Also log to tensorboard/ in the run folder."),
     _row("--json", bool, ONCE, "Print the trainer's events, one JSON object a line."),
 ]
 # The trainer's other flags, by their use and their type. A test holds them to its --help.

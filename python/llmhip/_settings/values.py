@@ -70,7 +70,7 @@ def iso_date(_ctx: click.Context, _param: click.Parameter, text: str | None) -> 
 
 def device_name(_ctx: click.Context, _param: click.Parameter, name: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu(:\d+)?", name):
-        raise click.BadParameter(f"{name} is none of auto, cpu, gpu and gpu:N.")
+        raise click.BadParameter(f"{name} must be auto, cpu, gpu or gpu:N.")
     return name
 
 

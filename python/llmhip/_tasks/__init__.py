@@ -45,11 +45,13 @@ def task_to_read(reading: Reading) -> AnyTask:
     task = task_of(vars(reading))
     task.check_reading(reading)
     if reading.chat_template == "none" and not isinstance(task, Preferences):
-        raise UserError("--chat-template none is for --task dpo or orpo. Give that, or leave it out.")
+        raise UserError(
+            "--chat-template none is for --task dpo or orpo. Set that task, or leave the option out."
+        )
     for name in (name for other in _ALL for name in other.columns if name not in task.columns):
         if getattr(reading, name) is not None:
             others = " or ".join(other.name for other in _ALL if name in other.columns)
-            raise UserError(f"{flag(name)} is for --task {others}. Give that, or leave it out.")
+            raise UserError(f"{flag(name)} is for --task {others}. Set that task, or leave the option out.")
     return task
 
 

@@ -93,5 +93,5 @@ class TextEncoder:
     def prompt_notes(self) -> list[str]:
         first, others = (f"the prompt {text!r}" if text else "no prompt" for text in self._pair_prompts)
         if first != others:
-            return [f"First texts get {first}, as in encode_query(), and the others {others}."]
+            return [f"A pair's first text gets {first}, as in encode_query(), and the others {others}."]
         return [f"Each text gets {first}."] if self._embedder.used_prompts else []

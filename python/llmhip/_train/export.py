@@ -19,7 +19,7 @@ def require_room(run: Path) -> None:
     for path in (run / name for name in _MAIN_FILES):
         if os.path.lexists(path) and path not in own:
             raise UserError(
-                f"{path}: is where the trained model is to go, and is not as llmhip left it. "
+                f"{path}: --export would replace it, but llmhip did not write it, or it has changed since. "
                 "Move that model, or choose another folder with -o."
             )
 

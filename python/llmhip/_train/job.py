@@ -117,7 +117,7 @@ class Job:
         if settings.get("gpus", 1) > 1:
             if device.startswith("gpu:"):
                 raise UserError(
-                    "--gpus takes the first GPUs. Choose with HIP_VISIBLE_DEVICES, not --device.", 2
+                    "--gpus cannot go with --device gpu:N. To choose its GPUs, set HIP_VISIBLE_DEVICES.", 2
                 )
             if _build.means_cpu(device) and not shutil.which("mpirun"):
                 raise UserError(

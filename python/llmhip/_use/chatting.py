@@ -105,12 +105,13 @@ class Conversation:
         if not 0 < len(ids) < window:
             way_out = "Shorten it, or raise --seq-len." if window < context else "Shorten it."
             raise UserError(
-                f"the message takes {len(ids):,} tokens, and the window holds {window:,}. {way_out}"
+                f"the message takes {len(ids):,} tokens, but the context window holds {window:,}. {way_out}"
             )
         self._runner.require_in_vocabulary(max(ids), "the conversation")
         if forgotten:
             self._note(
-                f"The window of {window:,} tokens is full, so the oldest {forgotten} messages are forgotten."
+                f"The context window of {window:,} tokens is full, so the oldest "
+                f"{forgotten} messages are forgotten."
             )
         self._window = window
         return messages, ids

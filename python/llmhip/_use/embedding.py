@@ -45,10 +45,13 @@ def embed(
     with open_runner(model, Computing(**computing), as_embedder=True, note=note) as runner:
         embedder = _usable_embedder(runner, seq_len)
         if not embedder_of(runner.tokenizer):
-            note(f"{model} was not trained as an embedder, so its vectors may say little.")
+            note(f"{model} was not trained as an embedder, so its vectors may be of little use.")
         prompt = embedder.prompt(prompt_name)
         if embedder.used_prompts and not prompt and prompt_name is None:
-            note(f"The texts get no prompt. --prompt-name takes {', '.join(embedder.used_prompts)}.")
+            note(
+                "The texts get no prompt. To put one of the model's before each, "
+                f"give --prompt-name with {', '.join(embedder.used_prompts)}."
+            )
         encoder, blanks = TextEncoder(runner.tokenizer, embedder.max_length), 0
         if not batch:
             yield np.zeros((0, runner.config.channels), np.float32)

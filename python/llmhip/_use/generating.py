@@ -89,7 +89,9 @@ def _is_bare(chat: Chat) -> bool:
 def _require_room(runner: Runner, where: str, ids: list[int], limit: int) -> None:
     if not 0 < len(ids) < limit:
         way_out = "Shorten it, or raise --seq-len." if limit < runner.config.context else "Shorten it."
-        raise UserError(f"{where} takes {len(ids):,} tokens, and the window holds {limit:,}. {way_out}")
+        raise UserError(
+            f"{where} takes {len(ids):,} tokens, but the context window holds {limit:,}. {way_out}"
+        )
     runner.require_in_vocabulary(max(ids), where)
 
 

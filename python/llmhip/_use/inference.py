@@ -141,7 +141,7 @@ def open_runner(
     )
     if embedder_of(tokenizer) and not as_embedder:
         raise UserError(
-            f"{source}: is an embedder, which turns texts into vectors and writes none. "
+            f"{source}: is an embedder, which turns texts into vectors and cannot generate text. "
             f"Use: llmhip embed {as_word(Path(source))} FILE"
         )
     with writing_temporary_files(), ExitStack() as held:  # also for what the caller puts in `scratch`

@@ -73,7 +73,7 @@ def draw(logs: Sequence[RunLog]) -> Figure:
     """A panel for each quantity that any of the logs has, and a colour for each log. The losses share one."""
     for log in logs:
         if not any(map(log.series.get, [*_PANELS, "tel"])):
-            raise UserError(f"{log.path}: records no step yet. Wait for one, or give another run.")
+            raise UserError(f"{log.path}: has not logged a step yet. Wait for one, or give another run.")
     names = [name for name in _PANELS if name == "trl" or any(log.series.get(name) for log in logs)]
     columns = max(len(names) - 1, 1)  # of the panels under the losses
     heights = [4.2, 2.8][: len(names)]

@@ -33,7 +33,7 @@ def sample(
         runner.require_in_vocabulary(max(ids), "the prompt")
         if len(ids) > context:
             raise UserError(
-                f"the prompt: has {len(ids):,} tokens, but {runner.origin} reads at most {context:,}. "
+                f"the prompt has {len(ids):,} tokens, but {runner.origin} reads at most {context:,}. "
                 "Shorten it."
             )
         flags = {

@@ -38,7 +38,7 @@ class Targets:
             asked = asked - _HALVES | {"experts.gate_up_proj"}
         if unknown := sorted(asked - self._named.keys()):
             raise UserError(
-                f"--lora-targets: llmhip can adapt no {' or '.join(map(repr, unknown))} in this model. "
+                f"--lora-targets: llmhip cannot adapt {' or '.join(map(repr, unknown))} in this model. "
                 f"Choose from {self._choices()}.",
                 2,
             )

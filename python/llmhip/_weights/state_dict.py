@@ -83,7 +83,7 @@ def assemble_model(
             and (key != HEAD or has_own_head(names, state))
         ):
             raise UserError(
-                f"{source}: has its own {key!r}, for which {config.descriptor} has no place. "
+                f"{source}: has the tensor {key!r}, which {config.descriptor} does not use. "
                 "Choose a plain language model, and check that the weights and the config belong together."
             )
     others = {key: tensor for key, tensor in state.items() if names.passes_through(key)}
