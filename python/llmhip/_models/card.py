@@ -10,7 +10,7 @@ import yaml
 
 from llmhip._base.errors import UserError
 from llmhip._base.hub import HubName
-from llmhip._base.tasks import MEASURES, TaskName
+from llmhip._base.tasks import MEASURES, TaskName, is_void_at_start
 from llmhip._chat.template import has_template
 from llmhip._formats.adapters import Adapted
 from llmhip._formats.model import Model
@@ -147,7 +147,7 @@ def _results(run: Path, step: int, task: str | None) -> str:
     rows = []
     for key, label in _SCORES.items():
         points = series.get(key, {})
-        if task == "dpo" and MEASURES.get(key) == "accuracy":  # at first every pair ties with the reference
+        if is_void_at_start(task, key):
             points.pop(0, None)
         # A training loss is logged before its update, so under the number of the step before.
         values = points.get(0, math.nan), points.get(step - (key == "trl"), math.nan)

@@ -90,6 +90,10 @@ class Corpus:
         for item in self:
             yield from [(self._place, item)] if isinstance(item, str) else lines_of(self._place, item)
 
+    def located(self) -> Iterator[tuple[str, Document | ChatRecord]]:
+        """Documents and chats in their order, each after its place."""
+        return ((self._place, item) for item in self._items if not isinstance(item, PairRecord))
+
     def look_ahead(self) -> None:
         """To the first document or chat, which settles the task."""
         self._ahead = list(islice(filter(None, self._items), 1))
@@ -220,6 +224,7 @@ class Corpus:
                     self._unused.add_rest(where, fields, columns.names)
                     yield PairRecord(name, where, fields, columns)
             elif (chat := self._chat_in(name, where, fields)) is not None:
+                chat = self._choice.fields_to_read(chat)
                 self._choice.admit_chat(chat, where)
                 if column := verdicts.condemning(where, chat):
                     self._condemned += 1

@@ -28,8 +28,8 @@ class Prompt(NamedTuple):
 
 def read_prompts(inputs: Sequence[str], settings: Settings, note: Callable[[str], None]) -> list[Prompt]:
     """Empty lines and rows are no prompts."""
-    corpus = _Prompts(find_sources(inputs), settings, _AnyShape(settings))
-    found = list(corpus.prompts())
+    corpus = Corpus(find_sources(inputs), settings, _AnyShape(settings))
+    found = list(_prompts_in(corpus))
     prompts, empty = (
         [each for each in found if each.chat.messages],
         [each for each in found if not each.chat.messages],
@@ -79,6 +79,11 @@ class _AnyShape(TaskChoice):
         telling = [each for each in _QUESTIONS if each in spelled][:1] or columns.shape_in(spelled)
         return [spelled[each] for each in dict.fromkeys([*telling, *spelled])] if telling else []
 
+    def fields_to_read(self, chat: dict[str, Any]) -> dict[str, Any]:
+        """A record that training would leave out as bad is answered like any other."""
+        verdicts = (*columns.LABELS, *columns.WEIGHTS)
+        return {key: cell for key, cell in chat.items() if columns.standard_name(key) not in verdicts}
+
     def admit(self, task: str, where: str) -> None:
         pass
 
@@ -91,20 +96,12 @@ class _AnyShape(TaskChoice):
         return error
 
 
-class _Prompts(Corpus):
-    def prompts(self) -> Iterator[Prompt]:
-        for item in self._items:
-            if isinstance(item, ChatRecord):
-                yield prompt_of_record(item)
-            elif isinstance(item, str):
-                yield prompt_of_text(self._place, item)
-            elif isinstance(item, Iterator):
-                lines = lines_of(self._place, item)
-                yield from (prompt_of_text(where, line.rstrip()) for where, line in lines if line.strip())
-
-    def _chat_in(self, name: str, where: str, fields: dict[str, Any]) -> dict[str, Any] | None:
-        """A record that training would leave out as bad is answered like any other."""
-        chat, verdicts = super()._chat_in(name, where, fields), (*columns.LABELS, *columns.WEIGHTS)
-        return chat and {
-            key: cell for key, cell in chat.items() if columns.standard_name(key) not in verdicts
-        }
+def _prompts_in(corpus: Corpus) -> Iterator[Prompt]:
+    for place, item in corpus.located():
+        if isinstance(item, ChatRecord):
+            yield prompt_of_record(item)
+        elif isinstance(item, str):
+            yield prompt_of_text(place, item)
+        else:
+            lines = lines_of(place, item)
+            yield from (prompt_of_text(where, line.rstrip()) for where, line in lines if line.strip())

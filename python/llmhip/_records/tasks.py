@@ -83,6 +83,10 @@ class TaskChoice:
         self._has_told |= bool(notes)
         return notes
 
+    def fields_to_read(self, chat: dict[str, Any]) -> dict[str, Any]:
+        """Training reads all of a chat's record."""
+        return chat
+
     def admit_chat(self, fields: dict[str, Any], where: str) -> None:
         if not self.task and is_preference(fields):
             self.admit("dpo", where)

@@ -16,7 +16,7 @@ from llmhip._base.held_folder import holding
 from llmhip._base.own_files import OwnFiles
 from llmhip._formats.model_file import read_best_score
 from llmhip._formats.run_log import EVENTS_NAME, LOG_NAME
-from llmhip._formats.tokenizer import DATA_TOKENIZER, MODEL_TOKENIZER
+from llmhip._formats.tokenizer import DATA_TOKENIZER, MODEL_TOKENIZER, Tokenizer, read_tokenizer
 from llmhip._models.runs import LOCK_NAME, SETTINGS_NAME, checkpoint_steps, model_named, numbered_models
 
 
@@ -104,6 +104,9 @@ class RunFolder:
         fixed = [self.sources, self.data / DATA_TOKENIZER, self.first_model, self.init / MODEL_TOKENIZER]
         fixed += [self.path / LOG_NAME, self.tokenizer] * bool(logged)
         self.own.note(filter(Path.is_file, [*models, *fixed, *self.shards("train"), *self.shards("val")]))
+
+    def data_tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.data / DATA_TOKENIZER)
 
     def shards(self, split: str) -> list[Path]:
         numbered = (self.data / f"{split}_{index:06d}.bin" for index in itertools.count())

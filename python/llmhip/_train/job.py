@@ -1,6 +1,5 @@
-"""`llmhip train`: builds the trainer, converts the model, prepares the data, and trains or resumes."""
+"""`llmhip train`: sets a run up or resumes it, trains it through its stages, and says what came of it."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,27 +9,22 @@ from pathlib import Path
 from llmhip import _build
 from llmhip._base.errors import UserError
 from llmhip._base.files import writing_temporary_files
-from llmhip._base.hub import HubName
 from llmhip._base.records_file import naming_records
 from llmhip._base.scratch import temporary_folder
 from llmhip._base.terminal import as_word
 from llmhip._formats.eval_file import write_eval_file
 from llmhip._formats.header import format_of
-from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer
-from llmhip._models.descriptors import is_descriptor
-from llmhip._models.runs import choose_model, model_of_run, why_no_model
-from llmhip._models.sources import Loaded, load
+from llmhip._models.runs import choose_model, why_no_model
 from llmhip._prepare.hellaswag import read_hellaswag
-from llmhip._settings import RIVALS, TABLE, Settings, Use, flag, names_for, overlay, stages, trainer_flags
+from llmhip._settings import RIVALS, TABLE, Settings, Use, flag, names_for, overlay, stages
 from llmhip._tasks import task_of
-from llmhip._tokenizers.embedders import pooling_flags
-from llmhip._tokenizers.encoder import Encoder
-from llmhip._train import data, export, logs, recipe, replies, resuming, start, summary
+from llmhip._train import data, export, logs, recipe, replies, resuming, summary
+from llmhip._train.command import command_for, find_trainer
 from llmhip._train.folder import RunFolder
 from llmhip._train.launch import Launcher
 from llmhip._train.result import Run
-from llmhip._train.shared_model import SharedModel
-from llmhip._trainer import Event, as_glob, ask
+from llmhip._train.setting_up import set_up
+from llmhip._trainer import Event, ask
 
 DEFAULT_INIT = "gpt2"
 
@@ -74,12 +68,20 @@ class Job:
             task_of(self.settings).check(self.settings)
             if "export" in self.settings:
                 export.require_room(folder.path)
-            trainer = self._find_trainer(self.settings)
+            trainer = find_trainer(self.settings)
             if has_trained:
                 resuming.require_same_run(folder, saved, given, named)
                 self.trained_with, self.settings = saved, resuming.resumed_settings(folder, saved, given)
             else:
-                self._begin(trainer, named)
+                set_up(
+                    trainer,
+                    folder,
+                    self.settings,
+                    named,
+                    is_init_given="init" in given,
+                    note=self._note,
+                    save_settings=self._save_settings,
+                )
             task_of(self.settings).check(self.settings, data.prepared(folder))
             self._convert_hellaswag(scratch / "hellaswag.bin")
             began = time.monotonic()
@@ -109,77 +111,11 @@ class Job:
                 raise UserError(f"{error}\nTo resume with the data in the run, name no inputs.") from error
             raise
 
-    def _find_trainer(self, settings: Settings) -> Path:
-        """Also has it check its flags, which is better done before an hour of tokenizing."""
-        if settings.get("tensorboard"):
-            logs.require_tensorboard()
-        device = settings.get("device", "auto")
-        if settings.get("gpus", 1) > 1:
-            if device.startswith("gpu:"):
-                raise UserError(
-                    "--gpus cannot go with --device gpu:N. To choose its GPUs, set HIP_VISIBLE_DEVICES.", 2
-                )
-            if _build.means_cpu(device) and not shutil.which("mpirun"):
-                raise UserError(
-                    "with no GPU, --gpus starts ranks through mpirun. Install MPI, or use --gpus 1.", 3
-                )
-        trainer = _build.trainer(device)
-        for each in (*(stage.values for stage in stages.of(settings)), settings):
-            flags = {name: each[name] for name in each if name != "lora_targets"}  # which needs the model
-            ask(trainer, *trainer_flags(flags), "--help")
-        return trainer
-
-    def _begin(self, trainer: Path, named: data.Identified) -> None:
-        """Readies the model, the data and the settings."""
-        folder, settings, init = self.folder, self.settings, self.settings["init"]
-        if "inputs" in named:
-            start.require_device(trainer, settings)
-        had_data = folder.sources.exists()
-        is_new = "inputs" in named or "init" in self.given or folder.first_model not in folder.own
-        # It is opened first, as it may be among the files that go.
-        shared = SharedModel(folder, self._note)
-        loaded = self._load(init, shared) if is_new and not is_descriptor(init) else None
-        if loaded and HubName.parse(loaded.origin).commit:  # so that the settings repeat the run
-            settings["init"] = loaded.origin
-        # What is out of date goes before the settings are saved, so that an interruption cannot pair them.
-        folder.clear_logs()
-        if had_data and not data.is_from(folder, named):
-            folder.own.remove([folder.sources])
-        folder.own.remove(folder.own.inside(folder.init) * is_new)
-        self._save_settings()
-        if loaded:
-            self._note(start.bring_in(loaded, folder, settings, shared))
-            del loaded  # which may be most of the memory
-        shape, tokenizer = start.describe(settings, folder, trainer)
-
-        first = next(iter(stages.of(settings)), None)
-        opening = first.applied_to(settings) if first else settings
-        if not data.is_ready(folder, opening, tokenizer, shape):
-            if had_data:
-                self._note("The data has changed and nothing was trained yet, so this starts afresh.")
-            self._note(data.make(folder, opening, named, tokenizer, shape))
-        found, prepared = data.found_settings(folder), data.prepared(folder)
-        task = task_of(found | settings)
-        if example := task.example(prepared):
-            self._note(example)
-        train, val = task.size(prepared.train), task.size(prepared.val)
-        recipe.settle_accumulation(task, settings, task.batch(settings, shape, train, val))
-        chosen = found | recipe.defaults(task, settings, shape, train, val)
-        settings |= {name: value for name, value in chosen.items() if name not in settings}
-        recipe.settle_steps(task, settings, train)
-        self._save_settings()
-
-    def _load(self, init: str, shared: SharedModel) -> Loaded:
-        return load(str(model_of_run(Path(init), self._note) or init), shared.was_converted)
-
-    def _tokenizer(self) -> Tokenizer:
-        return read_tokenizer(self.folder.data / DATA_TOKENIZER)
-
     def _convert_hellaswag(self, eval_file: Path) -> None:
         """The trainer reads only eval files, and the examples need this run's tokenizer."""
         if "hellaswag" in self.settings and not format_of(source := Path(self.settings["hellaswag"])):
             with writing_temporary_files():
-                write_eval_file(eval_file, read_hellaswag(source, self._tokenizer()))
+                write_eval_file(eval_file, read_hellaswag(source, self.folder.data_tokenizer()))
             self.settings["hellaswag"] = eval_file
 
     def _save_settings(self) -> None:
@@ -189,35 +125,15 @@ class Job:
             lines = {"earlier": list(map(str, saved["earlier"]))} if "earlier" in saved else {}
             self.folder.write_yaml(self.folder.settings, saved | lines)
 
-    def _command(self, trainer: Path, settings: Settings) -> list[str]:
-        folder, settings = self.folder, dict(settings)
-        shards = as_glob(folder.data)
-        command = [str(trainer), *start.model_flags(settings["init"], folder), "-i", f"{shards}/train_*.bin"]
-        command += ["--tokenizer", str(folder.data / DATA_TOKENIZER), "-o", str(folder.path), "-y", "1"]
-        command.append("--save-masters")
-        if folder.shards("val"):
-            command += ["-j", f"{shards}/val_*.bin"]
-        else:
-            settings["val_batches"] = 0
-        if _validation_chooses_the_model(folder, settings):
-            command.append("--keep-best")
-        if settings.get("prompt") and "prompt_tokens" not in settings:
-            encoder = Encoder(self._tokenizer(), settings.get("markers", "token"))
-            settings["prompt_tokens"] = ",".join(map(str, encoder.encode_prompt(settings.pop("prompt"))))
-        if "lora_targets" in settings:
-            settings["lora_targets"] = start.trainers_targets(settings, folder)
-        return [
-            *command,
-            *task_of(settings).flags,
-            *pooling_flags(self._tokenizer()),
-            *trainer_flags(settings),
-        ]
-
     def _train(self, trainer: Path) -> None:
         """Through the stages that the run has yet to repeat, if any, and then as the settings are now."""
         settings, past = self.settings, stages.of(self.settings)
         if settings.get("plan"):
-            ask(*self._command(trainer, settings), *["--json"] * settings.get("json", False), in_view=True)
+            ask(
+                *command_for(trainer, self.folder, settings),
+                *["--json"] * settings.get("json", False),
+                in_view=True,
+            )
             raise SystemExit
         for index, stage in enumerate(past):
             if stage.until > self.folder.latest_step() and not self.signal:
@@ -227,7 +143,9 @@ class Job:
 
     def _launch(self, trainer: Path, settings: Settings, past: list[stages.Stage], stop_at: int = 0) -> None:
         folder, first_step = self.folder, None
-        command = self._command(trainer, settings) + stages.schedule_flags(past, settings.get("steps", 0))
+        command = command_for(trainer, folder, settings) + stages.schedule_flags(
+            past, settings.get("steps", 0)
+        )
         command += ["--stop-at", str(stop_at)] * bool(stop_at)
         with logs.logging_to(folder, settings.get("tensorboard", False)) as log:
 
@@ -321,10 +239,3 @@ class Job:
             self._note("The replies were skipped.")
         except Exception as error:
             self._note(f"The run is complete, but no replies can be shown: {error}")
-
-
-def _validation_chooses_the_model(folder: RunFolder, settings: Settings) -> bool:
-    """The loss on held-out chats is lowest long before the model has learned what the others say."""
-    if not settings.get("val_batches", 1):
-        return False
-    return bool(settings.get("patience")) or not data.validates_on_held_out_chats(folder)

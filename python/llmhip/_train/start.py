@@ -15,7 +15,6 @@ from llmhip._formats.model import Model
 from llmhip._formats.model_file import read_model, suffix_for
 from llmhip._formats.tensor_table import ALL_LINEAR
 from llmhip._formats.tokenizer import (
-    DATA_TOKENIZER,
     GPT2_VOCAB,
     MODEL_TOKENIZER,
     Tokenizer,
@@ -40,7 +39,7 @@ from llmhip._weights.names import Names
 def model_flags(init: str, run: RunFolder) -> list[str]:
     """For the trainer. A descriptor that names no vocabulary gets the tokenizer's."""
     if is_descriptor(init) and not run.first_model.exists():
-        return ["-e", _with_vocab(descriptor_of(init), read_tokenizer(run.data / DATA_TOKENIZER))]
+        return ["-e", _with_vocab(descriptor_of(init), run.data_tokenizer())]
     if run.first_adapters.exists():
         return ["-e", str(run.first_adapters), "--base", str(run.first_model)]
     return ["-e", str(run.first_model)]

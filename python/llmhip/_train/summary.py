@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmhip._base.tasks import MEASURES
+from llmhip._base.tasks import MEASURES, is_void_at_start
 from llmhip._base.terminal import as_word
 from llmhip._formats.run_log import LOG_NAME, Series, read_log
 from llmhip._models.runs import Chosen
@@ -52,8 +52,7 @@ def work_done(run: RunFolder, steps: range, epochs: Fraction | None, seconds: fl
 def verdict(run: RunFolder, model: Chosen, settings: Settings) -> Iterator[str]:
     yield model.describe()
     now, first = logged_at(run, model.step), logged_at(run, 0) if model.step else {}
-    if settings.get("task") == "dpo":  # whose first accuracy is 0 only because every pair ties
-        first.pop("accuracy", None)
+    first = {key: value for key, value in first.items() if not is_void_at_start(settings.get("task"), key)}
     for key, name in MEASURES.items():
         if key in now:
             before = f", and was {first[key]:.4f} at the start" if key in first else ""
