@@ -11,7 +11,7 @@ from llmhip import _prepare
 from llmhip._base.errors import UserError
 from llmhip._base.files import blocks_of, staging
 from llmhip._formats.shards import read_shard
-from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, read_tokenizer, write_tokenizer
+from llmhip._formats.tokenizer import DATA_TOKENIZER, Tokenizer, write_tokenizer
 from llmhip._prepare.splitting import digest_of
 from llmhip._readers.inputs import require_data
 from llmhip._settings import DEFAULTS, Settings, Use, names_for
@@ -67,7 +67,7 @@ def is_ready(run: RunFolder, settings: Settings, tokenizer: Tokenizer, start: St
     if task.limits_validation and record.get("scored", _scored(settings)) != _scored(settings):
         return False
     wanted = task.data_tokenizer(tokenizer, _as_read(settings, _frozen_model(run, settings)), longest)
-    return not task.misfit(prepared(run), longest) and read_tokenizer(run.data / DATA_TOKENIZER) == wanted
+    return not task.misfit(prepared(run), longest) and run.data_tokenizer() == wanted
 
 
 def make(run: RunFolder, settings: Settings, named: Identified, tokenizer: Tokenizer, start: Start) -> str:
@@ -100,7 +100,7 @@ def changes(run: RunFolder, settings: Settings, named: Identified) -> list[str]:
     if any(STREAM in sources.values() for pair in pairs for sources in pair):  # only its tokens identify it
         if settings.get("chat_template", "none") != "none":  # which the run's tokenizer has already
             settings = settings | {"chat_template": "tokenizer"}
-        reading, tokenizer = _as_read(settings), read_tokenizer(run.data / DATA_TOKENIZER)
+        reading, tokenizer = _as_read(settings), run.data_tokenizer()
         digest = splitter_for(_prepare.sides_of(settings["inputs"], reading), reading, tokenizer)[1].digest()
         before = record.get("tokens") or digest_of(map(read_shard, run.shards("val") + run.shards("train")))
         return [] if digest == before else ["the piped input gives other tokens"]
