@@ -132,8 +132,12 @@ def test_the_plan_counts_only_the_targets(capfd):
 @pytest.mark.parametrize(
     ("family", "names", "message"),
     [
-        ("gpt2", "q_proj", "no 'q_proj' in this model. Choose from c_attn, attn.c_proj, c_fc, mlp.c_proj,"),
-        ("llama", "q_proj,lm_head", "no 'lm_head' in this model. Choose from q_proj, k_proj, v_proj, o_"),
+        (
+            "gpt2",
+            "q_proj",
+            "adapt 'q_proj' in this model. Choose from c_attn, attn.c_proj, c_fc, mlp.c_proj,",
+        ),
+        ("llama", "q_proj,lm_head", "adapt 'lm_head' in this model. Choose from q_proj, k_proj, v_proj, o_"),
         ("llama", "layers.0.self_attn.q_proj", "leaves out model.layers.1.self_attn.q_proj"),
         ("qwen3_moe", "gate_proj", "o_proj, experts.gate_up_proj, experts.down_proj, or give all-linear."),
         ("llama", ",", "names nothing"),

@@ -466,5 +466,5 @@ def test_a_sysroot_that_is_not_there(tmp_path):
     assert "gone: is not a folder" in result.output
 
 
-def test_a_command_that_repairs_nothing_is_not_called_a_fix(machine):
-    assert "\n  check:    lspci " in invoke(machine).output
+def test_a_command_that_repairs_nothing_is_not_called_a_fix(tmp_path):
+    assert "\n  check:    lspci " in invoke(Machine(tmp_path)).output

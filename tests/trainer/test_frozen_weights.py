@@ -187,7 +187,7 @@ def test_an_adapter_whose_base_does_not_fit_generates_pefts_text(use, tiny, emul
     )
     short = (lean["total_bytes"] - lean["weight_bytes"] // 4) * 16 // 15
     run = tiny(f"{flags} --memory {short}B", trainer=emulator)
-    assert re.search(r"blocks streamed from host memory .* -r 1 ", run.notes)  # so it keeps its cache
+    assert re.search(r"--recompute 1 .* blocks are streamed", run.notes, re.S)  # so it keeps its cache
     expected = model.generate(input_ids=torch.arange(5, 8)[None], max_new_tokens=4, do_sample=False)
     assert run.of("sample", "tokens") == [expected[0, 3:].tolist()]
 
@@ -200,7 +200,7 @@ def test_all_ranks_follow_the_one_with_the_least_memory(use, tiny):
     flags = f"{JOB} -b 2 -x 2 -m 1 --device cpu"
     least = memory(tiny(f"{flags} --slice 1 -r 3 --shard-blocks 5", ranks=3))
     run = start_each(tiny, [flags, f"{flags} --memory {least * 16 // 15 + 1}B", flags])
-    assert re.search(r"1 of 2 sequences .* 5 of 5 blocks sharded over 3 ranks .* -r 2 ", run.notes)
+    assert re.search(r"--slice 1 .*--recompute 2 .* 5 of 5 blocks are sharded over 3 ranks", run.notes, re.S)
     assert results(run) == results(tiny(f"{flags} --slice 1", ranks=3))
 
 
@@ -218,7 +218,7 @@ def test_a_rank_whose_allocation_is_refused_takes_the_others_with_it(tiny, make)
         ["env", f"LD_LIBRARY_PATH={runtime}", f"LLMHIP_STAND_IN_FAULTS={faults}", *command]
         for faults in ("", "hipMalloc:1:2")
     ]
-    assert "blocks sharded over 2 ranks" in tiny.run_ranks(ranks).notes
+    assert "blocks are sharded over 2 ranks" in tiny.run_ranks(ranks).notes
 
 
 # ---- Nothing is lost
