@@ -467,4 +467,4 @@ def test_a_sysroot_that_is_not_there(tmp_path):
 
 
 def test_a_command_that_repairs_nothing_is_not_called_a_fix(tmp_path):
-    assert "\n  check:    lspci " in invoke(Machine(tmp_path)).output
+    assert "\n  check:    lspci " in invoke(Machine(tmp_path / "root")).output

@@ -394,7 +394,8 @@ def test_an_untied_head_is_saved_as_it_came(use, tiny):
     start = tiny(f"{flags_for('pair')} -x 2 -c 10 -o run")
     before, after = weights(tiny, "model"), weights(tiny, "run/model_00000002")
     assert [name for name in before if np.array_equal(before[name], after[name])] == ["headw"]
-    assert start.of("start", "parameters")[0] - start.of("start", "trained_parameters")[0] == 65 * 66
+    frozen = start.of("start", "parameters")[0] - start.of("start", "trained_parameters")[0]
+    assert frozen == before["headw"].size
 
 
 @pytest.mark.parametrize(("task", "flags"), [("pair-score", "-z 1 -d 96"), ("pair", "--slice 1")])
