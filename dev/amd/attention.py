@@ -12,7 +12,9 @@ STREAMED_TILES = {"forward": 2, "query_gradient": 3, "key_value_gradient": 4}
 STREAMED_TILES |= {"wide_query_gradient": 3, "wide_key_gradient": 3, "wide_value_gradient": 2}
 STATISTICS_LOADS = {"key_value_gradient": 8, "wide_key_gradient": 2, "wide_value_gradient": 1}
 
-# Where a matrix instruction may have more than one LDS read. docs/contributing/kernel-counts.md says why.
+# Where a matrix instruction may have more than one LDS read. A lane has 256 registers. On gfx1100 a fragment
+# takes two reads, so 1 needs 32 rows in a wave, which these heads have no room for. The fractions are the
+# scores that waves exchange where even 16 rows do not fit in one.
 READ_LIMITS: dict[str, dict[str, dict[int, float]]] = {
     "gfx942": {},
     "gfx1201": {
@@ -32,6 +34,7 @@ READ_LIMITS: dict[str, dict[str, dict[int, float]]] = {
         "wide_value_gradient": {512: 2.38},
     },
 }
+# At 96 channels, dK and dV would take 192 registers, and do not divide between two waves.
 LEAST_FMAS, FEWER_FMAS = 16, {"attention_key_value_gradient_kernel<bf16, 96, true>": 8}  # a read, on gfx906
 LEAST_COVER = 0.25  # of a step's matrix instructions: the shortest phase has a third
 

@@ -2,6 +2,7 @@
 
 The instruction waits for other waves, but not for memory. LLVM is meant to turn a fence into that wait, yet
 some versions leave it out on gfx12 (llvm-project#159282), and some drop it at the top of a loop (#211684).
+Reads count too, since another wave may overwrite what they read. Neither emulator can see such a race.
 """
 
 import re

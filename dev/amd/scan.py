@@ -16,7 +16,6 @@ LOADS = {"forward": 18, "backward": 18, "pairs": 8, "keys": 13}
 SWEEPS = ("forward", "backward")  # too few blocks run these for one to hide another's waits for memory
 
 # For each matrix instruction: LDS reads, and all other instructions.
-# docs/contributing/kernel-counts.md has today's counts.
 LIMITS = {"gfx1100": (3.2, 23), "gfx1201": (1.7, 20), "gfx942": (0.6, 11)}
 LEAST_FMAS_PER_READ, LEAST_FMA_SHARE = 6.4, 0.55  # on gfx906, where a thread has 2 x 8 sums
 THREADS = 256

@@ -4,6 +4,7 @@
 // No cache is assumed: a byte that two threads load counts twice, as does a 128-byte line that two
 // instructions load from. Only chiplet_lines counts a line once for each chiplet, as if its L2 held them all.
 // first_channels is how many memory channels the blocks' first loads meet, of 16 that take 256 bytes in turn.
+// The counts leave out each row's few scalars, such as a token id or a mean.
 //
 // LDS has 32 banks of 4 bytes and serves 128
 // bytes a cycle, so an instruction takes its lanes in groups, and a group whose lanes want different words of
