@@ -94,7 +94,7 @@ def test_rows_are_counted_as_best_fit_decreasing_fills_them():
 @pytest.mark.parametrize(
     ("flags", "lines", "message"),
     [
-        ([], "5 1\n", "Give -t"),
+        ([], "5 1\n", "Give --seq-len"),
         (["-t", "8"], "5 1\n9 1\n", "a length of 9"),
         (["-t", "8"], "0 1\n", "a length of 0"),
         (["-t", "8"], "5 x\n", "a count of x"),
