@@ -115,6 +115,7 @@ def test_pytorch_model_bin_is_read(layout, dtype):
     else:
         torch.save(state, "source/pytorch_model.bin", _use_new_zipfile_serialization=layout == "whole")
     llmhip("convert", "source", "export")
+    assert {x.dtype for x in safetensors.torch.load_file("export/model.safetensors").values()} == {dtype}
     assert_same_logits(load_export("export").float(), model.float())
 
 

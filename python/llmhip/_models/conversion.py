@@ -23,7 +23,7 @@ from llmhip._tokenizers.hf_tokenizer import (
 )
 from llmhip._tokenizers.tokenizer_files import GENERATION, MODEL_IDS, TokenizerFiles
 from llmhip._weights.fingerprint import fingerprint
-from llmhip._weights.hf_model import caveat_for_export, read_hf_model, write_hf_model
+from llmhip._weights.hf_model import caveat_for_export, precision_in_folder, read_hf_model, write_hf_model
 from llmhip._weights.names import Names
 from llmhip._weights.peft_export import write_peft_folder
 from llmhip._weights.peft_folder import CONFIG as PEFT_CONFIG
@@ -164,7 +164,8 @@ def _to_trainable(source: str, destination: Path, precision: Precision | None) -
     else:
         _save_folder(destination, model, tokenizer, precision, origin)
 
-    lines = [_headline(destination, model, precision or model.precision_of_matrices, origin)]
+    written = precision or (model.precision_of_matrices if to_model_file else precision_in_folder(model))
+    lines = [_headline(destination, model, written, origin)]
     if destination.suffix.lower() in _OTHER_FORMATS:
         lines.append(f"It is a Hugging Face folder, not a {destination.suffix} file.")
     if tokenizer is None:

@@ -27,11 +27,10 @@ from llmhip._formats.model_file import (
     read_passthrough,
     read_tokenizer_inside,
     require_undamaged,
-    suffix_for,
 )
 from llmhip._formats.run_log import LOG_NAME
 from llmhip._formats.tokenizer import DATA_TOKENIZER, GPT2_VOCAB, MODEL_TOKENIZER, Tokenizer, read_tokenizer
-from llmhip._models.runs import is_in_run, model_of_run
+from llmhip._models.runs import model_of_run
 from llmhip._tokenizers.hf_tokenizer import named_tokenizer, read_hf_tokenizer
 from llmhip._tokenizers.tokenizer_files import GENERATION, MODEL_IDS
 from llmhip._weights.hf_model import read_hf_config, read_hf_model, says_bf16
@@ -120,18 +119,6 @@ def _load_gguf(path: Path, note_unused: Note = lambda _: None) -> Loaded:
     if unused:
         note_unused(unused)
     return Loaded(model, tokenizer, str(path), f"{unused}\n{rounding}".strip())
-
-
-def before_training(model: Model, origin: str) -> Model | None:
-    """The base of adapters, or the model that the run of that file started from."""
-    if isinstance(model, Adapted):
-        return model.base
-    path = Path(origin)
-    if is_in_run(path):
-        with suppress(UserError, OSError):  # the trained model is whole without it
-            first = read_model((path.parent / _FIRST_MODEL).with_suffix(suffix_for(model.config)))
-            return first if first.config.descriptor == model.config.descriptor else None
-    return None
 
 
 def _with_passthrough_of_run(model: Model, path: Path) -> Model:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from llmhip._base.errors import UserError
 from llmhip._base.hub import fetch_folder, read_json, write_json
@@ -96,11 +96,18 @@ def _tied_as_stored(
     return origin
 
 
+def precision_in_folder(model: Model) -> Precision | Literal["fp16"]:
+    """The type that holds its matrices as they are. Our own files have no fp16, but a folder may."""
+    matrices = (model.weights[each.name] for each in model.config.tensors() if each.shape[1:])
+    return "fp16" if all(each.dtype.name == "float16" for each in matrices) else model.precision_of_matrices
+
+
 def write_hf_model(
     folder: Path, model: Model, precision: Precision | None, token_ids: dict[str, Any]
 ) -> None:
     """With no precision, nothing is rounded."""
-    type_, config = storage_type(precision or model.precision_of_matrices).name, model.config
+    chosen, config = precision or precision_in_folder(model), model.config
+    type_ = "float16" if chosen == "fp16" else storage_type(chosen).name
     ids = dict.fromkeys(["bos_token_id", "eos_token_id"]) | token_ids
     if config.is_gpt2:
         settings = spell_gpt2(config) | ids
@@ -119,7 +126,7 @@ def write_hf_model(
     state = take_apart(model, names, type_)
     for key, tensor in state.items():
         if not precision and len(tensor.shape) == 1:  # a checkpoint in bf16 may keep a few vectors in fp32
-            state[key] = tensor._replace(type="float32" if tensor.read().itemsize > 2 else type_)
+            state[key] = tensor._replace(type=type_ if tensor.read().dtype.name == type_ else "float32")
     state = laid_out(state, names.text.family.expert_layout if names.text else "")
     write_safetensors(folder / "model.safetensors", state | as_stored(model.passthrough), {"format": "pt"})
 
