@@ -210,9 +210,14 @@ def test_a_file_as_people_save_it():
 
 
 def test_the_command_line_lifts_a_refusal_and_takes_what_goes_with_its_key():
-    text = job("optimizer: sgd, peft: true, chat_template: tokenizer", data="path: gone")
+    text = job("optimizer: sgd, peft: true", data="path: gone")
     settings = read(text, optimizer="muon", lora=0, inputs=["data"], task="chat").settings
     assert not settings.keys() & {"lora_alpha", "base_bits", "inputs", "column", "chat_template"}
+
+
+def test_scoring_only_the_replies_keeps_the_jobs_template_and_its_column():
+    settings = read(job("chat_template: zephyr"), task="chat").settings
+    assert (settings["chat_template"], settings["column"]) == ("zephyr", "text")
 
 
 @pytest.mark.parametrize(

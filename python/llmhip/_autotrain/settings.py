@@ -208,7 +208,10 @@ def _texts(keys: Keys, trainer: str, given: Settings) -> Settings:
     if trainer == "default" and not keys.switch("add_eos_token", True):
         keys.refuse("add_eos_token", "An end-of-text token always separates the texts. Set it to true.")
     column, template = keys.text("text_column") or "text", _chat_template(keys)
-    if given.get("task") == "chat" or "template" in given:  # each reads the records in its own way
+    if "template" in given:  # which builds each text from other columns
+        keys.idle("chat_template", "--template makes the texts")
+        return {}
+    if given.get("task") == "chat" and template == "none":  # the column then holds plain text, not the chats
         return {}
     return {"column": column, "chat_template": None if template == "none" else template}
 
