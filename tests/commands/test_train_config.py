@@ -105,6 +105,10 @@ def test_chosen_steps_see_every_token_and_all_of_validation_is_scored(given):
         assert chosen["warmup"] < chosen["steps"]
 
 
+def test_a_large_batch_on_small_data_does_not_cut_it_into_single_tokens():
+    assert defaults(TASKS["text"], {"batch_size": 90}, Start(10**8, 2048, True), 1000, 100)["seq_len"] == 64
+
+
 def test_each_name_of_a_task_has_its_object():
     assert list(TASKS) == list(get_args(TaskName))
 

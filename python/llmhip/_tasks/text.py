@@ -53,5 +53,6 @@ def _batch(given: Settings, context: int, train_tokens: int) -> Settings:
     longest = min(context, SEQ_LEN)
     length = given.get("seq_len", min(longest, _SHORTEST_SEQUENCE))
     size = min(power_of_two_within(room // length), BATCH_SIZE)
-    length = min(power_of_two_within(room // given.get("batch_size", size)), longest)
+    each = max(room // given.get("batch_size", size), min(room, _SHORTEST_SEQUENCE))
+    length = min(power_of_two_within(each), longest)
     return {"batch_size": size, "seq_len": length}
