@@ -414,7 +414,8 @@ float *head_logits(const Model *model, int first, int rows) {
     return logits;
 }
 
-// ---- The update. Gradients are clipped by their norm, which stays on the device.
+// ---- The update. Gradients are clipped by their norm, which stays on the device. Clipping needs every
+// gradient first, so AdamW cannot be fused into the backward pass.
 
 static void adamw_update(const Model *model, Update u, size_t offset, size_t count, State state) {
     const double beta1 = 0.9, beta2 = u.beta2;

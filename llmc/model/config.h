@@ -1,5 +1,5 @@
-// A model's shape and the features of its blocks. As text, that is a descriptor: docs/training.md has the
-// keys.
+// A model's shape and the features of its blocks. As text, that is a descriptor, whose keys are in
+// docs/contributing/formats.md#descriptors.
 #pragma once
 
 #include <stdbool.h>

@@ -1,7 +1,8 @@
 // --task dpo and --task orpo. A record is one prompt twice: with its chosen reply, and with its rejected one.
 //
 // Both share a micro-batch, so a pair's loss is known after one forward pass. Its gradient is that of the
-// usual next-token loss, with a weight on each token.
+// usual next-token loss, with a weight on each token. Each side has its own copy of the prompt, because a
+// recurrent state cannot fork.
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>

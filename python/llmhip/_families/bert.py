@@ -39,6 +39,7 @@ def _read_bert(read: Reader) -> Settings:
 
 
 def _read_roberta(read: Reader) -> Settings:
+    """A <pad> typed in a text takes a position here, while in Transformers it does not."""
     features = _read_bert(read)
     first = read.count("pad_token_id", features["context"] - 2, least=0) + 1
     return features | {"first_position": first, "context": features["context"] - first}

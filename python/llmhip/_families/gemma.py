@@ -52,7 +52,7 @@ def _read_3(read: Reader) -> Settings:
     read.require_unset("attn_logit_softcapping", "a cap on attention that Transformers does not apply")
     read.choice("partial_rotary_factor", {1: 1, None: 1})
     features = _read_either(read, read.count("sliding_window_pattern")) | {"qk_norm": 1}
-    if read.flag("use_bidirectional_attention"):
+    if read.flag("use_bidirectional_attention"):  # a window then reaches half of sliding_window each way
         features = in_both_directions(features, read.count("sliding_window", 2**63, 0) // 2)
     ropes, older = read.inner("rope_parameters", {}), read.inner("rope_scaling", {}).settings
     context = read.settings["max_position_embeddings"]

@@ -47,7 +47,11 @@ def from_position_zero(model: Model) -> Model:
 
 
 def word_pieces(pipeline: Json, words: list[str], types: list[TokenType], closing: list[int]) -> Json:
-    """llama.cpp marks the piece that starts a word, where BERT marks the others."""
+    """llama.cpp marks the piece that starts a word, where BERT marks the others.
+
+    It also keeps only the first letter of a Korean syllable, and splits a word of over 100 characters that
+    BERT reads as [UNK]. No metadata can change that.
+    """
     model, normalizer = pipeline["model"], pipeline["normalizer"] or {}
     if not normalizer.items() >= _UNCASED.items() or normalizer["strip_accents"] is False:
         raise Unlike("does not lower the case and strip accents as BERT's uncased one does")

@@ -2,7 +2,7 @@
 
 Ollama runs the file's Jinja template if that has tools or reasoning. For any other it may swap in a similar
 one of its own, unless the Modelfile has a TEMPLATE. That is in Go's language, so ours is worked out from what
-the Jinja renders.
+the Jinja renders. Whatever the Modelfile says, Ollama makes a Llama 3 base model stop at <|eot_id|>.
 """
 
 import re

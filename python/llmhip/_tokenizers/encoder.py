@@ -79,7 +79,7 @@ class Encoder:
                 self._engine = self._read.new_backend()
                 self._engine.encode_special_tokens = True
         self.start_token = self._read.start_token if self._opening else None
-        # As in llm.c, the end-of-text token comes before each document.
+        # As in llm.c, the end-of-text token comes before each document, so none needs a closing </s>.
         self.document_start = self._opening if self._opening[:1] == [end] else [end, *self._opening]
 
     @cached_property

@@ -35,6 +35,7 @@ class Targets:
             return given
         asked = set(given.split(","))
         if self._experts and asked >= _HALVES and not _HALVES & self._named.keys():
+            # PEFT doubles the rank here, as the halves share their A. We keep the rank that was asked for.
             asked = asked - _HALVES | {"experts.gate_up_proj"}
         if unknown := sorted(asked - self._named.keys()):
             raise UserError(

@@ -1,4 +1,7 @@
-"""The checkpoints that nanoGPT's train.py writes."""
+"""The checkpoints that nanoGPT's train.py writes.
+
+Their exact GELU becomes the tanh form, which moves GPT-2 124M's loss by about 0.0001.
+"""
 
 from pathlib import Path
 

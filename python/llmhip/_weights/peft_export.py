@@ -64,7 +64,7 @@ def write_peft_folder(folder: Path, model: Adapted, base: str, precision: Precis
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if has_head else "FEATURE_EXTRACTION",
         "base_model_name_or_path": repository,
-        "revision": commit or revision,
+        "revision": commit or revision,  # AutoPeftModel uses it, but Transformers' from_pretrained does not
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,

@@ -1,4 +1,4 @@
-"""The files of the machine under inspection, which may be a copy in a folder."""
+"""The files of the machine under inspection, which may be a copy in a folder. The environment is ours."""
 
 import errno
 import os
