@@ -123,6 +123,10 @@ def test_it_is_quick_imports_no_torch_and_changes_nothing(tmp_path, test_data):
     assert before == {path: path.stat().st_mtime_ns for path in machine.root.rglob("*")}
 
 
+def test_this_machines_kernel_is_read_from_the_real_proc():
+    assert json.loads(CliRunner().invoke(main, ["doctor", "--json"]).stdout)["kernel"] == os.uname().release
+
+
 def test_the_summary(tmp_path):
     machine = machine_with(tmp_path, "gfx1100")
     machine.write("proc/sys/kernel/osrelease", "6.12.1\n")

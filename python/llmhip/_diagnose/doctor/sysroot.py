@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from llmhip._base.errors import UserError
 
 MOST_LINKS = 40  # as in Linux
-MOST_TEXT_BYTES = 4 << 20
+MOST_TEXT_BYTES = 2 << 20  # under /proc/sys, Linux refuses a read of 4 MiB or more
 
 
 class Sysroot:
