@@ -226,7 +226,7 @@ static void restore_arrays(Trainer *trainer, const Job *job, const StateRecord *
     }
 }
 
-static void restore_place(const Trainer *trainer, Job *job, const StateRecord *first) {
+static void restore_place(const Trainer *trainer, Job *job, const StateRecord *first, const char *settings) {
     if (!job->task.train.settings.shuffled) return;
     bool is_exact = (first->ranks == ranks.count || job->task.objective->shares_batches) &&
                     (!first->settings || first->order_checksum == settings_order_checksum(job));
@@ -236,7 +236,9 @@ static void restore_place(const Trainer *trainer, Job *job, const StateRecord *f
         state_record_free(&own);
         if (is_exact) return;
     }
-    if (!is_exact)
+    bool keeps_rows = job->task.train.shards.is_one_text && !job->task.objective->shares_batches &&
+                      first->settings && settings_keep_rows(first->settings, settings);
+    if (!is_exact && !keeps_rows)
         report_note("The data, batch size, sequence length, seed or number of ranks has changed, so the data "
                     "may come in a new order. Training continues %lld tokens into that order.",
                     (long long)job->history.tokens);
@@ -253,13 +255,11 @@ void checkpoint_restore(RunFolder *run, Trainer *trainer, Job *job) {
     if (job->task.keeps_false_negatives)
         report_note("This run began before false negatives were masked, so it still counts a duplicate of a "
                     "positive as a negative. A new run masks them.");
-    if (first.settings && job->steps > job->first_step) {
-        char *settings = settings_of_device(job, &trainer->model);
-        settings_report_changes(first.settings, settings);
-        free(settings);
-    }
+    char *settings = settings_of_device(job, &trainer->model);
+    if (first.settings && job->steps > job->first_step) settings_report_changes(first.settings, settings);
     restore_arrays(trainer, job, &first);
-    restore_place(trainer, job, &first);
+    restore_place(trainer, job, &first, settings);
+    free(settings);
     state_record_free(&first);
     // This may be its last step, and the run that saved it may have been killed before it pruned.
     if (ranks.rank == 0 && job->options->steps != 0)

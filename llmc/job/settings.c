@@ -68,15 +68,30 @@ Commitments settings_commitments(const char *settings) {
                          objective == &matched_pairs && !strstr(settings, MASKS)};
 }
 
+// The line that starts with those characters of `name`, or an empty string.
+static const char *line_named(const char *settings, const char *name, size_t length) {
+    while (*settings && strncmp(settings, name, length) != 0) settings = next_line(settings);
+    return settings;
+}
+
+static bool is_same_line(const char *a, const char *b) { return strncmp(a, b, strcspn(b, "\n") + 1) == 0; }
+
 void settings_report_changes(const char *before, const char *now) {
     for (; *now; now = next_line(now)) {
         int name = (int)strcspn(now, "=") + 1, length = (int)strcspn(now, "\n");
-        const char *old = before;
-        while (*old && strncmp(old, now, (size_t)name) != 0) old = next_line(old);
-        if (*old && strncmp(old, now, (size_t)length + 1) != 0)
+        const char *old = line_named(before, now, (size_t)name);
+        if (*old && !is_same_line(old, now))
             report_note("Changed since the checkpoint: %.*s was %.*s, and is now %.*s.", name - 1, now,
                         (int)strcspn(old + name, "\n"), old + name, length - name, now + name);
     }
+}
+
+bool settings_keep_rows(const char *before, const char *now) {
+    static const char *const names[] = {"the training data=", "-t=", "-d=", "--pack=", "--seed=", NULL};
+    for (const char *const *name = names; *name; name++)
+        if (!is_same_line(line_named(before, *name, strlen(*name)), line_named(now, *name, strlen(*name))))
+            return false;
+    return true;
 }
 
 uint32_t settings_order_checksum(const Job *job) {

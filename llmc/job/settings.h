@@ -17,6 +17,9 @@ typedef struct {
 
 Commitments settings_commitments(const char *settings); // which is NULL in llm.c's checkpoints
 
+// Whether a step takes the same rows of shards that are one text, however it is split over batches and ranks.
+bool settings_keep_rows(const char *before, const char *now);
+
 // Of all that the order of the data depends on.
 uint32_t settings_order_checksum(const Job *job);
 // Of all that ranks must agree on, or they would learn nonsense or wait for each other forever.

@@ -87,7 +87,10 @@ def test_a_run_resumes_in_mid_pass_even_with_its_step_split_otherwise(tiny, batc
     flags = f"{DATA} -d {4 * T} -x 30 -y 1"
     whole = tiny(f"{flags} -o whole").losses
     assert tiny(f"{flags} --stop-at 7 -o run").of("stopped", "step") == [7]
-    assert tiny(f"{flags} {batch} -o run").losses == pytest.approx(whole[7:], rel=1e-5 if batch else 0, abs=0)
+    resumed = tiny(f"{flags} {batch} -o run")
+    assert resumed.losses == pytest.approx(whole[7:], rel=1e-5 if batch else 0, abs=0)
+    assert "new order" not in resumed.notes
+    assert "new order" in tiny(f"{flags} {batch} -x 31 --seed 1 -o run").notes
 
 
 @pytest.mark.parametrize(("epochs", "steps"), [(1, 10), (0.1, 1), (0.25, 3), (2.5, 25), (1e-9, 1)])
