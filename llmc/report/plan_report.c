@@ -41,6 +41,8 @@ static void print_micro_batch(FILE *out, const Plan *plan) {
         fprintf(out, "%d tokens go through the model at a time", fit.slice * plan->T);
     else if (fit.slice > plan->B)
         fprintf(out, "%d batches are merged into one micro-batch", fit.slice / plan->B);
+    else if (fit.slice == plan->B)
+        fputs("the whole batch goes through the model at once", out);
     else
         fprintf(out, "a micro-batch takes %d of a batch's %d sequences", fit.slice, plan->B);
     if (fit.head_rows)
@@ -136,7 +138,7 @@ void report_plan(const Plan *plan, bool as_json) {
         print_row(kinds[kind].label, plan->needs.device.used_for[kind]);
     print_row("total", plan->needs.device.used);
     print_row("headroom for the runtime", plan->headroom);
-    if (plan->free_bytes != SIZE_MAX) print_row("free", plan->free_bytes);
+    if (plan->free_bytes != SIZE_MAX) print_row("available", plan->free_bytes);
     if (plan->needs.host_bytes) print_row("pinned in host memory", plan->needs.host_bytes);
     char *fit = describe_fit(plan);
     printf("%s:%s\n",

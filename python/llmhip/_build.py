@@ -48,7 +48,7 @@ def trainer(device: str = "auto") -> Path:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / target).exists():
-            print(f"Building {target}, once, in {folder}", file=sys.stderr)
+            print(f"Building {target}, once, in {folder}. This takes a minute or more.", file=sys.stderr)
             with writing(folder, "set XDG_CACHE_HOME to another folder"):
                 _write_sources(sources, folder)
         _make(target, folder, machine)  # every time, as only the Makefile knows when a toolchain matters

@@ -320,7 +320,7 @@ def test_a_bad_record_is_named_by_file_and_line(record, cause):
 def test_a_table_that_is_neither_is_told_what_a_chat_needs():
     write({"a.csv": "title,body\na,b\n"})
     for options in ([], ["--task", "chat"]):
-        assert "or 'prompt' with 'completion'" in prepare("a.csv", *options, status=1)
+        assert "rename two columns to 'prompt' and 'completion'" in prepare("a.csv", *options, status=1)
 
 
 def test_chats_with_no_reply_are_counted_and_never_all_that_there_is():

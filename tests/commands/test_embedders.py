@@ -206,7 +206,7 @@ def test_embed_prints_a_line_for_each_record_without_torch():
     for output in (piped.stdout, table.stdout, CliRunner().invoke(main, ["embed", "run", "a.csv"]).stdout):
         assert np.array_equal(np.array(list(map(json.loads, output.splitlines())), np.float32), expected)
     write_lines("chats.jsonl", [{"prompt": "a", "completion": "b"}])
-    assert "Choose the text to embed with --column" in llmhip("embed", "run", "chats.jsonl", status=1)
+    assert "Choose the one to embed with --column" in llmhip("embed", "run", "chats.jsonl", status=1)
     with pytest.raises(api.UserError, match=r"texts\[1\] is None"):
         api.embed("run", ["a", None])
 

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -35,6 +37,19 @@ def test_a_missing_folder_is_named_before_the_hub_is(monkeypatch, command, error
     assert second.startswith("If you meant a hub name")
 
 
+def test_a_refusal_by_the_hub_is_not_called_a_wrong_path(monkeypatch):
+    denied = OSError()
+    denied.response, denied.server_message = SimpleNamespace(status_code=403), "Not in your region"
+
+    def refuse(*_, **__):
+        raise FileNotFoundError from denied
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    said = llmhip("plan", "owner/model", status=1)
+    assert said.startswith("error: owner/model: the hub refused to supply it (403: Not in your region).")
+    assert llmhip("plan", "rn", status=1).startswith("error: rn: no such file or folder here.")
+
+
 @pytest.mark.parametrize(("exists", "fate"), [(False, "was removed again"), (True, "is left as it was")])
 def test_a_refused_start_says_what_became_of_the_files_that_it_named(exists, fate):
     if exists:
@@ -53,6 +68,21 @@ def test_a_resumed_run_speaks_of_the_options_that_were_typed():
     said = llmhip(*TRAIN, "--batch-size", 3, "--steps", 2, "--accumulate", 1)
     assert "--steps was 1, and is now 2" in said
     assert not re.search(r" -[a-z]\b", said)
+
+
+def test_a_run_that_is_made_longer_does_not_announce_its_first_rate():
+    assert "at a learning rate of 0.002;" in llmhip(*TRAIN, "--steps", 2, "--learning-rate", 0.002)
+    assert "at a learning rate of" not in llmhip(*TRAIN, "--steps", 4)
+
+
+@pytest.mark.parametrize(("share", "warns"), [(0.95, True), (1.0, False)])
+def test_a_disk_that_the_checkpoints_would_fill_is_named_at_the_start(monkeypatch, share, warns):
+    """Two are kept, and a third is written before the oldest goes."""
+    flags = ["--init", "layers=1,channels=128,heads=2,vocab=384,context=16", "--steps", 4, "-n", 1]
+    llmhip(*TRAIN, *flags, "-o", "measured")
+    one = sum(file.stat().st_size for file in Path("measured").glob("*_00000004*"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * one * share))
+    assert ("training stops when it is full" in llmhip(*TRAIN, *flags).partition("step 1/4")[0]) == warns
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_after_lora_on_chats_we_peft_the_merged_model_and_llama_cpp_agree(requir
         assert ours == tokenizer.decode(reply, skip_special_tokens=True) + "\n"
 
     assert llmhip("convert", "run", "smol.gguf").splitlines()[1:] == [
-        "Modelfile: its Modelfile",
+        "Modelfile: for Ollama",
         "llama.cpp: llama-cli -m smol.gguf",
         "Ollama:    ollama create smol -f Modelfile && ollama run smol",
     ]

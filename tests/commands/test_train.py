@@ -120,7 +120,7 @@ def test_running_again_does_nothing_until_the_steps_are_raised():
     assert "has done its 10 steps" in llmhip(*COMMAND, "-x", 10, "-l", 0.002)
     output = llmhip(*COMMAND, "-x", 15)
     assert "--steps was 10, and is now 15" in output
-    assert "learning rate of 0.002" in output
+    assert events("step")[-1]["lr"] == pytest.approx(0.002 * 0.1)
     assert [event["step"] for event in events("step")] == list(range(1, 16))
 
     llmhip("train", "-o", "run", "-d", 7, status=2)  # a refused setting is not remembered

@@ -100,10 +100,23 @@ def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Pa
     except UserError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
+        if (refusal := _refusal_in(error)) and not Path(source).parent.is_dir():
+            raise NotSupplied(
+                f"{source}: the hub refused to supply it ({refusal}). If it is gated or private, log in with "
+                "`hf auth login` or set HF_TOKEN. If you meant a file or folder here, check the path."
+            ) from error
         raise NotSupplied(
             f"{_not_here(source)}\nIf you meant a hub name: the download failed, so check the name and the "
             f"connection. ({reason(error)})"
         ) from error
+
+
+def _refusal_in(error: Exception) -> str:
+    """The status and the server's reason, if the hub answered but denied access. The client wraps those."""
+    for each in (error, error.__cause__):
+        if (status := getattr(getattr(each, "response", None), "status_code", None)) in (401, 403):
+            return f"{status}: {getattr(each, 'server_message', None) or 'no reason given'}"
+    return ""
 
 
 def _not_here(source: str) -> str:

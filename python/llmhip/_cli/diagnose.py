@@ -14,7 +14,7 @@ from llmhip._settings.values import JSON_FLAG, PATH
 @click.option("--binary", metavar="FILE", type=PATH, help="Also inspect a HIP program or library.")
 @JSON_FLAG
 def doctor(sysroot: Path, binary: Path | None, as_json: bool) -> None:
-    """Say why this machine cannot train on its AMD GPU.
+    """Check that this machine can train on its GPU, or say why not.
 
     Needs no root, ROCm or PyTorch, and changes nothing. Exits with status 1 if it finds an error.
     """

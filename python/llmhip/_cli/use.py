@@ -62,7 +62,7 @@ def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _
 @main.command()
 @click.argument("model")
 @click.option(
-    "--prompt", default="", type=TEXT, help="The text to continue.  [default: start a new document]"
+    "--prompt", default="", show_default="start a new document", type=TEXT, help="The text to continue."
 )
 @_drawing_options(tokens=100, temperature=1.0)
 @click.option("--past-end", is_flag=True, help="Keep generating after the end-of-text token.")
@@ -295,7 +295,7 @@ def embed(model: str, inputs: tuple[str, ...], **settings: Any) -> None:
 @_COMPUTING_OPTIONS
 @JSON_FLAG
 def evaluate(model: str, text: Path | None, hellaswag: str | None, as_json: bool, **settings: Any) -> None:
-    """Give a model's perplexity on a file, or its HellaSwag accuracy.
+    """Score a model on texts, chats, pairs or HellaSwag.
 
     MODEL is a run folder, a model's file or folder, or a hub name. FILE is plain text, a token shard, or
     chats, whose replies are scored. For an embedder it holds pairs, and the measure is Spearman's correlation

@@ -127,7 +127,7 @@ def _commands(
     if without_reasoning:
         run, text = f"{run} --reasoning off", " --think=false"
     return [
-        f"{modelfile}: its Modelfile",
+        f"{modelfile}: for Ollama",
         f"llama.cpp: {run}",
         f"Ollama:    ollama create {name} -f {as_word(modelfile)} && ollama run {name}{text}",
     ]

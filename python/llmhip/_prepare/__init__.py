@@ -32,7 +32,7 @@ def short_texts(
         yield from corpus.short_texts()
     except OtherTask as error:
         raise UserError(
-            f"{names_of(inputs)}: holds chats. Choose the text to embed with --column."
+            f"{names_of(inputs)}: has several texts in each record. Choose the one to embed with --column."
         ) from error
     if corpus.unread_tables and not any(corpus.counts):
         raise corpus.unread_tables[0]

@@ -150,5 +150,5 @@ class _Scanner:
     def _invalid(self, cause: str) -> UserError:
         return UserError(
             f"{self._name}: line {self._line} is not valid as JSON records ({cause}). "
-            "Correct it, or read the whole file with --format text."
+            "Correct it. If the file is not meant to be JSON, give --format text."
         )

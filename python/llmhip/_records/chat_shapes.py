@@ -32,10 +32,6 @@ _COLUMNS = {*CONVERSATIONS, *PROMPTS, *ASIDES, *REPLIES, *CHOSEN, *REJECTED, *RE
 # By the columns that each needs. The first that fits is taken.
 _SURE_SHAPES = (*((name,) for name in CONVERSATIONS), ("instruction", "output"), ("prompt", "completion"))
 _SHAPES = (*_SURE_SHAPES, *product((*PROMPTS, "input"), (*CHOSEN, *REPLIES)), ("chosen", "rejected"))
-SHAPES_IN_WORDS = (
-    "'messages', 'conversations', 'question' with 'answer', 'instruction' with 'output', "
-    "or 'prompt' with 'completion'"
-)
 
 
 def standard_name(name: str) -> str:

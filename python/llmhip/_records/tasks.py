@@ -8,14 +8,17 @@ from typing import Any
 
 from llmhip._base.errors import UserError
 from llmhip._base.tasks import PREFERENCE_TASKS, TaskName
-from llmhip._records.chat_shapes import SHAPES_IN_WORDS, chat_columns, extra_columns, is_surely_chat, shape_in
+from llmhip._records.chat_shapes import chat_columns, extra_columns, is_surely_chat, shape_in
 from llmhip._records.messages import record_in
 from llmhip._records.pair_columns import NoPairs, PairColumns
 from llmhip._records.preferences import NamedColumns, has_rejected_column, is_preference
 from llmhip._records.records import MissingColumn, matching
 from llmhip._records.settings import Settings
 
-_AS_CHATS = f"give it {SHAPES_IN_WORDS}; or name its messages with --task chat --column NAME."
+_AS_CHATS = (
+    "rename two columns to 'prompt' and 'completion'. "
+    "If one column holds lists of messages, name it with --task chat --column NAME."
+)
 _AS_PREFERENCES = (
     "Give it 'prompt', 'chosen' and 'rejected', or name those with --prompt-column, --chosen-column and "
     "--rejected-column."

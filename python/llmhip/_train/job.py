@@ -18,7 +18,7 @@ from llmhip._models.runs import choose_model, why_no_model
 from llmhip._prepare.hellaswag import read_hellaswag
 from llmhip._settings import RIVALS, TABLE, Settings, Use, flag, names_for, overlay, stages
 from llmhip._tasks import task_of
-from llmhip._train import data, export, logs, recipe, replies, resuming, summary
+from llmhip._train import data, disk, export, logs, recipe, replies, resuming, summary
 from llmhip._train.command import command_for, find_trainer
 from llmhip._train.folder import RunFolder
 from llmhip._train.launch import Launcher
@@ -188,11 +188,12 @@ class Job:
             )
         size = task.step_in_words(start["tokens_per_step"], start["seq_len"])
         length = f" ({summary.in_epochs(epochs)})" if (epochs := self.epochs_at(steps)) else ""
-        rate = settings.get("learning_rate")
-        self._note(
-            f"{steps:,} step{'s' * (steps != 1)} of {size}{length} at a learning rate of {rate}; "
-            f"see {self.folder.settings}"
-        )
+        rate = f" at a learning rate of {settings.get('learning_rate')}"
+        if any(stage.values["steps"] != steps for stage in past):
+            rate = ", going on from where the learning rate's schedule left off"
+        self._note(f"{steps:,} step{'s' * (steps != 1)} of {size}{length}{rate}; see {self.folder.settings}")
+        if warning := disk.shortage(self.folder, start, settings):
+            self._note(warning)
 
     def _drop_unused_settings(self) -> None:
         """For a command that trains no step, since settings.yaml says how the model was trained."""
@@ -200,7 +201,7 @@ class Job:
         unused = [flag(name) for name in TABLE if name in self.given and RIVALS.get(name, name) in changed]
         self.settings = stages.reverted(self.settings, self.trained_with)
         if unused:
-            self._note(f"No step is left to train, so the run keeps its earlier {', '.join(unused)}.")
+            self._note(f"No step was trained, so the run keeps its earlier {', '.join(unused)}.")
 
     def _conclude(self, seconds: float) -> Run | None:
         folder, settings = self.folder, self.settings

@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from fractions import Fraction
 
@@ -14,6 +15,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from llmhip._base.tasks import MEASURES
 from llmhip._base.terminal import printable
 from llmhip._trainer import Event
+
+STANDARD_ERROR = 2
 
 
 class Display:
@@ -58,6 +61,9 @@ class Display:
     def stopping(self) -> None:
         """Safe in a signal handler, where printing is not."""
         self._bar.update(self._task, description="finishing this step, and saving")
+        if not (self._console.is_interactive or self._is_stopping):
+            with suppress(OSError):  # after SIGHUP, there may be nobody to tell
+                os.write(STANDARD_ERROR, b"Finishing this step, and saving.\n")
         self._is_stopping = True
 
     def close(self) -> None:
