@@ -47,7 +47,8 @@ torch.set_num_threads(1)  # each core has a worker, and more threads only spin
 
 def emulates_a_slow_family(item):
     words = set(re.findall(r"\w+", item.name.partition("[")[2]))
-    return "make" in item.fixturenames and words & {*FAMILIES, *OTHER_MFMAS} - QUICK_FAMILIES
+    names_one = words & {*FAMILIES, *OTHER_MFMAS} - QUICK_FAMILIES
+    return names_one and "LLMHIP_EMU_ARCH" in item.path.read_text()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -45,8 +45,7 @@ static void assess(Job *job, int step, double loss) {
     bool is_sound = loss <= 2 * fmax(health->first_loss, log(job->config.V));
     if (!is_sound && !health->blown_rate && ranks.rank == 0)
         warn("step %d: the loss is %.4g, so the run may have diverged. Resuming at a lower learning rate "
-             "goes back to "
-             "step %d.",
+             "goes back to step %d.",
              step, loss, health->sound_step);
     health->blown_rate = is_sound ? 0 : fmaxf(health->blown_rate, job->schedule.peak);
     if (is_sound) health->sound_step = step;

@@ -198,8 +198,7 @@ void report_nothing_fits(const Plan *plan) {
                 ceil(mib(plan->host_bytes_refused)), floor(mib(plan->host_free_bytes)));
     if (plan->fits_unpinned)
         fputs("\n  It fits without --slice, --head-chunk, --recompute, --offload, --host-tables, "
-              "--shard-blocks and "
-              "--stream-blocks, which override the plan's own choices.",
+              "--shard-blocks and --stream-blocks, which override the plan's own choices.",
               text);
     if (plan->gpus_that_fit)
         fprintf(text, "\n  It fits %d such GPUs, which share the frozen weights: llmhip train --gpus %d.",
@@ -222,7 +221,7 @@ void report_nothing_fits(const Plan *plan) {
 
 void report_allocation_refused(const Plan *plan) {
     fail(EXIT_DEVICE,
-         "%s has no room for the %.0f MiB that this run needs at its leanest, though it reported %.0f MiB "
+         "%s has no room for the %.0f MiB that this run needs at the least, though it reported %.0f MiB "
          "free. Stop other programs that use it, or choose a smaller model.",
          printable(plan->device->name).text, ceil(mib(plan->needs.device.used)),
          floor(mib(plan->free_bytes)));

@@ -361,7 +361,7 @@ def test_a_weight_that_would_overflow_is_refused_and_leaves_nothing(precision):
 
 def test_nothing_is_replaced():
     save("llama")
-    assert "Modelfile: its" in llmhip("convert", "source", "a.gguf")
+    assert "Modelfile: for Ollama" in llmhip("convert", "source", "a.gguf")
     Path("c.Modelfile").write_text("mine")
     before = {path: path.read_bytes() for path in Path().glob("*") if path.is_file()}
     assert "-f Modelfile " in llmhip("convert", "source", "a.gguf")

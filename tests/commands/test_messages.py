@@ -47,6 +47,7 @@ def test_a_refusal_by_the_hub_is_not_called_a_wrong_path(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     said = llmhip("plan", "owner/model", status=1)
     assert said.startswith("error: owner/model: the hub refused to supply it (403: Not in your region).")
+    assert llmhip("plan", "gpt2", status=1).startswith("error: gpt2: the download failed.")
     assert llmhip("plan", "rn", status=1).startswith("error: rn: no such file or folder here.")
 
 
@@ -81,7 +82,8 @@ def test_a_disk_that_the_checkpoints_would_fill_is_named_at_the_start(monkeypatc
     flags = ["--init", "layers=1,channels=128,heads=2,vocab=384,context=16", "--steps", 4, "-n", 1]
     llmhip(*TRAIN, *flags, "-o", "measured")
     one = sum(file.stat().st_size for file in Path("measured").glob("*_00000004*"))
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * one * share))
+    best = Path("measured/best.bin").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=(3 * one + best) * share))
     assert ("training stops when it is full" in llmhip(*TRAIN, *flags).partition("step 1/4")[0]) == warns
 
 

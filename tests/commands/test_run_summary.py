@@ -42,7 +42,7 @@ def test_epochs_and_losses_are_those_of_the_whole_run():
     output = run("train -o run -b 4 -x 15")
     headings = re.findall(r"^epoch (.*)\nstep (\d+)", output, re.M)
     assert headings == [("1", "6"), ("2", "8"), ("3", "13")]
-    assert "15 steps of 32 tokens (2.5 epochs) at" in output
+    assert "15 steps of 32 tokens (2.5 epochs), going on" in output
     assert re.search(r"^Trained 10 more steps in .*: 2.5 epochs in all\.$", output, re.M)
     assert f"The training loss went from {losses('step')[0]} to {losses('step')[-1]}." in output
     assert f"The validation loss went from {losses('val')[0]} to {losses('val')[-1]}." in output

@@ -278,7 +278,7 @@ LOGS = {
     "context-too-long": "llama_kv_cache_init: failed to allocate buffer for kv cache",
     "model-too-large": "ggml_backend_cuda: allocating 9000.00 MiB on device 0: cudaMalloc failed",
     "nothing-fits": "error: nothing fits: this run needs at least 900 MiB on CPU, which has 500 MiB free.",
-    "no-room": "error: Radeon RX 7600 has no room for the 900 MiB that this run needs at its leanest",
+    "no-room": "error: Radeon RX 7600 has no room for the 900 MiB that this run needs at the least",
     "kv-cache": "ValueError: No available memory for the cache blocks.",
     "vllm-memory-taken": "ValueError: Free memory on startup is less than desired GPU memory utilization",
     "queue-resources": "Queue aborting with error : HSA_STATUS_ERROR_OUT_OF_RESOURCES",

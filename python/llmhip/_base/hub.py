@@ -14,6 +14,7 @@ from llmhip._base.errors import UserError
 from llmhip._base.files import writing
 
 GPT2 = "openai-community/gpt2"
+_GPT2_NAMES = r"(openai-community/)?gpt2(-medium|-large|-xl)?"
 _DEFAULT_BRANCH = "main"
 _QUIET_SECONDS = 1.0
 
@@ -100,6 +101,10 @@ def fetch_folder(source: str, *patterns: str, show_progress: bool = False) -> Pa
     except UserError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
+        if re.fullmatch(_GPT2_NAMES, source):  # a default, which its user may never have typed
+            raise NotSupplied(
+                f"{source}: the download failed. Check the connection. ({reason(error)})"
+            ) from error
         if (refusal := _refusal_in(error)) and not Path(source).parent.is_dir():
             raise NotSupplied(
                 f"{source}: the hub refused to supply it ({refusal}). If it is gated or private, log in with "

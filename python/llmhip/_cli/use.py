@@ -34,7 +34,7 @@ _COMPUTING_OPTIONS = adding(
 )
 
 
-def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _Function]:
+def _sampling_options(tokens: int, temperature: float) -> Callable[[_Function], _Function]:
     return adding(
         click.option(
             "--tokens", default=tokens, type=click.IntRange(1, _LARGEST), help="The most tokens to generate."
@@ -64,7 +64,7 @@ def _drawing_options(tokens: int, temperature: float) -> Callable[[_Function], _
 @click.option(
     "--prompt", default="", show_default="start a new document", type=TEXT, help="The text to continue."
 )
-@_drawing_options(tokens=100, temperature=1.0)
+@_sampling_options(tokens=100, temperature=1.0)
 @click.option("--past-end", is_flag=True, help="Keep generating after the end-of-text token.")
 @options("markers")
 @_COMPUTING_OPTIONS
@@ -100,7 +100,7 @@ _REPLYING_OPTIONS = adding(
         help='Variables for the chat template, such as {"enable_thinking": false}.',
     ),
     options("date"),
-    _drawing_options(tokens=1024, temperature=0.7),
+    _sampling_options(tokens=1024, temperature=0.7),
     click.option("--past-end", is_flag=True, help="Keep generating after the model ends its turn."),
     options(
         "markers",

@@ -82,8 +82,8 @@ def write_gguf(
     remarks = _remarks_on_rows(types, usual)
     if dithered:
         remarks.append(
-            f"{len(dithered)} matrices seem to be fine-tuned from a quantized model. They are rounded "
-            "stochastically, which keeps that training."
+            f"The model seems to be fine-tuned from a quantized one, so {len(dithered)} of its matrices are "
+            "rounded stochastically, which keeps that training."
         )
     return remarks
 

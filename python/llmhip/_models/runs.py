@@ -101,7 +101,7 @@ def why_no_model(run: Path) -> str:
             f"{run}: each model that it saved is damaged or had diverged. "
             f"To train it again with a lower learning rate: {resume}, adding -l RATE"
         )
-    return f"{run}: has no trained model, as it stopped before it had saved one. To go on: {resume}"
+    return f"{run}: has no trained model, as it stopped before it had saved one. To continue: {resume}"
 
 
 def _is_sound(path: Path) -> bool:

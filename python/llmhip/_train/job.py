@@ -142,7 +142,7 @@ class Job:
             self._launch(trainer, settings, past)
 
     def _launch(self, trainer: Path, settings: Settings, past: list[stages.Stage], stop_at: int = 0) -> None:
-        folder, first_step = self.folder, None
+        folder, first_step, room = self.folder, None, disk.room_for(self.folder)
         command = command_for(trainer, folder, settings) + stages.schedule_flags(
             past, settings.get("steps", 0)
         )
@@ -162,6 +162,8 @@ class Job:
                         self._drop_unused_settings()
                     else:
                         self._announce(event, settings, stages.up_to(past, first_step))
+                        if warning := disk.shortage(folder, room, event, settings):
+                            self._note(warning)
                     self._save_settings()
                 elif event["event"] == "step":
                     self.step = event["step"]
@@ -192,8 +194,6 @@ class Job:
         if any(stage.values["steps"] != steps for stage in past):
             rate = ", going on from where the learning rate's schedule left off"
         self._note(f"{steps:,} step{'s' * (steps != 1)} of {size}{length}{rate}; see {self.folder.settings}")
-        if warning := disk.shortage(self.folder, start, settings):
-            self._note(warning)
 
     def _drop_unused_settings(self) -> None:
         """For a command that trains no step, since settings.yaml says how the model was trained."""
