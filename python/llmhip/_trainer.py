@@ -16,10 +16,10 @@ import numpy as np
 
 from llmhip._base.error_output import ErrorOutput
 from llmhip._base.errors import UserError
+from llmhip._base.long_flags import with_long_flags
 from llmhip._formats.header import HEADER_BYTES, Format, read_header
 from llmhip._formats.model import Array, Config
 from llmhip._formats.model_file import map_tensors
-from llmhip._settings import with_long_flags
 
 Event = dict[str, Any]
 

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from llmhip._settings import with_long_flags
+from llmhip._base.long_flags import LONG_FLAGS, with_long_flags
+from llmhip._settings import TABLE
 from tests.conftest import ROOT
 from tests.support.helpers import llmhip, transformers_model
 
@@ -85,6 +86,11 @@ def test_a_disk_that_the_checkpoints_would_fill_is_named_at_the_start(monkeypatc
     best = Path("measured/best.bin").stat().st_size
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=(3 * one + best) * share))
     assert ("training stops when it is full" in llmhip(*TRAIN, *flags).partition("step 1/4")[0]) == warns
+
+
+def test_every_short_flag_but_the_folders_is_spelled_out():
+    spelled = dict(row.spellings for name, row in TABLE.items() if row.spellings[1:] and name != "out")
+    assert spelled | {"-e": "--init"} == LONG_FLAGS
 
 
 @pytest.mark.parametrize(

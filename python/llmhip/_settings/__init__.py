@@ -1,7 +1,6 @@
 """Settings by name, and what follows from their table. `--val-every 5` is `val_every: 5`."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from llmhip._settings.table import GROUPS, SYNONYMS, TABLE, Setting, Use
 
 __all__ = [
     "DEFAULTS", "GROUPS", "RIVALS", "SYNONYMS", "TABLE", "Settings", "Use", "adding", "flag", "names_for",
-    "options", "overlay", "trainer_flags", "with_long_flags",
+    "options", "overlay", "trainer_flags",
 ]  # fmt: skip
 
 Settings = dict[str, Any]
@@ -20,11 +19,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 DEFAULTS: Settings = {name: row.option.get("default") for name, row in TABLE.items()}
 RIVALS = {name: row.instead_of for name, row in TABLE.items() if row.instead_of}
 
-_LONG_FLAGS = {row.spellings[0]: row.spellings[1] for row in TABLE.values() if row.spellings[1:]}
-_LONG_FLAGS |= {"-e": "--init", "-o": "-o", "--self-test": "`llmhip self-test`"}
-# Its first two choices take in the commands of other programs, whose flags must stay as they are.
-_FLAG_IN_TEXT = re.compile(r'"[^"\n]*"|mpirun -n|(?<![^\s(])(?:-[a-z]{1,2}|--self-test)(?=[.,:;)]?(?:\s|$))')
-
 
 def names_for(use: Use) -> list[str]:
     return [name for name, row in TABLE.items() if use in row.use]
@@ -32,11 +26,6 @@ def names_for(use: Use) -> list[str]:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def with_long_flags(message: str) -> str:
-    """A message of the trainer's, which says -x and -e, for a user who knows --steps and --init."""
-    return _FLAG_IN_TEXT.sub(lambda found: _LONG_FLAGS.get(found[0], found[0]), message)
 
 
 def overlay(earlier: Settings, later: Settings) -> Settings:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from llmhip._base.error_output import ErrorOutput
+from llmhip._base.long_flags import with_long_flags
 from llmhip._base.scratch import temporary_folder
 from llmhip._base.signals import STOP_SIGNALS, handling
-from llmhip._settings import with_long_flags
 from llmhip._trainer import ALONE, Event, failure, read_events
 
 STOPPED = {0, *(128 + number for number in STOP_SIGNALS), *(-number for number in STOP_SIGNALS)}
