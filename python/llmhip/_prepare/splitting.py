@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmhip._base.errors import UserError
+from llmhip._base.terminal import counted
 from llmhip._formats.shards import Tokens, by_shard, stream_shard
 from llmhip._formats.tokenizer import Tokenizer
 from llmhip._holdout.holding_out import Chooser, Part, usual_size
@@ -37,8 +38,7 @@ class Summary:
     def describe(self, out: Path) -> str:
         sizes = zip(("train", "val"), (self.train_tokens, self.val_tokens), self.records, strict=True)
         lines = [
-            f"{out / split}_*.bin: {tokens:,} tokens"
-            + f" in {count:,} {self.record}{'s' * (count > 1)}" * bool(count)
+            f"{out / split}_*.bin: {tokens:,} tokens" + f" in {counted(count, self.record)}" * bool(count)
             for split, tokens, count in sizes
             if tokens
         ]

@@ -11,7 +11,7 @@ from llmhip._base.errors import UserError
 from llmhip._base.files import writing_temporary_files
 from llmhip._base.records_file import naming_records
 from llmhip._base.scratch import temporary_folder
-from llmhip._base.terminal import as_word
+from llmhip._base.terminal import as_word, counted
 from llmhip._formats.eval_file import write_eval_file
 from llmhip._formats.header import format_of
 from llmhip._models.runs import choose_model, why_no_model
@@ -193,7 +193,7 @@ class Job:
         rate = f" at a learning rate of {settings.get('learning_rate')}"
         if any(stage.values["steps"] != steps for stage in past):
             rate = ", going on from where the learning rate's schedule left off"
-        self._note(f"{steps:,} step{'s' * (steps != 1)} of {size}{length}{rate}; see {self.folder.settings}")
+        self._note(f"{counted(steps, 'step')} of {size}{length}{rate}; see {self.folder.settings}")
 
     def _drop_unused_settings(self) -> None:
         """For a command that trains no step, since settings.yaml says how the model was trained."""

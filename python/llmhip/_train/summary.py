@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from llmhip._base.tasks import MEASURES, is_void_at_start
-from llmhip._base.terminal import as_word
+from llmhip._base.terminal import as_word, counted
 from llmhip._formats.run_log import LOG_NAME, Series, read_log
 from llmhip._models.runs import Chosen
 from llmhip._settings import Settings
@@ -40,9 +40,9 @@ def in_epochs(epochs: Fraction) -> str:
 def work_done(run: RunFolder, steps: range, epochs: Fraction | None, seconds: float) -> Iterator[str]:
     """`steps` are those of this command, and `epochs` and the losses those of the whole run."""
     took = f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
-    counted = f"{len(steps):,} {'more ' * bool(steps.start)}step{'s' * (len(steps) > 1)}"
+    done = counted(len(steps), "more step" if steps.start else "step")
     in_all = f": {in_epochs(epochs)}{' in all' * bool(steps.start)}" if epochs else ""
-    yield f"Trained {counted} in {took}{in_all}."
+    yield f"Trained {done} in {took}{in_all}."
     series = _logged(run)
     for key, name in (("trl", "training"), ("tel", "validation")):
         if len(losses := list(series.get(key, {}).values())) > 1:
